@@ -1,0 +1,1 @@
+"""The daemon. The launcher imports this package too, so it must import nothing."""

@@ -1,0 +1,1 @@
+"""Capsules: their lives, their queues and the operations on them."""

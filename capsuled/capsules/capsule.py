@@ -1,0 +1,219 @@
+"""One capsule: its record, its sandbox and its queue."""
+
+import contextlib
+import sqlite3
+import time
+from collections.abc import Callable, Iterator
+
+import structlog
+import trio
+
+from capsule_client.wire.capsules import CapsuleStatus
+from capsule_client.wire.commands import DEFAULT_GRACE_MS
+from capsule_client.wire.errors import CapsuleEnded
+from capsule_client.wire.settings import Policy
+
+from ..commands import outcome, policy
+from ..commands.entry import Entry
+from ..commands.files import OutputFiles
+from ..commands.process import UNRESPONSIVE_SECONDS, Process
+from ..commands.record import decode_record, encode
+from ..commands.shapes import audit_entry
+from ..concurrency import Pulse
+from ..sandbox.channel import LinkClosed
+from ..sandbox.sandbox import Sandbox
+from ..services import Services
+from ..store.layout import output_mode
+from .record import CapsuleRecord, Ending
+from .scheduler import Scheduler
+
+log = structlog.get_logger()
+KILL_SECONDS = 2
+
+
+class Capsule:
+    def __init__(
+        self, services: Services, record: CapsuleRecord, number: int, on_end: "Callable[[Capsule], None]"
+    ) -> None:
+        self.services, self.record, self.number, self._on_end = services, record, number, on_end
+        self.tasks = services.tasks
+        self.sandbox: Sandbox | None = None
+        self.scheduler = Scheduler()
+        # Entries whose results are not yet stored, by id and in queue order.
+        self.entries: dict[str, Entry] = {}
+        self.changed = Pulse()
+        # What to close when it ends.
+        self.resources = contextlib.ExitStack()
+        self.deleted = False
+        self.starting = False
+        self.users_of_files = 0
+        self.last_use = trio.current_time()
+        self.folder = services.layout.path("capsules", record.key)
+        self._outputs = services.layout.output_root(record.owner)
+        self.output_folder = f"{self._outputs}/{record.key}"
+        self._closing = False
+
+    @property
+    def policy(self) -> Policy:
+        return self.record.policy
+
+    @property
+    def masking(self) -> bool:
+        return self.record.masking
+
+    @property
+    def why_ended(self) -> str:
+        return f"the capsule ended: {self.record.ending.why if self.record.ending else 'its init is gone'}"
+
+    def save(self) -> None:
+        if not self.deleted:
+            self.services.capsule_table.update(self.number, self.record.ended, encode(self.record))
+
+    async def ready(self) -> None:
+        await self.changed.until(lambda: self.record.status != "New")
+
+    async def wait(self) -> None:
+        await self.changed.until(lambda: self.record.ended)
+
+    async def settled(self) -> None:
+        """Wait until it has ended, and then so has the entry that ended it."""
+        await self.wait()
+        for entry in list(self.entries.values()):
+            await entry.wait()
+
+    def refuse_if_ending(self) -> None:
+        if self.record.ending:
+            raise CapsuleEnded(f"capsule {self.record.name or self.record.id} has ended: {self.record.ending.why}")
+
+    def live_sandbox(self) -> Sandbox:
+        self.refuse_if_ending()
+        assert self.sandbox is not None
+        return self.sandbox
+
+    @contextlib.contextmanager
+    def in_use(self) -> Iterator[None]:
+        """A file call or a forwarded connection, during which the capsule is not idle."""
+        self.users_of_files += 1
+        try:
+            yield
+        finally:
+            self.users_of_files -= 1
+            self.last_use = trio.current_time()
+            self.changed.fire()
+
+    def attach(self, sandbox: Sandbox) -> None:
+        self.sandbox, self.record.cgroup = sandbox, sandbox.cgroup
+        sandbox.on_death = lambda: self._lost(sandbox)
+
+    def _lost(self, sandbox: Sandbox) -> None:
+        hint = "; the capsule ran out of memory" if sandbox.oom_kills_at_death else ""
+        self.end("Error", sandbox.failure or f"its init was killed{hint}")
+
+    def output_files(self, id: str) -> OutputFiles:
+        return OutputFiles(f"{self.output_folder}/{id}", f"{self._outputs}/empty", output_mode(self.record.owner))
+
+    def load_entry(self, number: int, stored: bytes) -> Entry:
+        record = decode_record(stored)
+        return self.entries.get(record.id) or Entry(self, record, number)
+
+    def admit(self, entry: Entry) -> None:
+        """Store a new entry, then let it take its turn."""
+        record = entry.record
+        entry.number = self.services.entry_table.add(self.number, record.id, self._audit(entry), encode(record))
+        self.enqueue(entry)
+
+    def enqueue(self, entry: Entry) -> None:
+        record = entry.record
+        self.entries[record.id] = entry
+        if record.operation == "Command" and (rule := policy.broken_rule(self.policy, record)):
+            entry.refuse(*outcome.blocked(record, rule))
+            return
+        self.scheduler.submit(entry)
+        if self.sandbox and isinstance(entry, Process):
+            entry.secure(self.sandbox)
+
+    async def acknowledged(self) -> None:
+        """Wait until what has been admitted would survive the daemon."""
+        await self.ready()
+        if self.sandbox:
+            await self.sandbox.channel.flushed()
+
+    def _audit(self, entry: Entry) -> bytes:
+        return encode(audit_entry(entry.record, self.record.id, self.record.default_user))
+
+    def save_entry(self, entry: Entry) -> None:
+        self.services.entry_table.update(entry.number, entry.done, self._audit(entry), encode(entry.record))
+
+    def entry_ended(self, entry: Entry) -> None:
+        self.scheduler.finished(entry)
+
+    def entry_stored(self, entry: Entry) -> None:
+        del self.entries[entry.record.id]
+        if not self.entries:
+            self.last_use = trio.current_time()
+            self.changed.fire()
+
+    def end(self, status: CapsuleStatus, why: str) -> None:
+        """Begin to end it. The first reason stands, though a kill still cuts a grace short."""
+        record = self.record
+        if record.ended:
+            return
+        if record.ending is None or (status == "Killed" and record.ending.status == "Finished"):
+            record.ending = Ending(status, why)
+            self._save_if_possible()
+        if not self._closing:
+            self._closing = True
+            self.scheduler.close()
+            self.changed.fire()
+            self.tasks.start(self._close)
+        elif status == "Killed":
+            self.tasks.start(self._stop_processes, True)
+
+    def _save_if_possible(self) -> None:
+        """A full disk must not keep a capsule from ending, which is how space is won back."""
+        try:
+            self.save()
+        except sqlite3.OperationalError as error:
+            log.error("cannot store a capsule", capsule=self.record.id, error=str(error))
+
+    async def _close(self) -> None:
+        record = self.record
+        assert record.ending is not None
+        # A running Terminate ends only after the capsule has.
+        entries = [
+            entry for entry in self.entries.values() if not (entry.active and entry.record.operation == "Terminate")
+        ]
+        for entry in entries:
+            entry.stop("capsuleEnded", self.why_ended)
+        await self.changed.until(lambda: not self.starting)
+        await self._stop_processes(record.ending.status == "Killed")
+        for entry in entries:
+            await entry.wait()
+        self.resources.close()
+        if self.sandbox:
+            self.sandbox.destroy()
+        record.status, record.ended = record.ending.status, time.time_ns()
+        self._save_if_possible()
+        log.info("capsule ended", capsule=record.id, status=record.status, why=record.ending.why)
+        self._on_end(self)
+        self.changed.fire()
+        if record.ephemeral:
+            await self.discard_files()
+
+    async def _stop_processes(self, at_once: bool) -> None:
+        """The init stops them, so that it can pass on their last output. If it will not, its death does."""
+        sandbox = self.sandbox
+        if sandbox is None:
+            return
+        grace = max([DEFAULT_GRACE_MS, *(entry.record.options.grace_ms for entry in self.entries.values())]) / 1000
+        with trio.move_on_after(KILL_SECONDS if at_once else grace + UNRESPONSIVE_SECONDS):
+            with contextlib.suppress(LinkClosed):
+                await sandbox.channel.call("shutdown", grace=None if at_once else DEFAULT_GRACE_MS / 1000)
+                return
+        sandbox.destroy()
+        await sandbox.dead.wait()
+
+    async def discard_files(self) -> None:
+        if self.sandbox:
+            await self.sandbox.dead.wait()
+        self.services.trash.discard(self.folder)

@@ -1,0 +1,63 @@
+"""What is stored of a capsule. Its variables are not: its init keeps them."""
+
+import msgspec
+from msgspec import Struct
+
+from capsule_client.wire.capsules import CapsuleStatus
+from capsule_client.wire.settings import Limits, Mount, Network, Policy, SecretMount
+
+from ..sandbox.cgroups import Cgroup
+from ..sandbox.factory import Rootfs
+
+
+class Ending(Struct):
+    status: CapsuleStatus
+    why: str
+
+
+class Client(Struct):
+    """A process, told from a later one with its pid by when it started."""
+
+    pid: int
+    created: float
+
+
+class CapsuleRecord(Struct, omit_defaults=True):
+    id: str
+    owner: int
+    # Names its folders, since an id is unique only for one owner and may be used again.
+    key: str
+    fingerprint: str
+    created: int
+    image: str
+    default_user: str
+    directory: str
+    limits: Limits
+    policy: Policy
+    network: Network
+    name: str | None = None
+    labels: dict[str, str] = {}
+    ephemeral: bool = False
+    # In ticks.
+    maximum_duration: int | None = None
+    idle_timeout: int | None = None
+    client: Client | None = None
+
+    status: CapsuleStatus = "New"
+    rootfs: Rootfs | None = None
+    cgroup: Cgroup = msgspec.field(default_factory=lambda: Cgroup({}))
+    boot_id: str = ""
+    # The default user's uid and gid.
+    account: tuple[int, int] = (0, 0)
+    started: int | None = None
+    # Set as soon as the end is decided, so that a later daemon completes it.
+    ending: Ending | None = None
+    ended: int | None = None
+    mounts: list[Mount] = []
+    secret_mounts: list[SecretMount] = []
+    masking: bool = False
+    users: list[str] = []
+    packages: list[str] = []
+
+
+decode_capsule = msgspec.json.Decoder(CapsuleRecord).decode

@@ -1,0 +1,1 @@
+"""One entry of a queue: its request, process, output and shapes."""

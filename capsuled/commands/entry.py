@@ -1,0 +1,149 @@
+"""An entry of a queue, from admission until its result is stored."""
+
+import sqlite3
+import time
+from typing import Protocol
+
+import structlog
+import trio
+
+from capsule_client.wire.commands import Schedule
+from capsule_client.wire.results import EndReason
+from capsule_client.wire.settings import Policy
+from capsule_client.wire.times import FOREVER, TICKS_PER_SECOND, format_timespan
+
+from ..concurrency import Pulse, Tasks
+from ..sandbox.events import StopReason
+from ..sandbox.sandbox import Sandbox
+from .files import STDERR, OutputFiles
+from .output import Output
+from .record import Record
+
+log = structlog.get_logger()
+STORE_RETRY_SECONDS = 1
+
+
+class Home(Protocol):
+    """What an entry needs of its capsule."""
+
+    tasks: Tasks
+    sandbox: Sandbox | None
+
+    @property
+    def policy(self) -> Policy: ...
+    @property
+    def masking(self) -> bool: ...
+    @property
+    def why_ended(self) -> str: ...
+    def output_files(self, id: str) -> OutputFiles: ...
+    def save_entry(self, entry: "Entry") -> None: ...
+    def entry_ended(self, entry: "Entry") -> None: ...
+    def entry_stored(self, entry: "Entry") -> None: ...
+
+
+class Entry:
+    """Used as it is for one that has ended; subclasses do the work."""
+
+    def __init__(self, home: Home, record: Record, number: int = 0) -> None:
+        self.home, self.record, self.number = home, record, number
+        self.done = record.end_reason is not None
+        self.output = Output(home.tasks, home.output_files(record.id), record.output if self.done else None)
+        self.changed = Pulse()
+        self.active = False
+        # The first reason to stop that was given, and its explanation.
+        self.stopping: tuple[StopReason, str] | None = None
+
+    @property
+    def schedule(self) -> Schedule:
+        return self.record.schedule
+
+    @property
+    def lane(self) -> str | None:
+        return self.record.options.shell
+
+    async def wait(self) -> None:
+        while not self.done:
+            await self.changed.wait()
+
+    def start(self) -> None:
+        """Its turn has come."""
+        self.active = True
+        self.record.started = self.record.started or time.time_ns()
+        self.begin()
+        self.home.tasks.start(self._live)
+
+    def begin(self) -> None:
+        """What can be done at once, before the entry has a task."""
+
+    async def perform(self) -> None:
+        """Do the work, and `conclude`."""
+        raise NotImplementedError
+
+    def after_storing(self) -> None:
+        """Let go of what was kept in case the daemon died."""
+
+    def stop(self, reason: StopReason, details: str) -> None:
+        if self.done or self.stopping:
+            return
+        self.stopping = reason, details
+        if not self.active:
+            self.refuse(reason, details)
+        self.changed.fire()
+
+    def refuse(self, reason: EndReason, details: str) -> None:
+        """End it without starting it."""
+        self.active = True
+        self.conclude(reason, details)
+        self.home.tasks.start(self._finish)
+
+    def conclude(self, reason: EndReason, details: str | None = None) -> None:
+        self.record.end_reason, self.record.details = reason, details
+        if details and reason in ("blocked", "spawnFailed") and not self.output.size:
+            self.output.write(STDERR, f"{details}\n".encode())
+
+    def deadline(self) -> float:
+        """On trio's clock. It counts from the start, under whichever daemon that was."""
+        if self.record.deadline == FOREVER:
+            return float("inf")
+        elapsed = max(0, time.time_ns() - (self.record.started or 0)) / 1e9
+        return trio.current_time() + self.record.deadline / TICKS_PER_SECOND - elapsed
+
+    def overdue(self) -> str:
+        return f"it was stopped for its time limit of {format_timespan(self.record.deadline)}"
+
+    async def _live(self) -> None:
+        try:
+            await self.perform()
+        except Exception:
+            log.exception("entry failed", command=self.record.id)
+            self.conclude("spawnFailed", "the daemon failed to carry it out; its log has the cause")
+        await self._finish()
+
+    async def _finish(self) -> None:
+        record = self.record
+        record.output = await self.output.close()
+        if self.output.failure and record.end_reason in ("exited", "signaled"):
+            record.exit_code = None
+            self.conclude("outputLimit", f"its output could not be stored: {self.output.failure.strerror}")
+        record.ended = record.ended or time.time_ns()
+        self.done = True
+        stored = self._store()
+        self.changed.fire()
+        self.home.entry_ended(self)
+        while not stored:
+            await trio.sleep(STORE_RETRY_SECONDS)
+            stored = self._store()
+        self.home.entry_stored(self)
+        # Whoever waits for the result goes first.
+        await trio.lowlevel.checkpoint()
+        self.after_storing()
+        log.debug("command ended", command=record.id, reason=record.end_reason, exit_code=record.exit_code)
+
+    def _store(self) -> bool:
+        """On a full disk the result is still given, and the init keeps its copy until we have ours."""
+        try:
+            self.home.save_entry(self)
+        except sqlite3.OperationalError as error:
+            log.error("cannot store a result", command=self.record.id, error=str(error))
+            return False
+        return True

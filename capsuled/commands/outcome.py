@@ -1,0 +1,57 @@
+"""From what the init saw of a process to the outcome in its record."""
+
+import signal
+
+from capsule_client.wire.results import EndReason, ProcessCleanup
+
+from ..sandbox.events import Cleanup, Ended, SpawnFailure
+from .policy import NO_ELEVATION
+from .record import Record
+
+Outcome = tuple[EndReason, str | None]
+
+
+def signal_name(number: int) -> str:
+    try:
+        return signal.Signals(number).name
+    except ValueError:
+        return f"SIGRTMIN{number - signal.SIGRTMIN:+}"
+
+
+def blocked(record: Record, rule: str) -> tuple[EndReason, str]:
+    record.rule = rule
+    return "blocked", f"blocked by the policy rule: {rule}"
+
+
+def _cleanup(record: Record, seen: Cleanup) -> ProcessCleanup:
+    reaped = [child for child in seen.children if not child.alive_after_cleanup]
+    alive = [child for child in seen.children if child.alive_after_cleanup]
+    return ProcessCleanup(
+        record.pid, seen.signals, len(seen.children), len(reaped), len(alive), seen.children, reaped, alive
+    )
+
+
+def _not_started(record: Record, failure: SpawnFailure) -> Outcome:
+    if failure.step == "policy":
+        return blocked(record, NO_ELEVATION)
+    record.failed_step, record.errno = failure.step, failure.errno
+    return "spawnFailed", failure.message
+
+
+def judge(record: Record, event: Ended, out_of_memory: bool) -> Outcome:
+    """Fills in the record. Why a stopped command was stopped is left for the caller to explain."""
+    record.ended, record.cpu_ms, record.peak_bytes = event.time, event.cpu_ms, event.peak_bytes
+    if event.failure:
+        return _not_started(record, event.failure)
+    record.cleanup = _cleanup(record, event.cleanup) if event.cleanup else None
+    if event.stopped or event.status is None:
+        record.signal = event.last_signal
+        return event.stopped or "cancelled", None
+    if event.status >= 0:
+        record.exit_code = event.status
+        note = "; a process of the capsule was killed for lack of memory" if out_of_memory else ""
+        return "exited", f"it exited with code {event.status}{note}" if event.status else None
+    record.signal = signal_name(-event.status)
+    if out_of_memory and -event.status == signal.SIGKILL:
+        return "outOfMemory", "it was killed for lack of memory; raise limits.memoryBytes"
+    return "signaled", f"it was ended by {record.signal}"

@@ -1,0 +1,209 @@
+"""An entry that runs a process in the capsule."""
+
+import contextlib
+import functools
+from typing import Any
+
+import msgspec
+import trio
+
+from ..inside.link import Json, close_all, memfd_with, read_memfd
+from ..inside.linux.paths import closing
+from ..sandbox import events
+from ..sandbox.channel import LinkClosed
+from ..sandbox.sandbox import Sandbox
+from . import outcome
+from .entry import Entry, Home
+from .pipes import Pipes, open_pipes
+from .record import Private, Record, encode
+
+# How long descendants may keep a finished command's output open.
+LINGER_SECONDS = 0.25
+# How long past the grace an init may take to stop a command, before the capsule is given up.
+UNRESPONSIVE_SECONDS = 20
+CANCELLED = "it was cancelled"
+
+
+class Process(Entry):
+    def __init__(self, home: Home, record: Record, number: int = 0, private: Private | None = None) -> None:
+        super().__init__(home, record, number)
+        self._private = private
+        self._held = False
+        self._pipes = Pipes(home.tasks.watcher, self.output, record.options.output_limit, self._pipes_changed)
+        self._sandbox: Sandbox | None = None
+        self._relayed = False
+        self._exited = False
+        self._end: events.Ended | None = None
+        self._oom_kills_before: int | None = None
+        self._alone = True
+
+    def secure(self, sandbox: Sandbox) -> None:
+        """Leave its variables and input with the init, where a later daemon finds them."""
+        if self.record.has_private and self._private and not (self._held or self.active):
+            with closing(memfd_with(encode(self._private))) as fd:
+                sandbox.hold(self.record.id, fd)
+            self._held = True
+
+    def recover(self, sandbox: Sandbox) -> bool:
+        """Take up what the init has of it. False if it cannot run, which means that it was never acknowledged."""
+        self.output.recover()
+        if fds := sandbox.held.pop(self.record.id, None):
+            self._private, self._held = msgspec.json.decode(read_memfd(fds[0]), type=Private), True
+            close_all(fds)
+        if found := sandbox.found.pop(self.record.id, None):
+            event, pipes = found
+            self.record.started, self.record.pid, self._relayed = event.time, event.pid, event.relayed
+            self._listen(sandbox, pipes)
+            if end := sandbox.found_ended.get(self.record.id):
+                self.ended(end)
+            return True
+        self.record.started = None
+        return self._private is not None or not self.record.has_private
+
+    @property
+    def spawned(self) -> bool:
+        return self._sandbox is not None
+
+    def spawn_fields(self) -> Json:
+        record, options = self.record, self.record.options
+        as_text = options.is_text or options.shell
+        return {
+            "id": record.id,
+            "argv": None if as_text else [record.command, *record.arguments],
+            "text": record.line() if as_text else None,
+            "user": record.user,
+            "deny_root": not self.home.policy.allow_elevated,
+            "directory": options.directory,
+            "variables": self._private.variables if self._private else {},
+            "stdin": options.stdin,
+            "input": options.input,
+            "terminal": options.terminal,
+            "shell": options.shell,
+            "grace": options.grace_ms / 1000,
+            "kill_leftovers": options.kill_leftovers,
+        }
+
+    def begin(self) -> None:
+        sandbox = self.home.sandbox
+        if self.spawned or sandbox is None:
+            return
+        try:
+            self._send_with_pipes(sandbox, "spawn", self.spawn_fields(), self._private.stdin if self._private else "")
+        except OSError as error:
+            self.conclude("spawnFailed", f"the daemon cannot start it: {error.strerror}")
+            return
+        self._private, self._relayed = None, self.home.masking or bool(self.record.options.terminal)
+        self._oom_kills_before = sandbox.cgroup.oom_kills()
+
+    def _send_with_pipes(self, sandbox: Sandbox, op: str, fields: Json, data: str = "") -> None:
+        fds = open_pipes()
+        try:
+            sandbox.channel.send(op, fields, data.encode(), fds)
+        except OSError:
+            close_all(fds)
+            raise
+        close_all(fds[1::2])
+        self._listen(sandbox, fds[::2])
+
+    def _listen(self, sandbox: Sandbox, pipes: list[int]) -> None:
+        self._pipes.read_from(pipes)
+        for other in sandbox.listeners.values():
+            if other is not self and isinstance(other, Process):
+                self._alone = other._alone = False
+                break
+        self._sandbox, sandbox.listeners[self.record.id] = sandbox, self
+        if sandbox.dead.is_set():
+            self.ended(None)
+
+    def start_masking(self) -> None:
+        """Have the init mask its output from here on, through new pipes."""
+        if self._sandbox and not (self._relayed or self._exited):
+            self._pipes.close()
+            self._send_with_pipes(self._sandbox, "interpose", {"id": self.record.id})
+            self._relayed = True
+
+    def started(self, event: events.Started) -> None:
+        self.record.pid = event.pid
+        self.changed.fire()
+
+    def ended(self, event: events.Ended | None) -> None:
+        if not self._exited:
+            self._exited, self._end = True, event
+            self.changed.fire()
+
+    def _pipes_changed(self) -> None:
+        if self._pipes.overflow:
+            self.stop("outputLimit", self._pipes.overflow)
+        if self._exited:
+            self.changed.fire()
+
+    async def launched(self) -> None:
+        """Wait out the moment between its turn and its pid."""
+        await self.changed.until(lambda: not self.active or self.record.pid or self.done)
+
+    async def perform(self) -> None:
+        sandbox = self._sandbox
+        if sandbox is None:
+            if self.record.end_reason is None:
+                self.conclude("capsuleEnded", self.home.why_ended)
+            return
+        await self._await_exit(sandbox)
+        if self._pipes.open:
+            with trio.move_on_after(LINGER_SECONDS):
+                await self.changed.until(lambda: not self._pipes.open)
+            self._pipes.close()
+        del sandbox.listeners[self.record.id]
+        self._judge(sandbox)
+
+    async def _await_exit(self, sandbox: Sandbox) -> None:
+        with trio.move_on_at(self.deadline()):
+            await self.changed.until(lambda: self._exited or self.stopping)
+        if self._exited:
+            return
+        self.stopping = self.stopping or ("deadline", self.overdue())
+        if self.stopping[0] != "capsuleEnded":
+            sandbox.channel.send("stop", {"id": self.record.id, "reason": self.stopping[0]})
+        with trio.move_on_after(self.record.options.grace_ms / 1000 + UNRESPONSIVE_SECONDS):
+            await self.changed.until(lambda: self._exited)
+        if not self._exited:
+            sandbox.failure = "its init stopped answering, and was killed so that a command would stop"
+            sandbox.destroy()
+            await self.changed.until(lambda: self._exited)
+
+    def _judge(self, sandbox: Sandbox) -> None:
+        record = self.record
+        if self._end is None:
+            record.signal = "SIGKILL" if record.pid else None
+            self.conclude("capsuleEnded", self.home.why_ended)
+            return
+        before, after = self._oom_kills_before, sandbox.cgroup.oom_kills()
+        killed = None if before is None or after is None else after > before
+        reason, details = outcome.judge(record, self._end, bool(killed))
+        # The kernel counts for the capsule, so beside other commands the victim is not known.
+        record.oom_killed = None if killed and not self._alone and reason != "outOfMemory" else killed
+        if self._pipes.overflow and reason in ("exited", "signaled", "outputLimit"):
+            record.exit_code, reason, details = None, "outputLimit", self._pipes.overflow
+        elif self._end.stopped:
+            explanations = {"deadline": self.overdue(), "capsuleEnded": self.home.why_ended}
+            details = explanations.get(reason) or (self.stopping[1] if self.stopping else CANCELLED)
+        self.conclude(reason, details)
+
+    def after_storing(self) -> None:
+        if self._sandbox:
+            self._sandbox.channel.send("release", {"id": self.record.id})
+        if self._held and self.home.sandbox:
+            self.home.sandbox.drop(self.record.id)
+
+    @functools.cached_property
+    def _controls(self) -> trio.StrictFIFOLock:
+        return trio.StrictFIFOLock()
+
+    async def control(self, op: str, data: bytes = b"", **fields: Any) -> None:
+        """Ask the init to act on the process, once there is one. Requests keep their order."""
+        async with self._controls:
+            await self.changed.until(lambda: self._sandbox or self.done)
+            if self._sandbox is None or self.done:
+                return
+            pending = self._sandbox.channel.request(op, data, id=self.record.id, **fields)
+        with contextlib.suppress(LinkClosed):
+            await pending.get()

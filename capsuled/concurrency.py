@@ -1,0 +1,86 @@
+"""Small additions to trio that the whole daemon shares."""
+
+import math
+import select
+from collections.abc import Awaitable, Callable
+from typing import NoReturn, TypeVarTuple
+
+import structlog
+import trio
+
+log = structlog.get_logger()
+Arguments = TypeVarTuple("Arguments")
+
+READABLE, WRITABLE = select.EPOLLIN, select.EPOLLOUT
+HANGUP = select.EPOLLHUP | select.EPOLLERR
+
+
+class Watcher:
+    """Calls back when descriptors are ready, in the order in which they became so.
+
+    A task for each pipe would cost more than a short command does, and trio runs tasks in random order.
+    """
+
+    def __init__(self) -> None:
+        self._epoll = select.epoll()
+        self._callbacks: dict[int, Callable[[int], None]] = {}
+
+    def watch(self, fd: int, events: int, callback: Callable[[int], None]) -> None:
+        (self._epoll.modify if fd in self._callbacks else self._epoll.register)(fd, events)
+        self._callbacks[fd] = callback
+
+    def forget(self, fd: int) -> None:
+        if self._callbacks.pop(fd, None):
+            self._epoll.unregister(fd)
+
+    async def serve(self) -> NoReturn:
+        while True:
+            await trio.lowlevel.wait_readable(self._epoll.fileno())
+            for fd, events, callback in [(fd, events, self._callbacks[fd]) for fd, events in self._epoll.poll(0, 64)]:
+                if self._callbacks.get(fd) is callback:
+                    try:
+                        callback(events)
+                    except Exception:
+                        log.exception("callback failed")
+                        self.forget(fd)
+
+
+class Tasks:
+    """Work that belongs to the daemon, not to a connection. One task's failure is logged and ends no other."""
+
+    def __init__(self, nursery: trio.Nursery) -> None:
+        self._nursery = nursery
+        self.watcher = Watcher()
+        nursery.start_soon(self.watcher.serve)
+
+    def start(self, function: Callable[[*Arguments], Awaitable[object]], *arguments: *Arguments) -> None:
+        self._nursery.start_soon(self._guard, function, arguments, name="background")
+
+    @staticmethod
+    async def _guard(function: Callable[..., Awaitable[object]], arguments: tuple[object, ...]) -> None:
+        try:
+            await function(*arguments)
+        except Exception:
+            log.exception("task failed")
+
+
+class Pulse:
+    """Wakes whoever waits now. Waiters check their own condition again."""
+
+    def __init__(self) -> None:
+        self._waiting = trio.lowlevel.ParkingLot()
+
+    def fire(self) -> None:
+        if self._waiting:
+            self._waiting.unpark_all()
+
+    async def wait(self) -> None:
+        await self._waiting.park()
+
+    async def until(self, condition: Callable[[], object]) -> None:
+        while not condition():
+            await self._waiting.park()
+
+
+def within(milliseconds: int | None) -> trio.CancelScope:
+    return trio.move_on_after(math.inf if milliseconds is None else milliseconds / 1000)

@@ -1,0 +1,28 @@
+"""What this daemon can do on this host."""
+
+import functools
+import importlib.metadata
+
+from .inside.identity import MORE_IDS
+from .sandbox.factory import CGROUP_REMEDY
+from .services import Services
+
+AS_ROOT = "use the system service, which runs as root"
+
+
+@functools.cache
+def version() -> str:
+    return importlib.metadata.version("capsuled")
+
+
+def features(services: Services) -> dict[str, str | None]:
+    """None for each that it has; else how to get it."""
+    mode, limits = services.ids.mode, services.factory.can_limit()
+    found = {
+        "users": (mode != "single", MORE_IDS),
+        "writableHostImage": (mode == "root", f"import an image, or {AS_ROOT}"),
+        "memoryLimit": (limits["memoryBytes"], CGROUP_REMEDY),
+        "cpuLimit": (limits["cpus"], CGROUP_REMEDY),
+        "processLimit": (limits["processes"], CGROUP_REMEDY),
+    }
+    return {name: None if present else remedy for name, (present, remedy) in found.items()}

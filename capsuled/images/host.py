@@ -1,0 +1,55 @@
+"""The built-in `host` image, kept in step with the host's packages."""
+
+import contextlib
+import os
+
+import trio
+
+from ..inside.helpers.host_layer import UID
+from ..sandbox.factory import HOST_FOLDERS, Factory, host_folders
+from ..store.layout import new_key
+
+PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+VARIABLES = {"PATH": PATH, "LANG": "C.UTF-8"}
+PACKAGE_DATABASES = (
+    "/var/lib/dpkg/status",
+    "/var/lib/rpm/rpmdb.sqlite",
+    "/lib/apk/db/installed",
+    "/var/lib/pacman/local",
+)
+
+
+class HostLayer:
+    def __init__(self, factory: Factory) -> None:
+        self._factory = factory
+        self._watched = [path for path in (*PACKAGE_DATABASES, "/etc/ld.so.cache") if os.path.exists(path)]
+        self._building = trio.Lock()
+        self._built_at: list[int] | None = None
+        self.name: str | None = None
+
+    def _version(self) -> list[int]:
+        times = []
+        for path in self._watched:
+            with contextlib.suppress(OSError):
+                times.append(os.stat(path).st_ctime_ns)
+        return times
+
+    async def current(self) -> str:
+        if self.name is None or self._built_at != self._version():
+            async with self._building:
+                version = self._version()
+                if self.name is None or self._built_at != version:
+                    self.name, self._built_at = await self._build(), version
+        return self.name
+
+    async def _build(self) -> str:
+        async with self._factory.launcher.helper() as helper:
+            response = await helper.call(
+                "host_layer.build",
+                folders=host_folders(),
+                candidates=HOST_FOLDERS,
+                parts=self._factory.host_parts,
+                ids=self._factory.ids.rows(UID),
+                scratch=f"layers/new-{new_key()}",
+            )
+        return response.decode(str)

@@ -1,0 +1,1 @@
+"""Code for the launcher and its forks. It imports the standard library alone."""

@@ -1,0 +1,1 @@
+"""PID 1 of a capsule: its root, with a few more capabilities than commands get. It outlives the daemon."""

@@ -1,0 +1,145 @@
+"""The capsule's commands: starting, reaping, stopping and forgetting them."""
+
+import os
+import signal
+from collections.abc import Callable
+
+from ..link import Handler, Json, Link, Request, close_all
+from ..linux.process import signalfd
+from . import tree
+from .job import Job
+from .loop import Loop
+from .masking import Masks
+from .spawner import Spawner
+
+SWEEP_AFTER = 64
+
+
+class Jobs:
+    def __init__(self, loop: Loop, spawner: Spawner, announce: Callable[[Json], None]) -> None:
+        self._loop, self._spawner, self._announce = loop, spawner, announce
+        self.masks = Masks()
+        self._jobs: dict[str, Job] = {}
+        self._running: dict[int, Job] = {}
+        # Released jobs that may have left processes behind, which a cancel can still stop.
+        self._released: dict[str, Job] = {}
+        self._sweep_at = SWEEP_AFTER
+        self._stops: list[tree.Stop] = []
+        self._children = signalfd(signal.SIGCHLD)
+        loop.watch(self._children, self._reap)
+        self.handlers: dict[str, Handler] = {
+            "spawn": self.spawn,
+            "write": self._write,
+            "resize": self._resize,
+            "signal": self._signal,
+            "interpose": self._interpose,
+            "stop": self._stop,
+            "release": self._release,
+            "shutdown": self._shut_down,
+        }
+
+    def replay(self, link: Link) -> None:
+        """Tell a new daemon of every command whose result the last one did not store."""
+        for job in self._jobs.values():
+            found = {"op": "found", "id": job.id, "pid": job.pid, "time": job.started, "relayed": bool(job.relays)}
+            link.send(found, fds=job.outputs)
+            if job.end:
+                link.send(job.end)
+
+    def spawn(self, request: Request) -> None:
+        job = self._jobs[request["id"]] = Job(request["id"], self._loop, self.masks, self._announce)
+        job.spawn(self._spawner, request)
+        if job.pid:
+            self._running[job.pid] = job
+            self._announce({"op": "started", "id": job.id, "pid": job.pid})
+
+    def _reap(self) -> None:
+        os.read(self._children, 4096)
+        self._collect()
+
+    def _collect(self) -> bool:
+        """Reap what has exited, and say whether any process is left."""
+        try:
+            while (child := os.wait4(-1, os.WNOHANG))[0]:
+                if job := self._running.pop(child[0], None):
+                    job.reaped(*child[1:])
+                    self._follow(job)
+            left = True
+        except ChildProcessError:
+            left = False
+        for stop in self._stops:
+            stop.check()
+        self._stops = [stop for stop in self._stops if not stop.done]
+        return left
+
+    def _follow(self, job: Job) -> None:
+        if job.stop and job.stop not in self._stops:
+            self._stops.append(job.stop)
+
+    def _write(self, request: Request) -> None:
+        job = self._jobs.get(request["id"])
+        if job is None or job.input is None:
+            request.reply()
+            return
+        if job.input.is_repeat(request["write_id"]):
+            job.input.write(b"", False, request.reply)
+        else:
+            job.input.write(request.data, request["close"], request.reply)
+
+    def _resize(self, request: Request) -> None:
+        if (job := self._jobs.get(request["id"])) and job.terminal:
+            job.terminal.resize(request["rows"], request["columns"])
+        request.reply()
+
+    def _signal(self, request: Request) -> None:
+        if job := self._jobs.get(request["id"]):
+            job.signal(request["number"])
+        request.reply()
+
+    def _interpose(self, request: Request) -> None:
+        self._jobs[request["id"]].interpose(request.fds)
+
+    def _stop(self, request: Request) -> None:
+        # A command that has already exited keeps its own result.
+        self._collect()
+        job = self._jobs.get(request["id"]) or self._released.get(request["id"])
+        if job is None or job.pid is None:
+            request.reply()
+            return
+        job.begin_stop(request["reason"], job.grace, request.reply)
+        self._follow(job)
+
+    def _shut_down(self, request: Request) -> None:
+        self._collect()
+        jobs = [job for job in self._jobs.values() if job.end is None]
+        marks = {job.mark for job in jobs}
+        rest = tree.Stop(self._loop, lambda mark: mark not in marks, None)
+        unfinished = [rest, *jobs]
+
+        def stopped() -> None:
+            unfinished.pop()
+            if not unfinished:
+                request.reply()
+
+        for job in jobs:
+            job.begin_stop("capsuleEnded", None if request["grace"] is None else job.grace, stopped)
+            self._follow(job)
+        rest.waiting.append(stopped)
+        self._stops.append(rest)
+        rest.begin(request["grace"])
+
+    def _release(self, request: Request) -> None:
+        job = self._jobs.pop(request["id"], None)
+        if job is None:
+            return
+        job.release()
+        self._released[job.id] = job
+        if not self._collect():
+            self._sweep(set())
+        elif len(self._released) >= self._sweep_at:
+            self._sweep(set(map(tree.mark_of, tree.pids())))
+
+    def _sweep(self, marks: set[int | None]) -> None:
+        gone = [self._released.pop(job.id) for job in list(self._released.values()) if job.mark not in marks]
+        close_all(job.mark_fd for job in gone if job.mark_fd is not None)
+        self._sweep_at = 2 * len(self._released) + SWEEP_AFTER

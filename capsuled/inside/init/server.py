@@ -1,0 +1,91 @@
+"""The init's side of its link: one daemon at a time, and what it keeps for the next."""
+
+import os
+import socket
+from typing import NoReturn
+
+from ..identity import Identities
+from ..link import VERSION, Handler, Json, Link, Request, close_all
+from ..linux.paths import make_folders
+from .jobs import Jobs
+from .loop import Loop
+from .spawner import Spawner
+
+
+class Init:
+    def __init__(self, identities: Identities, oom_score: int) -> None:
+        self._loop = Loop()
+        self._spawner = Spawner(identities, oom_score)
+        self._jobs = Jobs(self._loop, self._spawner, self._announce)
+        self._held: dict[str, list[int]] = {}
+        self._claimed = False
+        self._handlers: dict[str, Handler] = {
+            "claim": self._claim,
+            "directory": self._make_directory,
+            "variables": self._variables,
+            "hold": self._hold,
+            "drop": self._drop,
+            **self._jobs.handlers,
+        }
+
+    def serve(self, link: Link, listener: socket.socket) -> NoReturn:
+        # A later daemon learns our pid from the credentials of whoever last called `listen`.
+        listener.listen()
+        self._listener = listener
+        self._greet(link)
+        self._loop.run()
+
+    def _announce(self, event: Json) -> None:
+        self._link.send(event)
+
+    def _greet(self, link: Link) -> None:
+        self._link = link
+        link.send({"op": "hello", "version": VERSION})
+        for key, fds in self._held.items():
+            link.send({"op": "held", "key": key}, fds=fds)
+        self._jobs.replay(link)
+        link.send({"op": "ready"})
+        self._loop.watch(link.socket.fileno(), self._receive)
+
+    def _receive(self) -> None:
+        if request := self._link.receive():
+            request.serve(self._handlers[request["op"]])
+            return
+        if not self._claimed:
+            os._exit(0)
+        # The next daemon is let in only now, when all that the last one sent has been carried out.
+        self._loop.forget(self._link.socket.fileno())
+        self._link.socket.close()
+        self._loop.watch(self._listener.fileno(), self._accept)
+
+    def _accept(self) -> None:
+        self._loop.forget(self._listener.fileno())
+        self._greet(Link(self._listener.accept()[0].detach()))
+
+    def _claim(self, request: Request) -> None:
+        """Become a capsule, and from now on outlive the daemon."""
+        account = self._spawner.identities.find(request["user"])
+        self._spawner.user, self._spawner.directory = request["user"], request["directory"]
+        self._spawner.variables = request["variables"]
+        if request["make_directory"]:
+            make_folders(request["directory"], account.uid, account.gid)
+        self._claimed = True
+        request.reply([account.uid, account.gid])
+
+    def _make_directory(self, request: Request) -> None:
+        account = self._spawner.identities.find(self._spawner.user)
+        make_folders(self._spawner.directory, account.uid, account.gid)
+        request.reply()
+
+    def _variables(self, request: Request) -> None:
+        """Set some of the capsule's variables, remove those set to null, and give them all."""
+        merged = self._spawner.variables | request["changes"]
+        self._spawner.variables = {name: value for name, value in merged.items() if value is not None}
+        request.reply(self._spawner.variables)
+
+    def _hold(self, request: Request) -> None:
+        close_all(self._held.get(request["key"], ()))
+        self._held[request["key"]] = request.fds
+
+    def _drop(self, request: Request) -> None:
+        close_all(self._held.pop(request["key"], ()))

@@ -1,0 +1,159 @@
+"""Moving a command's bytes without ever blocking the init."""
+
+import collections
+import os
+from collections.abc import Callable
+
+from .loop import Callback, Loop
+from .masking import Masker, Masks
+
+CHUNK = 64 * 1024
+# More than a pipe or a terminal holds, in chunks.
+BACKLOG_CHUNKS = 32
+REMEMBERED_WRITES = 256
+
+
+def open_pipe() -> tuple[int, int]:
+    reading, writing = os.pipe()
+    # `/dev/stdin` and `/dev/stdout` reopen the pipe, as the command's user.
+    os.fchmod(reading, 0o666)
+    return reading, writing
+
+
+def _read(fd: int) -> bytes | None:
+    """None when there is nothing yet. A terminal ends with EIO."""
+    try:
+        return os.read(fd, CHUNK)
+    except BlockingIOError:
+        return None
+    except OSError:
+        return b""
+
+
+def drain(loop: Loop, fd: int) -> None:
+    """Drop what leftovers write, so that they neither block nor get SIGPIPE."""
+
+    def read() -> None:
+        if _read(fd) == b"":
+            loop.close(fd)
+
+    os.set_blocking(fd, False)
+    if _read(fd) == b"":
+        os.close(fd)
+    else:
+        loop.watch(fd, read)
+
+
+class Writer:
+    """Writes in order, and says when each piece has been taken. Once the reader is gone, pieces are dropped."""
+
+    def __init__(self, loop: Loop, fd: int) -> None:
+        os.set_blocking(fd, False)
+        self._loop, self._fd = loop, fd
+        self._pieces: collections.deque[tuple[memoryview, Callback]] = collections.deque()
+        self._open = True
+
+    def write(self, data: bytes, taken: Callback = lambda: None) -> None:
+        self._pieces.append((memoryview(data), taken))
+        if len(self._pieces) == 1:
+            self._flush()
+
+    def close(self) -> None:
+        if self._open:
+            self._open = False
+            self._loop.close(self._fd)
+            self._flush()
+
+    def _flush(self) -> None:
+        while self._pieces:
+            view, taken = self._pieces[0]
+            try:
+                written = os.write(self._fd, view) if view and self._open else len(view)
+            except BlockingIOError:
+                written = 0
+            except OSError:
+                written = len(view)
+            if written < len(view):
+                self._pieces[0] = view[written:], taken
+                self._loop.watch(self._fd, self._flush, writable=True)
+                return
+            self._pieces.popleft()
+            taken()
+        if self._open:
+            self._loop.forget(self._fd)
+
+
+class Input:
+    """A command's standard input."""
+
+    def __init__(self, writer: Writer, end_of_file: Callable[[bytes], bytes] | None = None) -> None:
+        self._writer, self._end_of_file = writer, end_of_file
+        self._last = b"\n"
+        self._closed = False
+        self._recent: collections.deque[str] = collections.deque(maxlen=REMEMBERED_WRITES)
+
+    def is_repeat(self, id: str | None) -> bool:
+        """A client sends a write again when the daemon died before answering it."""
+        if id in self._recent:
+            return True
+        if id is not None:
+            self._recent.append(id)
+        return False
+
+    def write(self, data: bytes, close: bool, taken: Callback = lambda: None) -> None:
+        if self._closed:
+            taken()
+            return
+        self._last = data[-1:] or self._last
+        if close and self._end_of_file:
+            data, self._last = data + self._end_of_file(self._last), b"\n"
+        self._writer.write(data, taken)
+        if close and not self._end_of_file:
+            self._closed = True
+            self._writer.write(b"", self._writer.close)
+
+    def discard(self) -> None:
+        self._writer.close()
+
+
+class Relay:
+    """Copies output into the daemon's pipe, masking secrets. It reads no faster than that pipe empties."""
+
+    def __init__(self, loop: Loop, source: int, sink: int, masks: Masks) -> None:
+        os.set_blocking(source, False)
+        self._loop, self._source, self._writer = loop, source, Writer(loop, sink)
+        self._masker = Masker(masks)
+        self._open = True
+        self._unwritten = 0
+        loop.watch(source, self._copy)
+
+    def catch_up(self) -> None:
+        """Pass on all that was written so far, an unfinished match included."""
+        for _ in range(BACKLOG_CHUNKS):
+            if not (self._open and self._copy_chunk()):
+                break
+        self._write(self._masker.flush())
+
+    def _copy(self) -> None:
+        self._copy_chunk()
+
+    def _copy_chunk(self) -> bool:
+        data = _read(self._source)
+        if data:
+            self._write(self._masker.feed(data))
+        elif data is not None:
+            self._open = False
+            self._loop.close(self._source)
+            self._writer.write(self._masker.flush(), self._writer.close)
+        return bool(data)
+
+    def _write(self, data: bytes) -> None:
+        self._unwritten += 1
+        self._writer.write(data, self._written)
+        if self._unwritten and self._open:
+            self._loop.forget(self._source)
+
+    def _written(self) -> None:
+        self._unwritten -= 1
+        if self._open and not self._unwritten:
+            self._loop.watch(self._source, self._copy)

@@ -1,0 +1,20 @@
+"""The C library, with failures as `OSError`."""
+
+import ctypes
+import os
+
+libc = ctypes.CDLL(None, use_errno=True)
+libc.syscall.restype = ctypes.c_long
+
+
+def check(result: int, what: str | None = None) -> int:
+    if result < 0:
+        number = ctypes.get_errno()
+        raise OSError(number, os.strerror(number), what)
+    return result
+
+
+def syscall(number: int, what: str, *arguments: object) -> int:
+    """Only for calls from 424 up, whose numbers are the same on every architecture."""
+    widened = (ctypes.c_long(value) if isinstance(value, int) else value for value in arguments)
+    return check(libc.syscall(ctypes.c_long(number), *widened), what)

@@ -1,0 +1,71 @@
+"""Opening paths that someone else controls."""
+
+import contextlib
+import errno
+import os
+import stat
+import struct
+from collections.abc import Iterator
+
+from .libc import syscall
+from .mounts import AT_FDCWD
+
+RESOLVE_NO_MAGICLINKS = 0x02
+RESOLVE_NO_SYMLINKS = 0x04
+RESOLVE_IN_ROOT = 0x10
+
+
+def openat2(path: str, flags: int, mode: int = 0, *, root: int | None = None, links: bool = True) -> int:
+    """Open without following a link of `/proc`; with `root`, as if that folder were `/`."""
+    resolve = RESOLVE_NO_MAGICLINKS if links else RESOLVE_NO_SYMLINKS
+    how = struct.pack("3Q", flags | os.O_CLOEXEC, mode, resolve | (0 if root is None else RESOLVE_IN_ROOT))
+    while True:
+        try:
+            return syscall(437, path, AT_FDCWD if root is None else root, os.fsencode(path), how, len(how))
+        except BlockingIOError:
+            # The kernel asks for another try when any rename or mount raced with a "..".
+            if root is None:
+                raise
+
+
+@contextlib.contextmanager
+def closing(fd: int) -> Iterator[int]:
+    try:
+        yield fd
+    finally:
+        os.close(fd)
+
+
+def open_regular(path: str, flags: int, mode: int = 0) -> int:
+    """Open a regular file, and refuse at once what could block or never end."""
+    fd = openat2(path, flags | os.O_NONBLOCK | os.O_NOCTTY, mode)
+    kind = os.fstat(fd).st_mode
+    if stat.S_ISREG(kind):
+        return fd
+    os.close(fd)
+    if stat.S_ISDIR(kind):
+        raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), path)
+    raise OSError(errno.EINVAL, "Not a regular file", path)
+
+
+def read_regular(path: str, limit: int) -> bytes:
+    with open(open_regular(path, os.O_RDONLY), "rb") as file:
+        if os.fstat(file.fileno()).st_size > limit:
+            raise OSError(errno.EFBIG, f"Larger than {limit} bytes", path)
+        return file.read()
+
+
+def write_setting(path: str, text: str) -> None:
+    """Write to a kernel file, which takes its value in one call."""
+    with closing(os.open(path, os.O_WRONLY)) as fd:
+        os.write(fd, text.encode())
+
+
+def make_folders(path: str, uid: int, gid: int) -> None:
+    """As `mkdir -p`, giving the folders that it makes to this owner."""
+    if os.path.isdir(path):
+        return
+    make_folders(os.path.dirname(path.rstrip("/")) or "/", uid, gid)
+    if not os.path.isdir(path):
+        os.mkdir(path, 0o755)
+        os.chown(path, uid, gid, follow_symlinks=False)

@@ -1,0 +1,159 @@
+"""JSON-RPC 2.0 on one connection.
+
+Requests are admitted in the order sent. The task that reads a request also serves it, and first
+starts its successor, which trio runs only once this one waits.
+"""
+
+import collections
+from typing import Any, Literal
+
+import msgspec
+import trio
+from msgspec import UNSET, Raw, Struct, UnsetType
+
+from capsule_client.wire import errors
+from capsule_client.wire.base import MIB
+from capsule_client.wire.framing import LONGEST_REQUEST, Lines
+
+from .failures import Id, as_rpc_error, clarify, failure, invalid, unreadable
+from .methods import METHODS, Context, Method
+
+# Past either of these, nothing more is read until the client has caught up.
+MOST_UNSENT_BYTES = 64 * MIB
+MOST_BULK_BYTES = 8 * MIB
+LARGEST_BATCH = 10_000
+NO_PARAMS = (Raw(b"[]"), Raw(b"null"))
+
+
+class Request(Struct):
+    jsonrpc: Literal["2.0"]
+    method: str
+    params: Raw = Raw(b"{}")
+    id: Id | UnsetType = UNSET
+
+
+_encode = msgspec.json.Encoder().encode
+_decode_request = msgspec.json.Decoder(Request).decode
+_decode_batch = msgspec.json.Decoder(list[Raw]).decode
+
+
+class Batch:
+    def __init__(self, size: int) -> None:
+        self.remaining = size
+        self.answers: list[bytes] = []
+
+
+class Connection:
+    def __init__(self, context: Context, refusal: errors.RpcError | None, most_in_flight: int) -> None:
+        self._context, self._stream, self._refusal = context, context.stream, refusal
+        self._most_in_flight = most_in_flight
+        self._lines = Lines(LONGEST_REQUEST)
+        self._unread: collections.deque[tuple[bytes | Raw | None, Batch | None]] = collections.deque()
+        self._at_end = False
+        self._in_flight = 0
+        self._bulk_bytes = 0
+
+    async def serve(self) -> None:
+        async with trio.open_nursery() as self._nursery:
+            self._nursery.start_soon(self._take_turn)
+        await self._stream.drained(0)
+
+    async def _take_turn(self) -> None:
+        while not self._unread or self._overloaded():
+            if self._overloaded():
+                await self._stream.changed.wait()
+            elif self._at_end:
+                await self._wind_down()
+                return
+            else:
+                await self._read()
+        message, batch = self._unread.popleft()
+        self._nursery.start_soon(self._take_turn, name="request")
+        self._in_flight += 1
+        try:
+            self._deliver(await self._answer(message, batch), batch)
+        finally:
+            self._in_flight -= 1
+            if self._at_end and not (self._in_flight or self._unread):
+                self._nursery.cancel_scope.cancel()
+
+    def _overloaded(self) -> bool:
+        stream = self._stream
+        return not stream.gone and (stream.unsent > MOST_UNSENT_BYTES or self._bulk_bytes > MOST_BULK_BYTES)
+
+    async def _read(self) -> None:
+        data = await self._stream.receive()
+        self._at_end = not data
+        self._unread.extend((line, None) for line in self._lines.feed(data))
+        if data and not self._unread:
+            await trio.lowlevel.checkpoint()
+
+    async def _wind_down(self) -> None:
+        """A client that has only stopped sending still gets its answers."""
+        if self._in_flight:
+            await self._stream.hung_up()
+            self._nursery.cancel_scope.cancel()
+
+    def _deliver(self, answer: bytes | None, batch: Batch | None) -> None:
+        if batch:
+            batch.remaining -= 1
+            batch.answers += [answer] if answer else []
+            answer = b"[%b]" % b",".join(batch.answers) if batch.answers and not batch.remaining else None
+        if answer:
+            self._stream.send(answer + b"\n")
+
+    async def _answer(self, message: bytes | Raw | None, batch: Batch | None) -> bytes | None:
+        if message is None:
+            return failure(None, errors.LimitExceeded("a request holds at most 16 MiB; send large input in parts"))
+        try:
+            if batch is None and bytes(message).lstrip().startswith(b"["):
+                return self._unpack(_decode_batch(message))
+            request = _decode_request(message)
+        except msgspec.ValidationError as error:
+            return invalid(message, error)
+        except (msgspec.DecodeError, RecursionError, UnicodeError) as error:
+            return failure(None, unreadable(error))
+        try:
+            answer = {"jsonrpc": "2.0", "id": request.id, "result": await self._call(request)}
+            return None if request.id is UNSET else _encode(answer)
+        except Exception as error:
+            problem = as_rpc_error(error, request.method)
+            return None if request.id is UNSET else failure(request.id, problem)
+
+    def _unpack(self, messages: list[Raw]) -> bytes | None:
+        if not messages:
+            return failure(None, errors.InvalidRequest("a batch must hold at least one request"))
+        if len(messages) > LARGEST_BATCH:
+            return failure(None, errors.LimitExceeded(f"a batch holds at most {LARGEST_BATCH} requests"))
+        batch = Batch(len(messages))
+        self._unread.extendleft((message, batch) for message in reversed(messages))
+        return None
+
+    def _parse(self, request: Request) -> tuple[Method, Any]:
+        if self._refusal:
+            raise self._refusal.with_traceback(None)
+        if self._in_flight > self._most_in_flight:
+            raise errors.LimitExceeded(f"{self._most_in_flight} requests are in flight on this connection; await some")
+        method = METHODS.get(request.method)
+        if method is None:
+            raise errors.MethodNotFound(f"no method {request.method!r}; rpc.discover lists them")
+        try:
+            return method, method.decode(b"{}" if request.params in NO_PARAMS else request.params)
+        except msgspec.ValidationError as error:
+            raise errors.InvalidParams(clarify(str(error))) from None
+        except (msgspec.DecodeError, RecursionError, UnicodeError) as error:
+            raise unreadable(error) from None
+
+    async def _call(self, request: Request) -> Any:
+        method, call = self._parse(request)
+        weight = len(request.params) if method.bulk else 0
+        self._bulk_bytes += weight
+        try:
+            if method.only_waits:
+                return await method.handler(self._context, call)
+            with trio.CancelScope(shield=True):
+                return await method.handler(self._context, call)
+        finally:
+            if weight:
+                self._bulk_bytes -= weight
+                self._stream.changed.fire()

@@ -1,0 +1,67 @@
+"""Error answers."""
+
+import errno
+import sqlite3
+
+import msgspec
+import structlog
+from msgspec import Raw, Struct
+
+from capsule_client.wire import errors
+
+from ..inside.link import explain
+
+log = structlog.get_logger()
+LONGEST_MESSAGE = 2000
+FULL = (errno.ENOSPC, errno.EDQUOT)
+PATTERNS = {
+    r"'^[^\\x00]*$'": "with no NUL character",
+    r"'^[A-Za-z_][A-Za-z0-9_]*$(?!\\n)'": "that is a shell identifier",
+}
+
+Id = str | int | float | None
+
+
+class JustId(Struct):
+    id: Id = None
+
+
+def failure(id: Id, error: errors.RpcError) -> bytes:
+    wire = error.to_wire()
+    wire.message = wire.message[:LONGEST_MESSAGE].encode(errors="replace").decode()
+    return msgspec.json.encode({"jsonrpc": "2.0", "id": id, "error": wire})
+
+
+def unreadable(error: Exception) -> errors.RpcError:
+    if isinstance(error, RecursionError):
+        return errors.ParseError("the request is nested too deeply")
+    if isinstance(error, UnicodeError):
+        return errors.ParseError("the request is not valid UTF-8")
+    return errors.ParseError(f"the request is not valid JSON: {error}")
+
+
+def invalid(message: bytes | Raw, error: msgspec.ValidationError) -> bytes:
+    try:
+        # A field of the wrong type can come before the fault that makes the whole line unreadable.
+        msgspec.json.decode(message, type=Raw)
+        id = msgspec.json.decode(message, type=JustId).id
+    except msgspec.ValidationError:
+        id = None
+    except (msgspec.DecodeError, RecursionError, UnicodeError) as worse:
+        return failure(None, unreadable(worse))
+    return failure(id, errors.InvalidRequest(f"not a JSON-RPC 2.0 request: {error}"))
+
+
+def clarify(message: str) -> str:
+    for pattern, words in PATTERNS.items():
+        message = message.replace(f"matching regex {pattern}", words)
+    return message if message != "Expected `object`, got `array`" else "parameters go by name, in an object"
+
+
+def as_rpc_error(error: Exception, method: str) -> errors.RpcError:
+    if isinstance(error, errors.RpcError):
+        return error
+    if getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_FULL or getattr(error, "errno", None) in FULL:
+        return errors.LimitExceeded("the disk of the daemon's state folder is full; delete capsules or free some space")
+    log.exception("request failed", method=method)
+    return errors.RpcError(f"the daemon failed, and its log says more: {explain(error)}")

@@ -1,0 +1,34 @@
+"""`audit.*`."""
+
+import msgspec
+
+from capsule_client.wire.base import Page
+from capsule_client.wire.commands import GetAudit, ListAudit
+from capsule_client.wire.errors import NotFound
+from capsule_client.wire.results import AuditEntry
+
+from ..methods import Context, method
+from ..paging import page, position, rows_after
+
+_decode = msgspec.json.Decoder(AuditEntry).decode
+
+
+@method()
+async def get(context: Context, call: GetAudit) -> AuditEntry:
+    rows = context.services.entry_table.audit(context.caller.scope, call.audit_id.lower())
+    if not rows:
+        raise NotFound(f"no audit entry {call.audit_id!r}")
+    return _decode(rows[0][0])
+
+
+@method(only_waits=True)
+async def list_entries(context: Context, call: ListAudit) -> Page[AuditEntry]:
+    try:
+        number = context.capsule(call.capsule_id).number
+    except NotFound:
+        deleted = context.services.capsule_table.audited(context.caller.scope, call.capsule_id)
+        if deleted is None:
+            raise
+        number = deleted
+    rows = rows_after(lambda after: context.services.entry_table.audits_after(number, after), position(call))
+    return await page(call, ((row.number, _decode(row.record)) for row in rows))

@@ -1,0 +1,74 @@
+"""`capsuleRuns.*`: a capsule's life and its queue."""
+
+from capsule_client.wire import capsules as wire
+from capsule_client.wire import operations
+from capsule_client.wire.base import Page
+from capsule_client.wire.results import CapsuleProcessCommand
+
+from ...capsules import admission, shapes
+from ...capsules.capsule import Capsule
+from ...capsules.start import start
+from ...commands.requests import from_queued
+from ...commands.shapes import queue_entry
+from ...concurrency import within
+from ..methods import Context, method
+from ..paging import page, position
+
+AnyQueued = operations.Exec | operations.Terminate
+
+
+@method()
+async def start_capsule(context: Context, call: wire.Start) -> wire.CapsuleProcess:
+    return shapes.process(await start(context.registry, context.caller, call))
+
+
+@method()
+async def get(context: Context, call: wire.Get) -> wire.CapsuleProcess:
+    return shapes.process(context.capsule(call.capsule_id))
+
+
+@method(only_waits=True)
+async def list_capsules(context: Context, call: wire.ListCapsules) -> Page[wire.CapsuleSummary]:
+    def shown(capsule: Capsule) -> wire.CapsuleSummary | None:
+        matches = call.status in (None, capsule.record.status) and call.labels.items() <= capsule.record.labels.items()
+        return shapes.summary(capsule) if matches else None
+
+    found = context.registry.after(context.caller.scope, position(call))
+    return await page(call, ((capsule.number, shown(capsule)) for capsule in found))
+
+
+@method(only_waits=True)
+async def wait(context: Context, call: wire.WaitCapsule) -> wire.CapsuleProcess:
+    capsule = context.capsule(call.capsule_id)
+    with within(call.wait_ms):
+        await capsule.settled()
+    return shapes.process(capsule)
+
+
+@method()
+async def kill(context: Context, call: wire.Kill) -> wire.CapsuleProcess:
+    capsule = context.capsule(call.capsule_id)
+    capsule.end("Killed", "it was killed")
+    await capsule.settled()
+    return shapes.process(capsule)
+
+
+@method()
+async def delete(context: Context, call: wire.Delete) -> None:
+    await context.registry.delete(context.capsule(call.capsule_id))
+
+
+@method(only_waits=True)
+async def queue(context: Context, call: AnyQueued) -> CapsuleProcessCommand:
+    capsule = context.capsule(call.capsule_id)
+    entry = admission.admit(capsule, from_queued(call, context.caller))
+    await capsule.acknowledged()
+    return queue_entry(entry)
+
+
+@method(only_waits=True)
+async def get_command(context: Context, call: wire.GetCommand) -> CapsuleProcessCommand:
+    _, entry = context.registry.find_entry(context.caller, call.command_id, context.capsule(call.capsule_id))
+    with within(call.wait_ms):
+        await entry.wait()
+    return queue_entry(entry)

@@ -1,0 +1,23 @@
+"""`daemon.*` and `rpc.discover`."""
+
+import os
+from typing import Any
+
+from capsule_client.wire import daemon as wire
+
+from ...features import features, version
+from ..methods import Context, method
+from ..schemas import openrpc
+
+
+@method()
+async def info(context: Context, call: wire.Info) -> wire.DaemonInfo:
+    found = features(context.services)
+    present = {name: remedy is None for name, remedy in found.items()}
+    remedies = {name: remedy for name, remedy in found.items() if remedy}
+    return wire.DaemonInfo(version(), os.getpid(), context.services.ids.rootless, present, remedies)
+
+
+@method()
+async def discover(context: Context, call: wire.Discover) -> dict[str, Any]:
+    return openrpc()

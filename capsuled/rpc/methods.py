@@ -1,0 +1,58 @@
+"""The method table. A handler's second parameter says which method it serves."""
+
+import dataclasses
+import typing
+from collections.abc import Awaitable, Callable
+from typing import Any, NamedTuple, TypeVar
+
+import msgspec
+
+from capsule_client.wire.base import Call
+
+from ..caller import Caller
+from ..capsules.capsule import Capsule
+from ..capsules.registry import Registry
+from ..services import Services
+from .stream import Stream
+
+
+@dataclasses.dataclass
+class Context:
+    """What the requests of one connection share."""
+
+    registry: Registry
+    services: Services
+    caller: Caller
+    stream: Stream
+
+    def capsule(self, key: str) -> Capsule:
+        return self.registry.find(self.caller, key)
+
+
+Handler = Callable[[Context, Any], Awaitable[Any]]
+H = TypeVar("H", bound=Handler)
+
+
+class Method(NamedTuple):
+    call: type[Call[Any]]
+    decode: Callable[[Any], Any]
+    handler: Handler
+    # Whether it only waits once it is admitted, and so may be dropped when the client has gone.
+    only_waits: bool
+    # Whether its parameters are bulk data, which a client must not pile up in our memory.
+    bulk: bool
+
+
+METHODS: dict[str, Method] = {}
+
+
+def method(*, only_waits: bool = False, bulk: bool = False) -> Callable[[H], H]:
+    """A handler runs up to its first wait before the connection's next request is looked at."""
+
+    def register(handler: H) -> H:
+        annotation = typing.get_type_hints(handler)["call"]
+        for call in typing.get_args(annotation) or [annotation]:
+            METHODS[call.method] = Method(call, msgspec.json.Decoder(call).decode, handler, only_waits, bulk)
+        return handler
+
+    return register

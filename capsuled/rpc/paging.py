@@ -1,0 +1,46 @@
+"""Pages of a list."""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeVar
+
+import msgspec
+import trio
+
+from capsule_client.wire.base import MIB, Listing, Page
+from capsule_client.wire.errors import InvalidParams
+
+from ..store.tables import Row
+
+T = TypeVar("T")
+# A page ends early once it is this large, whatever its limit.
+PAGE_BYTES = 16 * MIB
+ITEMS_PER_TURN = 50
+
+
+def position(call: Listing[Any]) -> int:
+    after = call.after or "0"
+    if not (after.isascii() and after.isdigit() and len(after) < 18):
+        raise InvalidParams("`after` must be the `next` of an earlier page")
+    return int(after)
+
+
+def rows_after(fetch: Callable[[int], list[Row]], number: int) -> Iterator[Row]:
+    while rows := fetch(number):
+        yield from rows
+        number = rows[-1].number
+
+
+async def page(call: Listing[T], items: Iterable[tuple[object, T | None]]) -> Page[Any]:
+    """Takes each item with its position, and None for one that does not match."""
+    encoded: list[msgspec.Raw] = []
+    size, last = 0, None
+    for count, (place, item) in enumerate(items, 1):
+        if count % ITEMS_PER_TURN == 0:
+            await trio.lowlevel.checkpoint()
+        if item is None:
+            continue
+        if len(encoded) == call.limit or size > PAGE_BYTES:
+            return Page(encoded, str(last))
+        encoded.append(msgspec.Raw(msgspec.json.encode(item)))
+        size, last = size + len(encoded[-1]), place
+    return Page(encoded, None)

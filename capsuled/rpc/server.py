@@ -1,0 +1,94 @@
+"""The listening socket."""
+
+import collections
+import contextlib
+import os
+import socket
+import stat
+from typing import NoReturn
+
+import structlog
+import trio
+
+from capsule_client.unix import short_address
+
+from ..capsules.registry import Registry
+from ..config import StartupError
+from . import handlers  # noqa: F401 - importing them fills the method table
+from .connection import Connection
+from .methods import Context
+from .peer import identify, refusal
+from .stream import Stream
+
+log = structlog.get_logger()
+FIRST_ACTIVATED_FD = 3
+MOST_IN_FLIGHT = 20_000
+
+
+def activated_socket() -> socket.socket | None:
+    """The socket that systemd has opened for us."""
+    if os.environ.pop("LISTEN_PID", None) != str(os.getpid()):
+        return None
+    os.set_inheritable(FIRST_ACTIVATED_FD, False)
+    return socket.socket(fileno=FIRST_ACTIVATED_FD)
+
+
+def _remove_if_stale(path: str, address: str) -> None:
+    with contextlib.suppress(FileNotFoundError):
+        if not stat.S_ISSOCK(os.lstat(path).st_mode):
+            raise StartupError(f"{path} exists and is not a socket; choose another --socket")
+        with socket.socket(socket.AF_UNIX) as probe, contextlib.suppress(ConnectionRefusedError):
+            probe.connect(address)
+            raise StartupError(f"another daemon listens on {path}; stop it or choose another --socket")
+        os.unlink(path)
+
+
+def open_socket(path: str) -> socket.socket:
+    os.makedirs(os.path.dirname(path), exist_ok=True)
+    listener = socket.socket(socket.AF_UNIX)
+    with short_address(path) as address:
+        _remove_if_stale(path, address)
+        listener.bind(address)
+    os.chmod(path, 0o600)
+    listener.listen(4096)
+    return listener
+
+
+class Server:
+    def __init__(self, registry: Registry, listener: socket.socket) -> None:
+        listener.setblocking(False)
+        self._registry, self._listener = registry, listener
+        self._services = registry.services
+        self.connections: collections.Counter[int] = collections.Counter()
+        self.last_use = trio.current_time()
+        self._accepting = trio.CancelScope()
+
+    def close(self) -> None:
+        self._accepting.cancel()
+
+    async def serve(self) -> None:
+        with self._accepting:
+            await self._accept_all()
+
+    async def _accept_all(self) -> NoReturn:
+        while True:
+            await trio.lowlevel.wait_readable(self._listener)
+            try:
+                self._services.tasks.start(self._serve_connection, self._listener.accept()[0])
+            except BlockingIOError:
+                pass
+            except OSError as error:
+                log.error("cannot accept a connection", error=error.strerror)
+                await trio.sleep(0.1)
+
+    async def _serve_connection(self, connection: socket.socket) -> None:
+        services = self._services
+        with contextlib.closing(Stream(services.tasks.watcher, connection)) as stream:
+            caller = identify(connection)
+            refused = refusal(caller, services.ids, os.geteuid())
+            self.connections[caller.uid] += 1
+            try:
+                await Connection(Context(self._registry, services, caller, stream), refused, MOST_IN_FLIGHT).serve()
+            finally:
+                self.connections[caller.uid] -= 1
+                self.last_use = trio.current_time()

@@ -1,0 +1,89 @@
+"""The bytes of one connection. Sending never blocks, so a slow client holds up nobody."""
+
+import collections
+import socket
+
+import trio
+
+from ..concurrency import HANGUP, WRITABLE, Pulse, Watcher
+
+READ_BYTES = 1024 * 1024
+SMALL_READ_BYTES = 32 * 1024
+# Whoever has much to send waits while more than this is unsent.
+COMFORTABLE_BYTES = 256 * 1024
+
+
+class Stream:
+    def __init__(self, watcher: Watcher, connection: socket.socket) -> None:
+        connection.setblocking(False)
+        self._watcher, self.socket = watcher, connection
+        self._outbox: collections.deque[memoryview] = collections.deque()
+        self._read_bytes = SMALL_READ_BYTES
+        self._awaiting_hangup = False
+        self.unsent = 0
+        self.gone = False
+        self.changed = Pulse()
+
+    async def receive(self) -> bytes:
+        while True:
+            try:
+                data = self.socket.recv(self._read_bytes)
+            except BlockingIOError:
+                await trio.lowlevel.wait_readable(self.socket)
+            except ConnectionError:
+                return b""
+            else:
+                # A large buffer is mapped afresh for each call, which small requests should not pay for.
+                self._read_bytes = READ_BYTES if len(data) >= SMALL_READ_BYTES else SMALL_READ_BYTES
+                return data
+
+    def send(self, data: bytes) -> None:
+        if not self.gone:
+            self._outbox.append(memoryview(data))
+            self.unsent += len(data)
+            if len(self._outbox) == 1:
+                self._flush()
+
+    async def drained(self, below: int = COMFORTABLE_BYTES) -> None:
+        await self.changed.until(lambda: self.unsent <= below)
+
+    async def hung_up(self) -> None:
+        """Wait until the client has closed both ways, and so can get no answer."""
+        self._awaiting_hangup = True
+        self._rewatch()
+        await self.changed.until(lambda: self.gone)
+
+    def _ready(self, events: int) -> None:
+        self._lose() if events & HANGUP else self._flush()
+
+    def _flush(self) -> None:
+        try:
+            while self._outbox:
+                sent = self.socket.send(self._outbox[0])
+                self.unsent -= sent
+                if sent == len(self._outbox[0]):
+                    self._outbox.popleft()
+                else:
+                    self._outbox[0] = self._outbox[0][sent:]
+        except BlockingIOError:
+            pass
+        except OSError:
+            self._lose()
+        self._rewatch()
+        self.changed.fire()
+
+    def _lose(self) -> None:
+        self.gone, self.unsent = True, 0
+        self._outbox.clear()
+        self._rewatch()
+        self.changed.fire()
+
+    def _rewatch(self) -> None:
+        if not self.gone and (self._outbox or self._awaiting_hangup):
+            self._watcher.watch(self.socket.fileno(), WRITABLE if self._outbox else 0, self._ready)
+        else:
+            self._watcher.forget(self.socket.fileno())
+
+    def close(self) -> None:
+        self._watcher.forget(self.socket.fileno())
+        self.socket.close()

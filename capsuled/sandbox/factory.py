@@ -1,0 +1,174 @@
+"""Making sandboxes from a description of their files and limits."""
+
+import contextlib
+import os
+import socket
+import urllib.parse
+import weakref
+from pathlib import Path
+
+import psutil
+from msgspec import Struct
+
+from capsule_client.unix import short_address
+from capsule_client.wire.errors import RpcError, Unsupported
+from capsule_client.wire.settings import Limits
+
+from ..concurrency import Tasks
+from ..inside.launcher.stage import STAGE
+from ..inside.link import Json, explain
+from ..inside.linux.paths import closing
+from ..store.layout import Layout, new_key
+from .cgroups import UNIFIED, Cgroup, Cgroups
+from .channel import LinkClosed, socket_pair
+from .ids import Ids
+from .launcher import Launcher, refusal
+from .mountinfo import host_mounts
+from .sandbox import Sandbox, link_path, reconnect
+
+ROOT_PART = "root"
+HOST_FOLDERS = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32")
+DEFAULT_PROCESSES = 4096
+CGROUP_REMEDY = "run the daemon as the systemd service, or in a delegated cgroup of its own"
+
+
+class Rootfs(Struct, frozen=True):
+    """A capsule's files before it changes any."""
+
+    # Top first. A layer is a folder with a subfolder for each overlay that it takes part in.
+    layers: tuple[str, ...]
+    # Whether the host's system folders lie beneath them.
+    on_host: bool
+    # Without root, the capsule's id that is the daemon's user.
+    anchor: int
+
+
+def host_folders() -> list[str]:
+    return [path for path in HOST_FOLDERS if os.path.isdir(path) and not os.path.islink(path)]
+
+
+def _host_paths() -> list[str]:
+    """The host's system folders and what is mounted within them, parents first."""
+    tops = host_folders()
+    inner = {mount.point for mount in host_mounts() if any(Path(mount.point).is_relative_to(top) for top in tops)}
+    return sorted(path for path in inner | set(tops) if os.path.exists(path))
+
+
+class Factory:
+    def __init__(self, tasks: Tasks, layout: Layout, ids: Ids, cgroups: Cgroups) -> None:
+        self._tasks, self._layout, self.ids, self.cgroups = tasks, layout, ids, cgroups
+        # A user namespace cannot map the host's ids, so without root those folders are shown as they are.
+        paths = host_folders() if ids.rootless else _host_paths()
+        overlaid = [] if ids.rootless else list(filter(os.path.isdir, paths))
+        self.host_parts = {urllib.parse.quote(path[1:], safe=""): path for path in overlaid}
+        self._host_binds = [(path, path) for path in paths if path not in overlaid]
+        self.launcher = Launcher(tasks, ids, layout.root, self.host_parts)
+        self._sandboxes: weakref.WeakSet[Sandbox] = weakref.WeakSet()
+        self.host_memory: int = psutil.virtual_memory().total
+
+    async def cleared(self) -> None:
+        """Wait until nothing is left of the sandboxes that have been destroyed."""
+        for sandbox in list(self._sandboxes):
+            if sandbox.channel.closed:
+                await sandbox.cleared.wait()
+
+    def reconnect(self, key: str, cgroup: Cgroup) -> Sandbox | None:
+        if sandbox := reconnect(self._tasks, self._layout.path("capsules", key), cgroup):
+            self._sandboxes.add(sandbox)
+        return sandbox
+
+    def can_limit(self) -> dict[str, bool]:
+        controllers = self.cgroups.controllers
+        return {
+            "memoryBytes": "memory" in controllers,
+            # RLIMIT_NPROC counts for each id, which is the whole capsule only when it has one.
+            "processes": "pids" in controllers or self.ids.mode == "single",
+            "cpus": "cpu" in controllers,
+        }
+
+    def resolve_limits(self, asked: Limits) -> Limits:
+        possible = self.can_limit()
+        for name, value in (("memoryBytes", asked.memory_bytes), ("processes", asked.processes), ("cpus", asked.cpus)):
+            if value and not possible[name]:
+                raise Unsupported(f"limits.{name} needs a cgroup controller that this daemon lacks; {CGROUP_REMEDY}")
+        return Limits(
+            asked.memory_bytes or (self.host_memory // 2 if possible["memoryBytes"] else None),
+            asked.cpus,
+            asked.processes or (DEFAULT_PROCESSES if possible["processes"] else None),
+            asked.disk_bytes,
+        )
+
+    def parts(self, rootfs: Rootfs) -> list[Json]:
+        """The overlays of a root, with paths that are relative to the layers' folder."""
+        parts = []
+        for name, target in {ROOT_PART: "/", **(self.host_parts if rootfs.on_host else {})}.items():
+            lower = [f"{layer}/{name}" for layer in rootfs.layers]
+            lower = [path for path in lower if os.path.isdir(self._layout.path("layers", path))]
+            lower += [] if name == ROOT_PART else [f"../{STAGE}/host/{name}"]
+            parts.append({"name": name, "target": target, "lower": lower})
+        return parts
+
+    async def open(self, key: str, rootfs: Rootfs, limits: Limits) -> Sandbox:
+        """A sandbox on the files under `key`, which are made if there are none."""
+        try:
+            try:
+                return await self._open(key, rootfs, limits)
+            except LinkClosed:
+                # The launcher had died, and we had not yet seen it.
+                return await self._open(key, rootfs, limits)
+        except OSError as error:
+            raise refusal(explain(error)) from error
+        except RpcError as error:
+            raise error if error.kind == "startFailed" else refusal(str(error)) from None
+
+    async def _open(self, key: str, rootfs: Rootfs, limits: Limits) -> Sandbox:
+        by_rlimit = "pids" not in self.cgroups.controllers
+        with contextlib.ExitStack() as always, contextlib.ExitStack() as on_failure:
+            cgroup = self.cgroups.create(new_key(), Limits(limits.memory_bytes, limits.cpus) if by_rlimit else limits)
+            on_failure.callback(cgroup.remove)
+            ours, theirs = socket_pair()
+            on_failure.enter_context(ours)
+            fds = [always.enter_context(theirs).fileno(), always.enter_context(self._listen(key)).fileno()]
+            if UNIFIED in cgroup.folders:
+                fds.append(always.enter_context(closing(os.open(cgroup.folders[UNIFIED], os.O_PATH))))
+            pid, pidfd = await self.launcher.fork("init", fds, plan=self._plan(key, rootfs, limits, cgroup))
+            on_failure.pop_all()
+        sandbox = Sandbox(self._tasks, ours, pid, pidfd, cgroup)
+        self._sandboxes.add(sandbox)
+        try:
+            await sandbox.greeted.wait()
+        except BaseException:
+            sandbox.destroy()
+            raise
+        if sandbox.channel.closed:
+            await sandbox.cleared.wait()
+            if sandbox.failure is None:
+                raise LinkClosed("the init was killed as it started")
+            raise refusal(sandbox.failure)
+        return sandbox
+
+    def _listen(self, key: str) -> socket.socket:
+        folder = self._layout.path("capsules", key)
+        try:
+            os.mkdir(folder, 0o700)
+        except FileExistsError:
+            Path(link_path(folder)).unlink(missing_ok=True)
+        with contextlib.ExitStack() as on_failure, short_address(link_path(folder)) as address:
+            listener = on_failure.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET))
+            listener.bind(address)
+            on_failure.pop_all()
+        return listener
+
+    def _plan(self, key: str, rootfs: Rootfs, limits: Limits, cgroup: Cgroup) -> Json:
+        return {
+            "folder": f"capsules/{key}",
+            "rootless": self.ids.rootless,
+            "ids": self.ids.rows(rootfs.anchor),
+            "parts": self.parts(rootfs),
+            "binds": self._host_binds if rootfs.on_host else [],
+            "hidden": f"{rootfs.layers[-1]}/hidden" if rootfs.on_host and self.ids.rootless else None,
+            "cgroups": cgroup.tasks_files(),
+            "processes": None if "pids" in self.cgroups.controllers else (limits.processes or DEFAULT_PROCESSES) + 1,
+            # Its pages count against the memory limit, and cannot be reclaimed.
+            "shm_bytes": (limits.memory_bytes or self.host_memory // 2) // 2,
+        }

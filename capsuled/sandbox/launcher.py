@@ -1,0 +1,137 @@
+"""Starting the launcher, replacing it when it dies, and asking it for processes."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+from collections.abc import AsyncIterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import structlog
+import trio
+
+import capsule_client
+from capsule_client.wire.errors import RpcError, StartFailed
+
+from ..concurrency import Tasks
+from ..inside.link import Failure, Json, explain
+from .channel import Channel, LinkClosed, socket_pair
+from .ids import Ids
+
+log = structlog.get_logger()
+
+# A setting that forbids user namespaces, its forbidding value, and the remedy.
+RESTRICTIONS = [
+    ("user/max_user_namespaces", "0", "run `sysctl user.max_user_namespaces=15000` as root"),
+    ("kernel/unprivileged_userns_clone", "0", "run `sysctl kernel.unprivileged_userns_clone=1` as root"),
+    ("kernel/apparmor_restrict_unprivileged_userns", "1", "load systemd/capsuled.apparmor, or use the system service"),
+]
+
+
+def refusal(cause: str) -> StartFailed:
+    for setting, forbidding, remedy in RESTRICTIONS:
+        with contextlib.suppress(OSError):
+            if Path("/proc/sys", setting).read_text().strip() == forbidding:
+                return StartFailed(f"cannot make a sandbox: {cause}. This host restricts user namespaces: {remedy}")
+    return StartFailed(
+        f"cannot make a sandbox: {cause}. It takes Linux 5.19 or later, user namespaces and a state folder on a local"
+        " filesystem such as ext4, xfs or btrfs; in a container, also --privileged and a volume for that folder"
+    )
+
+
+def _argv(module: str, fd: int) -> list[str]:
+    roots = [str(Path(file).parents[depth]) for file, depth in ((__file__, 2), (capsule_client.__file__, 1))]
+    paths = [*roots, *filter(os.path.isabs, sys.path)]
+    code = f"import sys; sys.path += {paths!r}; from capsuled.inside.launcher.{module} import main; main({fd})"
+    return [sys.executable, "-I", "-S", "-X", "utf8", "-c", code]
+
+
+def kill(pidfd: int) -> None:
+    with contextlib.suppress(ProcessLookupError):
+        signal.pidfd_send_signal(pidfd, signal.SIGKILL)
+
+
+class Helper:
+    def __init__(self, channel: Channel, pidfd: int) -> None:
+        self.channel, self._pidfd = channel, pidfd
+        self.call = channel.call
+
+    async def aclose(self) -> None:
+        self.channel.close()
+        kill(self._pidfd)
+        with trio.CancelScope(shield=True):
+            await trio.lowlevel.wait_readable(self._pidfd)
+        os.close(self._pidfd)
+
+
+class Launcher:
+    def __init__(self, tasks: Tasks, ids: Ids, state: str, host_parts: dict[str, str]) -> None:
+        self._tasks, self._ids = tasks, ids
+        self._settings: Json = {"state": state, "host_parts": host_parts, "ids": ids.rows(0)}
+        self._channel: Channel | None = None
+        self._starting = trio.Lock()
+
+    async def connect(self) -> Channel:
+        if self._channel is None or self._channel.closed:
+            async with self._starting:
+                if self._channel is None or self._channel.closed:
+                    self._channel = await self._start()
+        return self._channel
+
+    async def _start(self) -> Channel:
+        ours, theirs = socket_pair()
+        channel = Channel(self._tasks.watcher, ours, "the launcher")
+        try:
+            with theirs:
+                fd = theirs.fileno()
+                process = await trio.lowlevel.open_process(
+                    _argv("boot", fd),
+                    stdin=subprocess.DEVNULL,
+                    stdout=subprocess.DEVNULL,
+                    pass_fds=[fd],
+                    env={name: os.environ[name] for name in ["LD_LIBRARY_PATH"] if name in os.environ},
+                    start_new_session=True,
+                )
+            self._tasks.start(self._reap, process)
+            await channel.call("unshare", rootless=self._ids.rootless)
+            await self._ids.map_launcher(process.pid)
+            await channel.call("restart", argv=_argv("server", fd))
+            await channel.call("prepare", **self._settings)
+        except BaseException as error:
+            channel.close()
+            if isinstance(error, RpcError | OSError | Failure):
+                raise refusal(str(error) if isinstance(error, RpcError) else explain(error)) from error
+            raise
+        return channel
+
+    @staticmethod
+    async def _reap(process: trio.Process) -> None:
+        log.warning("the launcher ended; the next start replaces it", status=await process.wait())
+
+    async def fork(self, op: str, fds: Sequence[int], **fields: Any) -> tuple[int, int]:
+        """Gives the new process's pid and a pidfd."""
+        with trio.CancelScope(shield=True):
+            response = await (await self.connect()).call(op, fds=fds, **fields)
+        return response.decode(int), response.fds[0]
+
+    async def open_helper(self) -> Helper:
+        try:
+            return await self._open_helper()
+        except LinkClosed:
+            # The launcher had died, and we had not yet seen it.
+            return await self._open_helper()
+
+    async def _open_helper(self) -> Helper:
+        ours, theirs = socket_pair()
+        with theirs, contextlib.ExitStack() as on_failure:
+            on_failure.enter_context(ours)
+            _, pidfd = await self.fork("helper", [theirs.fileno()])
+            on_failure.pop_all()
+        return Helper(Channel(self._tasks.watcher, ours, "a helper process"), pidfd)
+
+    @contextlib.asynccontextmanager
+    async def helper(self) -> AsyncIterator[Helper]:
+        async with contextlib.aclosing(await self.open_helper()) as helper:
+            yield helper

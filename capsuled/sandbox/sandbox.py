@@ -1,0 +1,136 @@
+"""One running sandbox, as the daemon sees it: a link to its init, a pidfd and a cgroup."""
+
+import contextlib
+import os
+import socket
+import struct
+from collections.abc import Callable
+from typing import Protocol
+
+import trio
+
+from capsule_client.unix import short_address
+
+from ..concurrency import READABLE, Tasks
+from ..inside.link import VERSION, close_all
+from . import events
+from .cgroups import Cgroup
+from .channel import Channel
+from .launcher import kill
+
+CGROUP_REMOVAL_TRIES = 50
+
+
+class Listener(Protocol):
+    def started(self, event: events.Started) -> None: ...
+    def ended(self, event: events.Ended | None) -> None:
+        """With None, the init is gone and has taken the command with it."""
+
+
+class Sandbox:
+    def __init__(self, tasks: Tasks, link: socket.socket, pid: int, pidfd: int, cgroup: Cgroup) -> None:
+        self.pid, self.pidfd, self.cgroup = pid, pidfd, cgroup
+        self._tasks = tasks
+        self.channel = Channel(tasks.watcher, link, "the capsule")
+        self.channel.on_event, self.channel.on_close = self._dispatch, self._link_closed
+        self.listeners: dict[str, Listener] = {}
+        # What the init kept for us from an earlier daemon. Whoever takes an item owns its descriptors.
+        self.held: dict[str, list[int]] = {}
+        self.found: dict[str, tuple[events.Found, list[int]]] = {}
+        self.found_ended: dict[str, events.Ended] = {}
+        self.failure: str | None = None
+        self.greeted = trio.Event()
+        # The first is set once no process is left, the second once the cgroup is gone too.
+        self.dead = trio.Event()
+        self.cleared = trio.Event()
+        self.oom_kills_at_death: int | None = None
+        self.on_death: Callable[[], None] = lambda: None
+
+    def _dispatch(self, event: events.AnyEvent, fds: list[int]) -> None:
+        if isinstance(event, events.Ended | events.Started) and (listener := self.listeners.get(event.id)):
+            listener.ended(event) if isinstance(event, events.Ended) else listener.started(event)
+        elif isinstance(event, events.Ended) and event.id in self.found:
+            self.found_ended[event.id] = event
+        elif isinstance(event, events.Failed):
+            self.failure = event.message
+        elif not self.greeted.is_set() and self._greet(event, fds):
+            return
+        close_all(fds)
+
+    def _greet(self, event: events.AnyEvent, fds: list[int]) -> bool:
+        """Says whether the descriptors were kept."""
+        match event:
+            case events.Held() if event.key not in self.held:
+                self.held[event.key] = fds
+                return True
+            case events.Found() if event.id not in self.found and len(fds) == 2:
+                self.found[event.id] = event, fds
+                return True
+            case events.Hello() if event.version != VERSION:
+                self.failure = f"its init speaks version {event.version} of the link, and this daemon {VERSION}"
+                self.channel.close()
+            case events.Ready():
+                self.greeted.set()
+        return False
+
+    def hold(self, key: str, fd: int) -> None:
+        """Have the init keep a descriptor for the next daemon."""
+        self.channel.send("hold", {"key": key}, fds=[fd])
+
+    def drop(self, key: str) -> None:
+        self.channel.send("drop", {"key": key})
+
+    def discard_unclaimed(self) -> None:
+        """Let go of what the init kept for commands whose results are already stored."""
+        for key, fds in self.held.items():
+            close_all(fds)
+            self.drop(key)
+        for id, (_, fds) in self.found.items():
+            close_all(fds)
+            self.channel.send("release", {"id": id})
+        self.held, self.found, self.found_ended = {}, {}, {}
+
+    def destroy(self) -> None:
+        """Kill the init, and with it every process of the capsule."""
+        self.channel.close()
+
+    def _link_closed(self) -> None:
+        kill(self.pidfd)
+        self.greeted.set()
+        self._tasks.watcher.watch(self.pidfd, READABLE, self._exited)
+
+    def _exited(self, _events: int) -> None:
+        self._tasks.watcher.forget(self.pidfd)
+        os.close(self.pidfd)
+        self.oom_kills_at_death = self.cgroup.oom_kills()
+        self.dead.set()
+        self.on_death()
+        for listener in list(self.listeners.values()):
+            listener.ended(None)
+        self._tasks.start(self._clear)
+
+    async def _clear(self) -> None:
+        # A helper that joined the cgroup may take a moment longer to leave it.
+        for attempt in range(CGROUP_REMOVAL_TRIES):
+            with contextlib.suppress(OSError):
+                self.cgroup.remove()
+                break
+            await trio.sleep(0.002 * attempt)
+        self.cleared.set()
+
+
+def link_path(folder: str) -> str:
+    return f"{folder}/link"
+
+
+def reconnect(tasks: Tasks, folder: str, cgroup: Cgroup) -> Sandbox | None:
+    """Only its init holds the listening socket, so a connection proves that it lives."""
+    link = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET | socket.SOCK_NONBLOCK)
+    try:
+        with short_address(link_path(folder)) as address:
+            link.connect(address)
+        pid, _, _ = struct.unpack("3i", link.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
+        return Sandbox(tasks, link, pid, os.pidfd_open(pid), cgroup)
+    except (ConnectionRefusedError, FileNotFoundError, ProcessLookupError, BlockingIOError):
+        link.close()
+        return None

@@ -1,0 +1,55 @@
+"""Deleting folders: out of sight at once, off the disk in the background."""
+
+import os
+from typing import NoReturn
+
+import structlog
+import trio
+
+from capsule_client.wire.errors import RpcError
+
+from ..concurrency import Pulse
+from ..store.layout import Layout, new_key
+from .launcher import Launcher
+
+log = structlog.get_logger()
+GATHER_SECONDS = 0.05
+RETRY_SECONDS = 30
+
+
+class Trash:
+    def __init__(self, layout: Layout, launcher: Launcher) -> None:
+        self._layout, self._launcher = layout, launcher
+        self._paths = [layout.path("trash", name) for name in os.listdir(layout.path("trash"))]
+        self._changed = Pulse()
+        self._busy = False
+
+    def discard(self, path: str) -> None:
+        target = self._layout.path("trash", new_key())
+        try:
+            os.rename(path, target)
+        except FileNotFoundError:
+            return
+        except OSError:
+            # A full disk may have no room for the new name.
+            target = path
+        self._paths.append(target)
+        self._changed.fire()
+
+    async def emptied(self) -> None:
+        await self._changed.until(lambda: not (self._paths or self._busy))
+
+    async def serve(self) -> NoReturn:
+        while True:
+            await self._changed.until(lambda: self._paths)
+            await trio.sleep(GATHER_SECONDS)
+            paths, self._paths, self._busy = self._paths, [], True
+            try:
+                async with self._launcher.helper() as helper:
+                    await helper.call("removal.remove", paths=paths)
+            except (RpcError, OSError) as error:
+                log.warning("cannot empty the trash", error=str(error))
+                self._paths += reversed(paths)
+                await trio.sleep(RETRY_SECONDS)
+            self._busy = False
+            self._changed.fire()

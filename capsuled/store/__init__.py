@@ -1,0 +1,1 @@
+"""The state folder: its layout and its database."""

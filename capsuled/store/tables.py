@@ -1,0 +1,148 @@
+"""The queries. Records are opaque JSON here; an owner of None means any."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from .database import Database
+
+BATCH = 200
+
+
+class Row(NamedTuple):
+    number: int
+    record: bytes
+
+
+class EntryRow(NamedTuple):
+    number: int
+    capsule: int
+    record: bytes
+
+
+class CapsuleTable:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+
+    def add(self, owner: int, id: str, name: str | None, record: bytes) -> int:
+        statement = "INSERT INTO capsules (owner, id, name, record) VALUES (?, ?, ?, ?)"
+        return self._database.write(statement, owner, id, name, record).lastrowid or 0
+
+    def update(self, number: int, ended: int | None, record: bytes | None) -> None:
+        self._database.write("UPDATE capsules SET ended = ?, record = ? WHERE number = ?", ended, record, number)
+
+    def get(self, number: int) -> Row | None:
+        return next(iter(self._select("number = ?", number)), None)
+
+    def with_id(self, owner: int | None, id: str) -> list[Row]:
+        return self._select("id = ?1 AND (?2 IS NULL OR owner = ?2) ORDER BY owner", id, owner)
+
+    def with_prefix(self, owner: int | None, prefix: str) -> list[Row]:
+        return self._select("id >= ?1 AND id < ?1 || '~' AND (?2 IS NULL OR owner = ?2) LIMIT 2", prefix, owner)
+
+    def with_name(self, owner: int, name: str) -> list[Row]:
+        return self._select("name = ? AND owner = ? ORDER BY ended IS NOT NULL, number DESC LIMIT 1", name, owner)
+
+    def after(self, owner: int | None, number: int) -> list[Row]:
+        return self._select(f"number > ?1 AND (?2 IS NULL OR owner = ?2) ORDER BY number LIMIT {BATCH}", number, owner)
+
+    def unsettled(self) -> list[Row]:
+        return self._select("(ended IS NULL OR number IN (SELECT capsule FROM entries WHERE NOT finished))")
+
+    def ended_before(self, time: int) -> list[Row]:
+        return self._select(f"ended < ? LIMIT {BATCH}", time)
+
+    def _select(self, condition: str, *values: object) -> list[Row]:
+        statement = f"SELECT number, record FROM capsules WHERE record IS NOT NULL AND {condition}"
+        return [Row(*row) for row in self._database.rows(statement, *values)]
+
+    def audited(self, owner: int | None, key: str) -> int | None:
+        """The newest capsule with this id or name, deleted or not."""
+        statement = (
+            "SELECT max(number) FROM capsules WHERE (id = lower(?1) OR name = ?1) AND (?2 IS NULL OR owner = ?2)"
+        )
+        number: int | None = self._database.rows(statement, key, owner)[0][0]
+        return number
+
+    def deleted(self, before: int) -> list[int]:
+        rows = self._database.rows("SELECT number FROM capsules WHERE record IS NULL AND ended < ?", before)
+        return [number for (number,) in rows]
+
+    def remove(self, number: int) -> None:
+        self._database.write("DELETE FROM capsules WHERE number = ?", number)
+
+
+class EntryTable:
+    _JOINED = "FROM entries e JOIN capsules c ON c.number = e.capsule WHERE (?2 IS NULL OR c.owner = ?2)"
+
+    def __init__(self, database: Database) -> None:
+        self._database = database
+
+    def add(self, capsule: int, id: str, audit: bytes, record: bytes) -> int:
+        statement = "INSERT INTO entries VALUES (NULL, ?, ?, 0, ?, ?)"
+        return self._database.write(statement, capsule, id, audit, record).lastrowid or 0
+
+    def update(self, number: int, finished: bool, audit: bytes, record: bytes) -> None:
+        statement = "UPDATE entries SET finished = ?, audit = ?, record = ? WHERE number = ?"
+        self._database.write(statement, finished, audit, record, number)
+
+    def remove(self, number: int) -> None:
+        self._database.write("DELETE FROM entries WHERE number = ?", number)
+
+    def find(self, owner: int | None, id: str, *, prefix: bool = False) -> list[EntryRow]:
+        match = "e.id >= ?1 AND e.id < ?1 || '~'" if prefix else "e.id = ?1"
+        statement = f"SELECT e.number, e.capsule, e.record {self._JOINED} AND {match} AND c.record IS NOT NULL LIMIT 9"
+        return [EntryRow(*row) for row in self._database.rows(statement, id, owner)]
+
+    def after(self, capsule: int, number: int) -> list[Row]:
+        statement = f"SELECT number, record FROM entries WHERE capsule = ? AND number > ? ORDER BY number LIMIT {BATCH}"
+        return [Row(*row) for row in self._database.rows(statement, capsule, number)]
+
+    def newest(self, capsule: int, count: int) -> list[Row]:
+        statement = "SELECT number, record FROM entries WHERE capsule = ? ORDER BY number DESC LIMIT ?"
+        return [Row(*row) for row in reversed(self._database.rows(statement, capsule, count))]
+
+    def unfinished(self) -> list[EntryRow]:
+        statement = "SELECT number, capsule, record FROM entries WHERE NOT finished AND record IS NOT NULL ORDER BY 1"
+        return [EntryRow(*row) for row in self._database.rows(statement)]
+
+    def audit(self, owner: int | None, id: str) -> Sequence[tuple[bytes]]:
+        return self._database.rows(f"SELECT audit {self._JOINED} AND e.id = ?1 ORDER BY e.number DESC", id, owner)
+
+    def audits_after(self, capsule: int, number: int) -> list[Row]:
+        statement = f"SELECT number, audit FROM entries WHERE capsule = ? AND number > ? ORDER BY number LIMIT {BATCH}"
+        return [Row(*row) for row in self._database.rows(statement, capsule, number)]
+
+    def strip(self, capsule: int, after: int) -> int | None:
+        """Drop a batch of a capsule's records, keep their audit entries, and say where the batch ended."""
+        batch = f"SELECT number FROM entries WHERE capsule = ? AND number > ? ORDER BY number LIMIT {BATCH}"
+        statement = f"UPDATE entries SET record = NULL, finished = 1 WHERE number IN ({batch}) RETURNING number"
+        done = self._database.write(statement, capsule, after).fetchall()
+        return max(done)[0] if len(done) == BATCH else None
+
+    def purge(self, capsule: int) -> bool:
+        """Remove a batch of a capsule's entries, and say whether any may be left."""
+        batch = f"SELECT number FROM entries WHERE capsule = ? LIMIT {BATCH}"
+        return self._database.write(f"DELETE FROM entries WHERE number IN ({batch})", capsule).rowcount == BATCH
+
+
+class NamedTable:
+    """Things that an owner knows by name: images and volumes."""
+
+    def __init__(self, database: Database, kind: str) -> None:
+        self._database, self._kind = database, kind
+
+    def put(self, owner: int, name: str, record: bytes) -> None:
+        self._database.write("REPLACE INTO named VALUES (?, ?, ?, ?)", self._kind, owner, name, record)
+
+    def find(self, owner: int | None, name: str) -> list[bytes]:
+        statement = (
+            "SELECT record FROM named WHERE kind = ?1 AND name = ?2 AND (?3 IS NULL OR owner = ?3) ORDER BY owner"
+        )
+        return [record for (record,) in self._database.rows(statement, self._kind, name, owner)]
+
+    def all(self, owner: int | None) -> list[bytes]:
+        statement = "SELECT record FROM named WHERE kind = ?1 AND (?2 IS NULL OR owner = ?2) ORDER BY name, owner"
+        return [record for (record,) in self._database.rows(statement, self._kind, owner)]
+
+    def remove(self, owner: int, name: str) -> None:
+        self._database.write("DELETE FROM named WHERE kind = ? AND owner = ? AND name = ?", self._kind, owner, name)

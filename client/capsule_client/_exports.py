@@ -1,0 +1,33 @@
+"""The public names."""
+
+from .abort import AbortSignal
+from .blocking import Capsule, Client, Command
+from .capsule import AsyncCapsule
+from .client import AsyncClient
+from .command import AsyncCommand
+from .exceptions import Aborted, CommandFailed, ConnectionFailed, DeadlineExceeded, OutputEnded
+from .terminal import Terminal
+from .wire.capsules import CapsuleProcess, CapsuleSummary
+from .wire.errors import (
+    CapsuleEnded,
+    CapsuleError,
+    Conflict,
+    Denied,
+    FileError,
+    InvalidParams,
+    LimitExceeded,
+    NotFound,
+    RpcError,
+    StartFailed,
+    Unsupported,
+)
+from .wire.results import AuditEntry, CapsuleProcessCommand, Description, RunResult
+from .wire.settings import Limits, Mount, Network, Policy, SecretMount, User
+
+__all__ = [
+    "AbortSignal", "Aborted", "AsyncCapsule", "AsyncClient", "AsyncCommand", "AuditEntry", "Capsule", "CapsuleEnded",
+    "CapsuleError", "CapsuleProcess", "CapsuleProcessCommand", "CapsuleSummary", "Client", "Command", "CommandFailed",
+    "Conflict", "ConnectionFailed", "DeadlineExceeded", "Denied", "Description", "FileError", "InvalidParams",
+    "LimitExceeded", "Limits", "Mount", "Network", "NotFound", "OutputEnded", "Policy", "RpcError", "RunResult",
+    "SecretMount", "StartFailed", "Terminal", "Unsupported", "User",
+]  # fmt: skip

@@ -1,0 +1,127 @@
+"""The blocking client: the async one's methods, driven with no event loop. It is safe to share between threads."""
+
+import functools
+from collections.abc import AsyncGenerator, Callable, Coroutine, Iterator
+from typing import Any, Concatenate, ParamSpec, Self, TypeVar
+
+from .capsule import AsyncCapsule
+from .client import RECONNECT_SECONDS, AsyncClient
+from .command import AsyncCommand
+from .io import BlockingIo, drive
+from .options import Path
+from .wire.base import Call, R
+from .wire.commands import Channel, OutputChunk
+
+P = ParamSpec("P")
+T = TypeVar("T")
+W = TypeVar("W")
+Method = Callable[Concatenate[Any, P], Coroutine[Any, Any, T]]
+
+
+def _wrapping(method: Method[P, T], wrap: Callable[[T], W]) -> Callable[Concatenate[Any, P], W]:
+    @functools.wraps(method)
+    def call(self: Any, /, *arguments: P.args, **options: P.kwargs) -> W:
+        return wrap(drive(method(self._inner, *arguments, **options)))
+
+    return call
+
+
+def _blocking(method: Method[P, T]) -> Callable[Concatenate[Any, P], T]:
+    return _wrapping(method, lambda result: result)
+
+
+def _iterate(items: AsyncGenerator[T, None]) -> Iterator[T]:
+    try:
+        while True:
+            yield drive(items.asend(None))
+    except StopAsyncIteration:
+        return
+    finally:
+        drive(items.aclose())
+
+
+class Command:
+    __doc__ = AsyncCommand.__doc__
+
+    def __init__(self, inner: AsyncCommand) -> None:
+        self._inner, self.id = inner, inner.id
+
+    def __repr__(self) -> str:
+        return repr(self._inner)
+
+    def __iter__(self) -> Iterator[tuple[Channel, str]]:
+        return _iterate(self._inner.__aiter__())
+
+    def chunks(self, offset: int = 0) -> Iterator[OutputChunk]:
+        return _iterate(self._inner.chunks(offset))
+
+    wait = _blocking(AsyncCommand.wait)
+    cancel = _blocking(AsyncCommand.cancel)
+    write = _blocking(AsyncCommand.write)
+    resize = _blocking(AsyncCommand.resize)
+    signal = _blocking(AsyncCommand.signal)
+    describe = _blocking(AsyncCommand.describe)
+    audit = _blocking(AsyncCommand.audit)
+    read = _blocking(AsyncCommand.read)
+    expect = _blocking(AsyncCommand.expect)
+
+
+class Capsule:
+    __doc__ = AsyncCapsule.__doc__
+
+    def __init__(self, inner: AsyncCapsule) -> None:
+        self._inner, self.id = inner, inner.id
+
+    def __repr__(self) -> str:
+        return repr(self._inner)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        drive(self._inner.__aexit__())
+
+    run = _blocking(AsyncCapsule.run)
+    spawn = _wrapping(AsyncCapsule.spawn, Command)
+    exec = _blocking(AsyncCapsule.exec)
+    get_command = _blocking(AsyncCapsule.get_command)
+    history = _blocking(AsyncCapsule.history)
+    audit = _blocking(AsyncCapsule.audit)
+    get = _blocking(AsyncCapsule.get)
+    wait = _blocking(AsyncCapsule.wait)
+    terminate = _blocking(AsyncCapsule.terminate)
+    kill = _blocking(AsyncCapsule.kill)
+    delete = _blocking(AsyncCapsule.delete)
+
+
+class Client:
+    """With no address it finds a daemon, or starts one for the user."""
+
+    def __init__(self, address: Path | None = None, *, reconnect_seconds: float = RECONNECT_SECONDS) -> None:
+        self._inner = AsyncClient(address, reconnect_seconds=reconnect_seconds, io=BlockingIo())
+
+    @property
+    def address(self) -> str:
+        return self._inner.address
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._inner.close()
+
+    def call(self, call: Call[R]) -> R:
+        return drive(self._inner.call(call))
+
+    def capsule(self, id: str) -> Capsule:
+        return Capsule(self._inner.capsule(id))
+
+    def command(self, id: str) -> Command:
+        return Command(self._inner.command(id))
+
+    info = _blocking(AsyncClient.info)
+    start = _wrapping(AsyncClient.start, Capsule)
+    capsules = _blocking(AsyncClient.capsules)

@@ -1,0 +1,94 @@
+"""A handle on one capsule."""
+
+import contextlib
+from collections.abc import Sequence
+from typing import Any, Self, Unpack
+
+from .command import AsyncCommand
+from .options import CommandLine, Duration, RunOptions, SpawnOptions, new_id, run_call, timespan
+from .paging import collect
+from .running import Running
+from .session import Session
+from .wire import capsules, commands, operations
+from .wire.errors import CapsuleEnded, NotFound
+from .wire.results import AuditEntry, CapsuleProcessCommand, RunResult
+
+FOREVER_MS = 2**53
+
+
+class AsyncCapsule:
+    """Leaving its `with` block terminates it."""
+
+    def __init__(self, session: Session, id: str) -> None:
+        self._session, self.id = session, id
+
+    def __repr__(self) -> str:
+        return f"<capsule {self.id}>"
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        with self._session.io.shielded(), contextlib.suppress(NotFound):
+            await self.terminate()
+
+    async def run(self, command: CommandLine, **options: Unpack[RunOptions]) -> RunResult:
+        """Run a command to its end. A list runs no shell; a string does.
+
+        A non-zero exit is a result unless `check` is set; a deadline raises `DeadlineExceeded`.
+        Whatever interrupts the call also cancels the command.
+        """
+        return await Running(self._session, self.id, command, options).run()
+
+    async def spawn(self, command: CommandLine, **options: Unpack[SpawnOptions]) -> AsyncCommand:
+        """Start a command in the background. With `input=True` it can be written to."""
+        fields: dict[str, Any] = {**options, "wait_ms": 0}
+        result = await self._session.call(run_call(self.id, command, fields))
+        return AsyncCommand(self._session, result.command_id)
+
+    async def exec(
+        self,
+        command: str,
+        arguments: Sequence[str] = (),
+        *,
+        run_as_user: str | None = None,
+        maximum_duration: Duration | None = None,
+        is_async: bool = False,
+    ) -> CapsuleProcessCommand:
+        """Queue shell text, and return its entry at once."""
+        limit = timespan(maximum_duration)
+        call = operations.Exec(
+            self.id, command, [*arguments], run_as_user, is_async, id=new_id(), maximum_duration=limit
+        )
+        return await self._session.call(call)
+
+    async def get_command(self, id: str, wait_ms: int | None = None) -> CapsuleProcessCommand:
+        """An entry of the queue, once it is final or the wait is over."""
+        return await self._session.call(capsules.GetCommand(self.id, id, FOREVER_MS if wait_ms is None else wait_ms))
+
+    async def history(self) -> list[CapsuleProcessCommand]:
+        return await collect(self._session, commands.ListCommands(self.id))
+
+    async def audit(self) -> list[AuditEntry]:
+        return await collect(self._session, commands.ListAudit(self.id))
+
+    async def get(self) -> capsules.CapsuleProcess:
+        return await self._session.call(capsules.Get(self.id))
+
+    async def wait(self, wait_ms: int | None = None) -> capsules.CapsuleProcess:
+        """The capsule, once it has ended or the wait is over."""
+        return await self._session.call(capsules.WaitCapsule(self.id, wait_ms))
+
+    async def terminate(self, *, drain: bool = False) -> None:
+        """End it, at once or after what is queued, and wait until it has."""
+        with contextlib.suppress(CapsuleEnded):
+            entry = await self._session.call(operations.Terminate(self.id, drain, id=new_id()))
+            if (await self.get_command(entry.id)).status == "AbortedOnTermination":
+                await self.wait()
+
+    async def kill(self) -> None:
+        await self._session.call(capsules.Kill(self.id))
+
+    async def delete(self) -> None:
+        """Kill it if need be, and remove its records, output and files."""
+        await self._session.remove(capsules.Delete(self.id))

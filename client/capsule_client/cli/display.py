@@ -1,0 +1,47 @@
+"""Tables for people."""
+
+import sys
+from collections.abc import Iterable, Sequence
+from datetime import UTC, datetime
+
+from .verb import harmless
+
+SHORT_ID = 8
+LONGEST_CELL = 200
+
+
+def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """On a terminal the last column is cut to fit."""
+    from rich.cells import cell_len, set_cell_size
+    from rich.console import Console
+
+    table = [
+        list(headers),
+        *([harmless("" if cell is None else str(cell)[:LONGEST_CELL]) for cell in row] for row in rows),
+    ]
+    widths = [max(map(cell_len, column)) for column in zip(*table, strict=True)]
+    width = Console().width if sys.stdout.isatty() else sys.maxsize
+    for row in table:
+        line = "  ".join([*map(set_cell_size, row[:-1], widths), row[-1]]).rstrip()
+        print(line if cell_len(line) <= width else set_cell_size(line, width - 1) + "…")
+
+
+def span(seconds: float) -> str:
+    for unit, length in (("d", 86400), ("h", 3600), ("m", 60)):
+        if seconds >= 2 * length:
+            return f"{seconds // length:.0f}{unit}"
+    return f"{seconds:.0f}s" if seconds >= 2 else f"{seconds * 1000:.0f}ms"
+
+
+def between(start: str | None, end: str | None = None) -> str | None:
+    if start is None:
+        return None
+    until = datetime.fromisoformat(end) if end else datetime.now(UTC)
+    return span(max(0, (until - datetime.fromisoformat(start)).total_seconds()))
+
+
+def amount(count: int | None) -> str:
+    if count is None:
+        return "-"
+    power = min(4, max(0, count.bit_length() - 1) // 10)
+    return f"{count / 1024**power:.1f}{' KMGT'[power]}" if power else f"{count}B"

@@ -1,0 +1,156 @@
+"""`run`, `exec` and `shell`."""
+
+import contextlib
+import os
+import signal
+import stat
+from typing import IO, Any, cast
+
+from ..blocking import Capsule, Client
+from ..exceptions import DeadlineExceeded
+from ..options import CommandLine, CommandOptions, RunOptions, SpawnOptions
+from ..terminal import Terminal
+from ..wire.commands import DEFAULT_OUTPUT_LIMIT, DEFAULT_RETAIN
+from ..wire.errors import NotFound
+from ..wire.results import RunResult
+from . import settings, values
+from .verb import OWN_FAILURE, Arguments, Parser, Verb, complain, print_json
+
+DEADLINE, CANNOT_RUN, NO_SUCH_PROGRAM = 124, 126, 127
+LOGIN = "command -v bash >/dev/null && exec bash; exec sh"
+
+
+def exit_status(client: Client, result: RunResult) -> int:
+    """As a shell or `timeout` would give it."""
+    if result.exit_code is not None:
+        return result.exit_code
+    if result.status == "blocked":
+        return CANNOT_RUN
+    described = client.command(result.command_id).describe()
+    if result.status == "spawn_failed":
+        if described.failed_step != "program":
+            return OWN_FAILURE
+        return NO_SUCH_PROGRAM if described.errno == "ENOENT" else CANNOT_RUN
+    if result.status != "completed":
+        complain(f"the command was stopped: {described.command.failure_details}")
+    if result.timed_out:
+        return DEADLINE
+    return 128 + _signal_number(result.signal) if result.signal else OWN_FAILURE
+
+
+def _signal_number(name: str) -> int:
+    offset = name.removeprefix("SIGRTMIN")
+    return signal.Signals[name].value if name in signal.Signals.__members__ else signal.SIGRTMIN + int(offset)
+
+
+def _declare_command(parser: Parser) -> None:
+    add = parser.add_argument
+    add("-c", "--command", metavar="TEXT", help="shell text to run, instead of a program")
+    add("-i", "--interactive", action="store_true", help="pass standard input on even when it is a terminal")
+    add("-n", "--no-input", action="store_true", help="do not pass standard input on")
+    add("-t", "--tty", action="store_true", help="run on a terminal")
+    add("--timeout", metavar="DURATION", type=values.duration, default=0, help="stop it after this long")
+    add("--output-limit", metavar="SIZE", type=values.size, default=DEFAULT_OUTPUT_LIMIT, help="stop it past this (1G)")
+    add("--json", action="store_true", help="print the result as JSON, instead of the output")
+    settings.declare_environment(parser)
+
+
+def _command_line(arguments: Arguments) -> CommandLine:
+    if bool(arguments.words) == (arguments.command is not None):
+        arguments.parser.error("give either a program, after --, or shell text with -c")
+    line: CommandLine = arguments.words or arguments.command
+    return line
+
+
+def _raw(fd: int, mode: str) -> IO[Any]:
+    return open(fd, mode, buffering=0, closefd=False)
+
+
+def _standard_input(arguments: Arguments) -> IO[Any] | None:
+    with contextlib.suppress(OSError):
+        # A terminal is passed on only when asked for, and /dev/null needs no passing on.
+        piped = not stat.S_ISCHR(os.fstat(0).st_mode)
+        if not arguments.no_input and (piped or arguments.interactive or arguments.tty):
+            return _raw(0, "rb")
+    return None
+
+
+def _command_options(arguments: Arguments) -> CommandOptions:
+    return {
+        "deadline_ms": max(1, round(arguments.timeout * 1000)) if arguments.timeout else 0,
+        "output_limit_bytes": arguments.output_limit,
+        "interactive": arguments.tty,
+        "variables": {"TERM": os.environ["TERM"]} if arguments.tty and "TERM" in os.environ else {},
+    }
+
+
+def _run_attached(
+    client: Client, capsule: Capsule, line: CommandLine, arguments: Arguments, base: CommandOptions
+) -> int:
+    streams = () if arguments.json else (_raw(1, "wb"), _raw(2, "wb"))
+    options = cast(RunOptions, base)
+    options["terminal"] = Terminal(_standard_input(arguments), *streams)
+    options["retain"] = DEFAULT_RETAIN if arguments.json else 0
+    try:
+        result = capsule.run(line, **options)
+    except DeadlineExceeded as overdue:
+        result = overdue.result
+    if arguments.json:
+        print_json(result)
+    return exit_status(client, result)
+
+
+def _declare_run(parser: Parser) -> None:
+    _declare_command(parser)
+    settings.declare_capsule(parser)
+    parser.add_command(after_capsule=False)
+
+
+def _run(client: Client, arguments: Arguments) -> int:
+    line, options = _command_line(arguments), settings.start_options(arguments)
+    options["ephemeral"] = options["ends_with_client"] = True
+    capsule = client.start(**options)
+    try:
+        return _run_attached(client, capsule, line, arguments, _command_options(arguments))
+    finally:
+        with contextlib.suppress(NotFound):
+            # A result that is printed names files, which must outlast us.
+            capsule.terminate() if arguments.json else capsule.delete()
+
+
+def _declare_exec(parser: Parser) -> None:
+    _declare_command(parser)
+    add = parser.add_argument
+    add("-d", "--detach", action="store_true", help="run it in the background and print its id")
+    add("--shell", metavar="NAME", help="carry directory, variables and functions over from commands of this name")
+    add("--schedule", choices=["sequential", "async", "immediate"], help="its place in the capsule's queue")
+    parser.add_command(after_capsule=True)
+
+
+def _exec(client: Client, arguments: Arguments) -> int:
+    line, options, capsule = _command_line(arguments), _command_options(arguments), client.capsule(arguments.capsule)
+    options["variables"] = {**options["variables"], **dict(arguments.env)}
+    options["directory"], options["user"], options["shell"] = arguments.workdir, arguments.user, arguments.shell
+    # A person at a terminal should neither wait for the queue nor hold it up.
+    options["schedule"] = arguments.schedule or ("immediate" if arguments.tty else None)
+    if not arguments.detach:
+        return _run_attached(client, capsule, line, arguments, options)
+    command = capsule.spawn(line, **cast(SpawnOptions, options))
+    result = command.describe().result
+    if result.status in ("spawn_failed", "blocked"):
+        complain(result.stderr.strip())
+        return exit_status(client, result)
+    print_json(result) if arguments.json else print(command.id)
+    return 0
+
+
+def _declare_shell(parser: Parser) -> None:
+    parser.add_capsule()
+    settings.declare_environment(parser)
+    parser.set_defaults(command=LOGIN, words=[], tty=os.isatty(0), interactive=True, no_input=False, json=False)
+    parser.set_defaults(timeout=0, output_limit=DEFAULT_OUTPUT_LIMIT, detach=False, shell=None, schedule="immediate")
+
+
+RUN = Verb(_declare_run, _run, ["run -- python3 -c 'print(6 * 7)'", "run --timeout 90s -c 'make && make test'"])
+EXEC = Verb(_declare_exec, _exec, ["exec box -- git status", "exec -it box python3", "exec -d box -c 'npm start'"])
+SHELL = Verb(_declare_shell, _exec, ["shell box", "shell -u root box"])

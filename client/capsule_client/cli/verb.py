@@ -1,0 +1,87 @@
+"""What the verbs share."""
+
+import argparse
+import os
+import sys
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple, NoReturn
+
+import msgspec
+
+from ..blocking import Client
+from ..wire.errors import CapsuleError
+
+OWN_FAILURE = 125
+Arguments = argparse.Namespace
+
+
+def harmless(text: str, keep: str = "") -> str:
+    """Text from a capsule must not steer the terminal."""
+    return "".join(c if c.isprintable() or c in keep else c.encode("unicode_escape").decode() for c in text)
+
+
+def complain(message: str) -> None:
+    print(f"capsule: {harmless(message, keep=chr(10))}", file=sys.stderr, flush=True)
+
+
+def print_json(value: object) -> None:
+    sys.stdout.buffer.write(msgspec.json.format(msgspec.json.encode(value), indent=2) + b"\n")
+
+
+def for_each(names: Iterable[str], act: Callable[[str], object]) -> int:
+    """One failure does not spare the rest."""
+    status = 0
+    for name in names:
+        try:
+            act(name)
+        except CapsuleError as error:
+            complain(str(error))
+            status = OWN_FAILURE
+    return status
+
+
+class _Formatter(argparse.RawDescriptionHelpFormatter):
+    def __init__(self, prog: str) -> None:
+        # Left to find the width itself, argparse imports shutil and every compression module with it.
+        super().__init__(prog, max_help_position=34, width=int(os.environ.get("COLUMNS") or 100))
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, **settings: Any) -> None:
+        settings.update(formatter_class=_Formatter, allow_abbrev=False)
+        super().__init__(**settings)
+        self._takes_capsule = False
+
+    def error(self, message: str) -> NoReturn:
+        complain(f"{message}; see `{self.prog} --help`")
+        sys.exit(OWN_FAILURE)
+
+    def add_json(self) -> None:
+        self.add_argument("--json", action="store_true", help="print JSON")
+
+    def add_capsule(self, nargs: Any = None) -> None:
+        self.add_argument("capsule", nargs=nargs, metavar="CAPSULE", help="a name, an id or the start of one")
+
+    def add_command(self, *, after_capsule: bool) -> None:
+        """Everything from the program on is the command's own, options included."""
+        self._takes_capsule = after_capsule
+        self.usage = f"{self.prog} [options] {'CAPSULE ' * after_capsule}[--] PROGRAM [ARGUMENT ...]"
+        self.add_argument("words", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
+
+    def parse_all(self, argv: Sequence[str]) -> Arguments:
+        arguments = self.parse_args(argv)
+        if self._takes_capsule:
+            if arguments.words[:1] in ([], ["--"]):
+                self.error("name the capsule first")
+            arguments.capsule = arguments.words[0]
+            self.parse_args(arguments.words[1:], arguments)
+        if getattr(arguments, "words", [])[:1] == ["--"]:
+            del arguments.words[0]
+        arguments.parser = self
+        return arguments
+
+
+class Verb(NamedTuple):
+    declare: Callable[[Parser], None]
+    act: Callable[[Client, Arguments], int | None]
+    examples: Sequence[str]

@@ -1,0 +1,83 @@
+"""The connection to a daemon."""
+
+import contextlib
+from collections.abc import Mapping
+from typing import Self, Unpack
+
+from .capsule import AsyncCapsule
+from .command import AsyncCommand
+from .dial import Dialer
+from .io import Io
+from .options import Path, StartOptions, start_call
+from .paging import collect
+from .session import Session
+from .wire import daemon
+from .wire.base import Call, R
+from .wire.capsules import CapsuleStatus, CapsuleSummary, ListCapsules
+from .wire.errors import CapsuleError
+
+RECONNECT_SECONDS = 60
+
+
+class AsyncClient:
+    """For trio and asyncio. With no address it finds a daemon, or starts one for the user.
+
+    A call waits `reconnect_seconds` for a daemon that is restarting.
+    """
+
+    def __init__(
+        self, address: Path | None = None, *, reconnect_seconds: float = RECONNECT_SECONDS, io: Io | None = None
+    ) -> None:
+        if io is None:
+            from .anyio_io import AnyioIo  # The blocking client never pays for this import.
+
+            io = AnyioIo()
+        self._session = Session(Dialer(address), io, reconnect_seconds)
+
+    @property
+    def address(self) -> str:
+        """Empty until a daemon has been looked for."""
+        return self._session.dialer.address
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Capsules and commands go on."""
+        self._session.close()
+
+    async def call(self, call: Call[R]) -> R:
+        """Any method of the protocol, as its type in `capsule_client.wire`."""
+        return await self._session.call(call)
+
+    async def info(self) -> daemon.DaemonInfo:
+        return await self.call(daemon.Info())
+
+    async def start(self, **options: Unpack[StartOptions]) -> AsyncCapsule:
+        """Start a capsule."""
+        call = start_call(options)
+        try:
+            return self.capsule((await self.call(call)).id)
+        except CapsuleError:
+            raise
+        except BaseException:
+            # Nobody would ever learn of the capsule.
+            if self._session.dialer.reached and "id" not in options:
+                with self._session.io.shielded(), contextlib.suppress(CapsuleError):
+                    await self.capsule((await self.call(call)).id).delete()
+            raise
+
+    def capsule(self, id: str) -> AsyncCapsule:
+        """A handle on a capsule, by its id, its name or the start of its id."""
+        return AsyncCapsule(self._session, id)
+
+    def command(self, id: str) -> AsyncCommand:
+        return AsyncCommand(self._session, id)
+
+    async def capsules(
+        self, status: CapsuleStatus | None = None, labels: Mapping[str, str] | None = None
+    ) -> list[CapsuleSummary]:
+        return await collect(self._session, ListCapsules(status, dict(labels or {})))

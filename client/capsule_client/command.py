@@ -1,0 +1,118 @@
+"""A handle on one command."""
+
+import contextlib
+import re
+import time
+from collections.abc import AsyncGenerator
+from typing import Literal
+
+from .exceptions import OutputEnded, checked
+from .options import new_id
+from .running import write_all
+from .session import Exchange, Session
+from .streams import Decoders
+from .wire import commands as wire
+from .wire.base import LARGEST_READ
+from .wire.results import AuditEntry, Description, RunResult
+
+# `expect` finds a match that is at most this long.
+WINDOW = 1024 * 1024
+
+
+class AsyncCommand:
+    """Dropping a handle, or abandoning a wait on it, leaves the command running."""
+
+    def __init__(self, session: Session, id: str) -> None:
+        self._session, self.id = session, id
+        self._offset = 0
+        self._unmatched = ""
+        self._decoders = Decoders()
+
+    def __repr__(self) -> str:
+        return f"<command {self.id}>"
+
+    async def wait(self, wait_ms: int | None = None, *, check: bool = False) -> RunResult:
+        """The result, or its progress if it is still running after `wait_ms`."""
+        return checked(await self._session.call(wire.Wait(self.id, wait_ms)), check)
+
+    async def cancel(self) -> RunResult:
+        """Stop it and all of its descendants."""
+        return await self._session.call(wire.Cancel(self.id))
+
+    async def write(self, data: bytes | str = b"", *, close: bool = False) -> None:
+        """Returns once the command has room for the bytes."""
+        await write_all(self._session, self.id, data)
+        if close:
+            await self._session.call(wire.Write(self.id, close=True, id=new_id()))
+
+    async def resize(self, rows: int, columns: int) -> None:
+        await self._session.call(wire.Resize(self.id, rows, columns))
+
+    async def signal(self, name: str = "SIGINT") -> None:
+        """Send a signal to its process group."""
+        await self._session.call(wire.Signal(self.id, name))
+
+    async def describe(self) -> Description:
+        return await self._session.call(wire.Describe(self.id))
+
+    async def audit(self) -> AuditEntry:
+        return await self._session.call(wire.GetAudit((await self.describe()).result.audit_id))
+
+    async def read(
+        self, channel: Literal["combined", "stdout", "stderr"] = "combined", offset: int = 0, length: int | None = None
+    ) -> bytes:
+        """The exact bytes so far."""
+        pieces: list[bytes] = []
+        end = None if length is None else offset + length
+        while end is None or offset < end:
+            wanted = LARGEST_READ if end is None else min(LARGEST_READ, end - offset)
+            piece = await self._session.call(wire.Read(self.id, channel, offset, wanted))
+            pieces.append(piece.data)
+            offset, end = offset + len(piece.data), min(piece.total_bytes, piece.total_bytes if end is None else end)
+        return b"".join(pieces)
+
+    async def chunks(self, offset: int = 0) -> AsyncGenerator[wire.OutputChunk, None]:
+        """Its output as bytes, as it comes, from an offset until the command ends."""
+        with contextlib.closing(Exchange(self._session, wire.Attach(self.id, offset))) as exchange:
+            while chunk := await exchange.next():
+                yield chunk
+            exchange.answer  # noqa: B018 - raises if the call was refused
+
+    async def __aiter__(self) -> AsyncGenerator[tuple[wire.Channel, str], None]:
+        """Its output as (channel, text), from the start until the command ends."""
+        decoders = Decoders()
+        async with contextlib.aclosing(self.chunks()) as chunks:
+            async for chunk in chunks:
+                if text := decoders.decode(chunk.channel, chunk.data):
+                    yield chunk.channel, text
+        for channel in ("stdout", "stderr"):
+            if text := decoders.decode(channel, b""):
+                yield channel, text
+
+    async def expect(self, wanted: str | re.Pattern[str], timeout: float | None = 30) -> re.Match[str]:
+        """Wait for a text or a pattern in the output that follows the last match."""
+        pattern = re.compile(re.escape(wanted)) if isinstance(wanted, str) else wanted
+        deadline = None if timeout is None else time.monotonic() + timeout
+        with contextlib.closing(Exchange(self._session, wire.Attach(self.id, self._offset))) as exchange:
+            while not (match := pattern.search(self._unmatched)):
+                chunk = await self._next_before(exchange, deadline, wanted)
+                self._offset = chunk.offset + len(chunk.data)
+                self._unmatched = self._unmatched[-WINDOW:] + self._decoders.decode(chunk.channel, chunk.data)
+        self._unmatched = self._unmatched[match.end() :]
+        return match
+
+    async def _next_before(
+        self, exchange: Exchange[RunResult], deadline: float | None, wanted: object
+    ) -> wire.OutputChunk:
+        try:
+            if deadline is not None and time.monotonic() > deadline and exchange.sent:
+                raise TimeoutError
+            chunk = await exchange.next(deadline)
+        except TimeoutError:
+            raise TimeoutError(f"no {wanted!r} in time; the output ends with {self._unmatched[-200:]!r}") from None
+        if chunk is None:
+            ending = self._unmatched[-200:]
+            raise OutputEnded(
+                f"it ended as {exchange.answer.status} with no {wanted!r}; the output ends with {ending!r}"
+            )
+        return chunk

@@ -1,0 +1,68 @@
+"""The client's side of the protocol, with no I/O: calls become bytes, and bytes become messages."""
+
+import functools
+import os
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import msgspec
+
+from .wire.base import Call, R, answer_type
+from .wire.commands import OutputChunk
+from .wire.errors import ErrorObject, InvalidParams, LimitExceeded, from_wire
+from .wire.framing import LONGEST_REQUEST, Lines
+
+CALL_ID, PING_ID = 1, 0
+
+
+class Message(msgspec.Struct):
+    """An answer, or a notification of output."""
+
+    id: int | None = None
+    result: msgspec.Raw = msgspec.Raw(b"null")
+    error: ErrorObject | None = None
+    params: OutputChunk | None = None
+
+
+def _plain(value: object) -> object:
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, Mapping):
+        return dict(value)
+    raise TypeError(f"a {type(value).__name__} cannot be sent")
+
+
+_encode = msgspec.json.Encoder(enc_hook=_plain).encode
+_decode = msgspec.json.Decoder(Message).decode
+
+
+def encode_call(call: Call[Any], id: int | None = CALL_ID) -> bytes:
+    """With no id, as a notification."""
+    request = {"jsonrpc": "2.0", "method": call.method, "params": call} | ({} if id is None else {"id": id})
+    try:
+        line = _encode(request)
+    except UnicodeEncodeError as error:
+        raise InvalidParams(f"{error.object[:100]!r} is not valid Unicode, which a request must be") from None
+    if len(line) > LONGEST_REQUEST:
+        raise LimitExceeded("a request holds at most 16 MiB; send large input with `input`, or as a file")
+    return line + b"\n"
+
+
+@functools.cache
+def _answer_decoder(call: type[Call[Any]]) -> Callable[[msgspec.Raw], Any]:
+    return msgspec.json.Decoder(answer_type(call)).decode
+
+
+def decode_answer(call: Call[R], message: Message) -> R:
+    if message.error:
+        raise from_wire(message.error)
+    answer: R = _answer_decoder(type(call))(message.result)
+    return answer
+
+
+class Messages:
+    def __init__(self) -> None:
+        self._lines = Lines()
+
+    def feed(self, data: bytes) -> list[Message]:
+        return [_decode(line) for line in self._lines.feed(data) if line]

@@ -1,0 +1,88 @@
+"""Finding the daemon, and starting one for the user when there is none."""
+
+import contextlib
+import os
+import socket
+import sys
+import time
+
+from .exceptions import ConnectionFailed
+from .locations import SOCKET_NAME, SYSTEM_SOCKET, default_state, own_socket, search_path
+from .unix import short_address
+
+IDLE_SECONDS = 900
+START_SECONDS = 60
+# How long a daemon that lost the race for the lock waits for the winner.
+RIVAL_SECONDS = 3
+
+
+def connect(path: str) -> socket.socket:
+    connection = socket.socket(socket.AF_UNIX)
+    try:
+        with short_address(path) as address:
+            connection.connect(address)
+    except OSError:
+        connection.close()
+        raise
+    return connection
+
+
+def _try(paths: list[str]) -> tuple[socket.socket, str] | None:
+    for path in paths:
+        with contextlib.suppress(OSError):
+            return connect(path), path
+    return None
+
+
+def start_daemon() -> tuple[socket.socket, str]:
+    import subprocess  # Rarely needed, and slow to import.
+    import threading
+
+    log = os.path.join(default_state(), "daemon.log")
+    os.makedirs(default_state(), exist_ok=True)
+    with open(os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600), "ab") as output:
+        start = output.tell()
+        argv = [sys.executable, "-P", "-m", "capsuled", "--idle-exit", str(IDLE_SECONDS)]
+        daemon = subprocess.Popen(argv, stdin=subprocess.DEVNULL, stdout=output, stderr=output, start_new_session=True)
+    threading.Thread(target=daemon.wait, daemon=True).start()
+    deadline = time.monotonic() + START_SECONDS
+    while time.monotonic() < deadline:
+        if found := _try([own_socket(), os.path.join(default_state(), SOCKET_NAME)]):
+            return found
+        if daemon.returncode is not None:
+            deadline = min(deadline, time.monotonic() + RIVAL_SECONDS)
+        time.sleep(0.01)
+    with open(log, errors="replace") as lines:
+        lines.seek(start)
+        raise ConnectionFailed(f"cannot start a daemon: {lines.read()[-2000:].strip()} (the log is {log})")
+
+
+class Dialer:
+    """Once it has reached a daemon it stays with that one, where its capsules are."""
+
+    def __init__(self, address: "str | os.PathLike[str] | None") -> None:
+        self.address = os.fspath(address or os.environ.get("CAPSULED_SOCKET", ""))
+        self._given = bool(self.address)
+        self.reached = False
+
+    def dial(self) -> socket.socket:
+        if self.address:
+            connection = connect(self.address)
+        else:
+            connection, self.address = _try(search_path()) or start_daemon()
+        self.reached = True
+        return connection
+
+    def revive(self) -> None:
+        """Start the user's own daemon again. Any other has someone else to restart it."""
+        link = os.path.join(default_state(), SOCKET_NAME)
+        if not self._given and os.path.realpath(link) == os.path.realpath(self.address):
+            start_daemon()[0].close()
+
+    def explain(self, error: OSError) -> ConnectionFailed:
+        if isinstance(error, ConnectionFailed):
+            return error
+        remedy = "start capsuled there, or give no socket to have one started for you"
+        if isinstance(error, PermissionError):
+            remedy = "join the group capsuled" if self.address == SYSTEM_SOCKET else "ask its owner for access"
+        return ConnectionFailed(f"cannot reach a daemon at {self.address}: {error.strerror or error}; {remedy}")

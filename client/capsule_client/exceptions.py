@@ -1,0 +1,40 @@
+"""What the client raises beside the protocol's errors."""
+
+from .wire.errors import CapsuleError
+from .wire.results import RunResult
+
+
+class ConnectionFailed(CapsuleError, ConnectionError):
+    """The daemon could not be reached, or went away and did not come back."""
+
+
+class Aborted(CapsuleError):
+    """An abort signal fired with no exception for its reason."""
+
+
+class OutputEnded(CapsuleError, EOFError):
+    """A command ended before it wrote what was expected."""
+
+
+class CommandFailed(CapsuleError):
+    def __init__(self, result: RunResult) -> None:
+        super().__init__(result)
+        self.result = result
+
+    def __str__(self) -> str:
+        result = self.result
+        how = f"exited with code {result.exit_code}" if result.exit_code else f"ended as {result.status}"
+        by = f" ({result.signal})" if result.signal else ""
+        return f"{(result.command or '')[:200]!r} {how}{by}\n{result.stderr[-2000:]}".rstrip()
+
+
+class DeadlineExceeded(CommandFailed, TimeoutError):
+    """A command was stopped for its deadline. `result` has what it wrote until then."""
+
+
+def checked(result: RunResult, check: bool) -> RunResult:
+    if result.timed_out:
+        raise DeadlineExceeded(result)
+    if check and result.status != "running" and result.exit_code != 0:
+        raise CommandFailed(result)
+    return result

@@ -1,0 +1,103 @@
+"""How the client waits. Its logic is written once, as coroutines over this interface.
+
+Under `BlockingIo` none of them ever suspends, so `drive` runs one to its end with no event loop.
+"""
+
+import contextlib
+import os
+import select
+import socket
+import threading
+import time
+from collections.abc import AsyncIterator, Callable, Coroutine
+from typing import Any, Protocol, TypeVar
+
+T = TypeVar("T")
+Work = Callable[["Io"], Coroutine[Any, Any, None]]
+
+
+class Io(Protocol):
+    blocks: bool
+
+    async def send(self, connection: socket.socket, data: bytes) -> None: ...
+    async def receive(self, connection: socket.socket, size: int, timeout: float | None) -> bytes: ...
+    async def readable(self, fd: int) -> None: ...
+    async def sleep(self, seconds: float) -> None: ...
+    async def offload(self, function: Callable[[], T]) -> T:
+        """Call something that may block."""
+
+    def shielded(self) -> contextlib.AbstractContextManager[object]:
+        """Clean-up that must run though its caller is cancelled."""
+
+    def beside(self, work: Work) -> contextlib.AbstractAsyncContextManager[None]:
+        """Run `work` during the block, and stop it afterwards. It must raise nothing of its own."""
+
+
+def drive(coroutine: Coroutine[Any, Any, T]) -> T:
+    try:
+        coroutine.send(None)
+    except StopIteration as finished:
+        result: T = finished.value
+        return result
+    coroutine.close()
+    raise TypeError("the blocking client was given something to await; use AsyncClient")
+
+
+class Stopped(BaseException):
+    """Ends the work of a `beside` block that is over."""
+
+
+class BlockingIo:
+    blocks = True
+
+    def __init__(self, stop: int | None = None) -> None:
+        # Readable once the work that uses this should stop.
+        self._stop = stop
+
+    async def send(self, connection: socket.socket, data: bytes) -> None:
+        connection.sendall(data, socket.MSG_NOSIGNAL)
+
+    async def receive(self, connection: socket.socket, size: int, timeout: float | None) -> bytes:
+        if timeout is not None:
+            self._poll(connection.fileno(), timeout)
+        return connection.recv(size)
+
+    async def readable(self, fd: int) -> None:
+        self._poll(fd, None)
+
+    def _poll(self, fd: int, timeout: float | None) -> None:
+        poll = select.poll()
+        for watched in {fd, fd if self._stop is None else self._stop}:
+            poll.register(watched, select.POLLIN)
+        ready = dict(poll.poll(None if timeout is None else max(0, timeout) * 1000))
+        if self._stop in ready:
+            raise Stopped
+        if not ready:
+            raise TimeoutError
+
+    async def sleep(self, seconds: float) -> None:
+        time.sleep(seconds)  # noqa: ASYNC251 - blocking is the point
+
+    async def offload(self, function: Callable[[], T]) -> T:
+        if self._stop is not None:
+            with contextlib.suppress(TimeoutError):
+                self._poll(self._stop, 0)
+        return function()
+
+    def shielded(self) -> contextlib.AbstractContextManager[object]:
+        return contextlib.nullcontext()
+
+    @contextlib.asynccontextmanager
+    async def beside(self, work: Work) -> AsyncIterator[None]:
+        stop, trigger = os.pipe()
+
+        def run() -> None:
+            with contextlib.suppress(Stopped), open(stop, "rb", buffering=0):
+                drive(work(BlockingIo(stop)))
+
+        # It is not joined: it may be blocked in the caller's own iterator.
+        threading.Thread(target=run, daemon=True).start()
+        try:
+            yield
+        finally:
+            os.close(trigger)

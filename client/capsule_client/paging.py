@@ -1,0 +1,17 @@
+"""Whole lists from pages."""
+
+import msgspec
+
+from .session import Session
+from .wire.base import Listing, T
+
+PAGE = 1000
+
+
+async def collect(session: Session, call: Listing[T]) -> list[T]:
+    page = await session.call(msgspec.structs.replace(call, limit=PAGE))
+    items = page.items
+    while page.next is not None:
+        page = await session.call(msgspec.structs.replace(call, limit=PAGE, after=page.next))
+        items += page.items
+    return items

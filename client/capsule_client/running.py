@@ -1,0 +1,112 @@
+"""Running one command to its end, with its streams."""
+
+import contextlib
+import functools
+import os
+import sys
+from typing import Any
+
+from .exceptions import checked
+from .io import Io
+from .options import CommandLine, RunOptions, Source, new_id, run_call
+from .session import Exchange, Session
+from .streams import CHUNK, Outlet, read_source
+from .terminal import Terminal, raw_mode, resize_events, terminal_fd, window_size
+from .wire.commands import Cancel, Resize, Write
+from .wire.errors import CapsuleError
+from .wire.results import RunResult
+
+
+async def write_all(session: Session, command_id: str, data: bytes | str) -> None:
+    data = data.encode() if isinstance(data, str) else data
+    for start in range(0, len(data), CHUNK):
+        await session.call(Write(command_id, data[start : start + CHUNK], id=new_id()))
+
+
+def _host_terminal(has_input: bool) -> Terminal:
+    sys.stdout.flush()
+    output, input = (getattr(stream, "buffer", stream) for stream in (sys.stdout, sys.stdin))
+    return Terminal(None if has_input else input, output)
+
+
+class Running:
+    def __init__(self, session: Session, capsule_id: str, command: CommandLine, options: RunOptions) -> None:
+        fields: dict[str, Any] = dict(options)
+        self._session = session
+        self._check, self._signal = fields.pop("check", False), fields.pop("signal", None)
+        observe, terminal = fields.pop("observe", None), fields.pop("terminal", None)
+        stdin, source = fields.pop("stdin", None), fields.pop("input", None)
+        if fields.get("interactive") and terminal is None:
+            terminal = _host_terminal(stdin is not None or source is not None)
+        if terminal and terminal.input is not None:
+            stdin, source = None, terminal.input
+        self._sources: list[Source] = [] if source is None else [source]
+        if isinstance(stdin, bytes) or (stdin and len(stdin) > CHUNK):
+            # A request has room only for text, and only for so much.
+            self._sources.insert(0, stdin)
+            stdin = None
+        self._keyboard = self._screen = None
+        if fields.get("interactive"):
+            self._keyboard, self._screen = terminal_fd(source), terminal_fd(terminal.output) or terminal_fd(source)
+        if self._screen is not None and "rows" not in fields:
+            fields["rows"], fields["columns"] = window_size(self._screen)
+        self._outlet = Outlet(observe, terminal) if observe or terminal else None
+        fields.update(stdin=stdin, input=bool(self._sources), observe=self._outlet is not None)
+        call = run_call(capsule_id, command, fields)
+        self._id = call.id or ""
+        self._exchange = Exchange(session, call)
+
+    async def run(self) -> RunResult:
+        exchange = self._exchange
+        aborting = self._signal.listening(exchange.interrupt) if self._signal else contextlib.nullcontext()
+        with contextlib.closing(exchange), aborting:
+            try:
+                await (self._converse() if self._sources or self._screen is not None else self._receive())
+            except BaseException:
+                await self._cancel()
+                raise
+        return checked(exchange.answer, self._check)
+
+    async def _receive(self) -> None:
+        while chunk := await self._exchange.next():
+            if self._outlet:
+                await self._outlet.deliver(chunk.channel, chunk.data)
+        if self._outlet:
+            await self._outlet.finish()
+
+    async def _converse(self) -> None:
+        io = self._session.io
+        async with contextlib.AsyncExitStack() as stack:
+            if not await self._exchange.admitted():
+                await self._receive()
+                return
+            if self._keyboard is not None:
+                stack.enter_context(raw_mode(self._keyboard))
+            if self._screen is not None:
+                events = stack.enter_context(resize_events())
+                await stack.enter_async_context(io.beside(functools.partial(self._resize, self._screen, events)))
+            if self._sources:
+                await stack.enter_async_context(io.beside(self._feed))
+            await self._receive()
+
+    async def _feed(self, io: Io) -> None:
+        try:
+            for source in self._sources:
+                async for piece in read_source(source, io):
+                    await write_all(self._session, self._id, piece)
+            await self._session.call(Write(self._id, close=True, id=new_id()))
+        except Exception as error:
+            self._exchange.interrupt(error)
+
+    async def _resize(self, screen: int, events: int, io: Io) -> None:
+        with contextlib.suppress(OSError, CapsuleError):
+            while True:
+                await io.readable(events)
+                os.eventfd_read(events)
+                await self._session.call(Resize(self._id, *window_size(screen)))
+
+    async def _cancel(self) -> None:
+        if self._exchange.sent:
+            self._exchange.cancel_in_order(self._id)
+            with self._session.io.shielded(), contextlib.suppress(CapsuleError):
+                await self._session.call(Cancel(self._id))

@@ -1,0 +1,197 @@
+"""Calls over a pool of connections, one call on each at a time, so that threads and tasks need no lock."""
+
+import collections
+import contextlib
+import os
+import socket
+import time
+from typing import Any, Generic
+
+from .core import PING_ID, Message, Messages, decode_answer, encode_call
+from .dial import Dialer
+from .exceptions import ConnectionFailed
+from .io import Io
+from .wire.base import Call, R
+from .wire.commands import Attach, Cancel, OutputChunk, Run
+from .wire.daemon import Info
+from .wire.errors import NotFound, RpcError
+
+MOST_IDLE = 16
+SMALL_READ, LARGE_READ = 32 * 1024, 1024 * 1024
+RETRY_SECONDS = 0.02
+REVIVE_AFTER_SECONDS = 1
+
+
+class Session:
+    def __init__(self, dialer: Dialer, io: Io, reconnect_seconds: float) -> None:
+        self.dialer, self.io, self.reconnect_seconds = dialer, io, reconnect_seconds
+        self._idle: list[socket.socket] = []
+        self._pid = os.getpid()
+        self._closed = False
+
+    async def take(self) -> socket.socket:
+        if self._pid != os.getpid():
+            # A fork must not read its parent's answers.
+            self._pid = os.getpid()
+            self._drop_idle()
+        with contextlib.suppress(IndexError):
+            return self._idle.pop()
+        connection = self.dialer.dial() if self.dialer.reached else await self.io.offload(self.dialer.dial)
+        connection.setblocking(self.io.blocks)
+        return connection
+
+    def give_back(self, connection: socket.socket) -> None:
+        if self._closed or len(self._idle) >= MOST_IDLE:
+            connection.close()
+        else:
+            self._idle.append(connection)
+
+    def _drop_idle(self) -> None:
+        with contextlib.suppress(IndexError):
+            while True:
+                self._idle.pop().close()
+
+    def close(self) -> None:
+        self._closed = True
+        self._drop_idle()
+
+    async def call(self, call: Call[R]) -> R:
+        return await Exchange(self, call).complete()
+
+    async def remove(self, call: Call[None]) -> None:
+        """When a removal has to be repeated, finding nothing means that the first one worked."""
+        exchange = Exchange(self, call)
+        try:
+            await exchange.complete()
+        except RpcError as error:
+            if not (exchange.repeated and (isinstance(error, NotFound) or error.errno == "ENOENT")):
+                raise
+
+
+class Exchange(Generic[R]):
+    """One call. When the daemon restarts it is sent again, and its output goes on from where it was."""
+
+    def __init__(self, session: Session, call: Call[R]) -> None:
+        self._session, self._io, self._call = session, session.io, call
+        self._connection: socket.socket | None = None
+        self._messages = Messages()
+        self._arrived: collections.deque[Message] = collections.deque()
+        self._read_size = SMALL_READ
+        self._offset: int | None = None
+        self._lost_at: float | None = None
+        self._awaits_ping = False
+        self._interruption: BaseException | None = None
+        self._final: Message | None = None
+        self.repeated = False
+
+    @property
+    def sent(self) -> bool:
+        return self._connection is not None or (self.repeated and self._interruption is not None)
+
+    @property
+    def answer(self) -> R:
+        assert self._final is not None
+        return decode_answer(self._call, self._final)
+
+    async def complete(self) -> R:
+        try:
+            while await self.next():
+                pass
+            return self.answer
+        finally:
+            self.close()
+
+    async def admitted(self) -> bool:
+        """Send the call, and learn whether the daemon took it: it admits requests in order."""
+        self._awaits_ping = True
+        while self._awaits_ping:
+            await self._advance(None)
+        return not any(message.error for message in self._arrived)
+
+    async def next(self, deadline: float | None = None) -> OutputChunk | None:
+        """The next piece of output, or None once the answer is there."""
+        while self._final is None:
+            if not self._arrived:
+                await self._advance(deadline)
+            elif chunk := (message := self._arrived.popleft()).params:
+                self._offset = chunk.offset + len(chunk.data)
+                return chunk
+            else:
+                self._final = message
+        return None
+
+    def interrupt(self, reason: BaseException) -> None:
+        """Make the wait raise. Safe from any thread."""
+        self._interruption = self._interruption or reason
+        if connection := self._connection:
+            with contextlib.suppress(OSError):
+                connection.shutdown(socket.SHUT_RD)
+
+    async def _advance(self, deadline: float | None) -> None:
+        sent = self._connection is not None
+        try:
+            connection = self._connection or await self._send()
+            sent = True
+            timeout = None if deadline is None else deadline - time.monotonic()
+            data = b"" if self._interruption else await self._io.receive(connection, self._read_size, timeout)
+            if not data:
+                raise ConnectionResetError("it closed the connection")
+        except TimeoutError:
+            raise
+        except OSError as error:
+            if self._interruption:
+                raise self._interruption from None
+            await self._recover(error, sent)
+            return
+        self._lost_at, self._read_size = None, LARGE_READ if len(data) >= SMALL_READ else SMALL_READ
+        for message in self._messages.feed(data):
+            if message.id == PING_ID:
+                self._awaits_ping = False
+            else:
+                self._arrived.append(message)
+
+    async def _send(self) -> socket.socket:
+        call: Call[Any] = self._call
+        if self._offset is not None and isinstance(call, Run | Attach):
+            call = Attach((call.id if isinstance(call, Run) else call.command_id) or "", self._offset)
+        data = encode_call(call) + (encode_call(Info(), PING_ID) if self._awaits_ping else b"")
+        self._connection = await self._session.take()
+        await self._io.send(self._connection, data)
+        return self._connection
+
+    async def _recover(self, error: OSError, sent: bool) -> None:
+        dialer = self._session.dialer
+        self._drop_connection()
+        if not dialer.reached:
+            raise dialer.explain(error) from None
+        if sent and not self._call.repeatable:
+            raise ConnectionFailed(f"the daemon went away during {self._call.method}, which may have been carried out")
+        self.repeated = self.repeated or sent
+        self._lost_at = self._lost_at or time.monotonic()
+        away = time.monotonic() - self._lost_at
+        if away > self._session.reconnect_seconds:
+            raise dialer.explain(error) from None
+        if away > REVIVE_AFTER_SECONDS:
+            await self._io.offload(dialer.revive)
+        await self._io.sleep(min(away, RETRY_SECONDS))
+
+    def _drop_connection(self) -> None:
+        connection, self._connection = self._connection, None
+        if connection:
+            connection.close()
+        self._messages = Messages()
+        self._arrived.clear()
+
+    def cancel_in_order(self, command_id: str) -> None:
+        """A cancel on another connection could overtake the request, and find no such command."""
+        if self._connection and self._final is None:
+            with contextlib.suppress(OSError):
+                parting = b"\n" + encode_call(Cancel(command_id), None)
+                self._connection.send(parting, socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
+
+    def close(self) -> None:
+        if self._connection and self._final and not self._interruption:
+            self._session.give_back(self._connection)
+            self._connection = None
+        else:
+            self._drop_connection()

@@ -1,0 +1,100 @@
+"""Between the caller's files, iterators and callbacks and a command's bytes."""
+
+import codecs
+import functools
+import io
+import os
+import select
+import stat
+from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Iterator
+from typing import IO, Any
+
+from .io import Io
+from .options import Source
+from .terminal import Terminal, terminal_fd
+from .wire.commands import Channel
+
+CHUNK = 1024 * 1024
+
+
+def _waitable_fd(source: object) -> int | None:
+    """Waiting before each read lets us stop without swallowing what is typed after the command's end."""
+    if isinstance(source, io.FileIO) and stat.S_IFMT(os.fstat(source.fileno()).st_mode) in (
+        stat.S_IFIFO,
+        stat.S_IFSOCK,
+    ):
+        return source.fileno()
+    return terminal_fd(source)
+
+
+def _reader(source: Any) -> Callable[[], bytes | str | None]:
+    """Gives what is there without waiting for more, and None at the end."""
+    for name in ("read1", "readline" if isinstance(source, io.TextIOBase) and not source.seekable() else "read"):
+        if read := getattr(source, name, None):
+            return lambda: read(CHUNK) or None
+    items: Iterator[bytes | str] = iter(source)
+    return functools.partial(next, items, None)
+
+
+async def read_source(source: Source, waiting: Io) -> AsyncIterator[bytes | str]:
+    if isinstance(source, bytes | str):
+        yield source
+    elif isinstance(source, AsyncIterable):
+        async for item in source:
+            yield item
+    elif (fd := _waitable_fd(source)) is not None:
+        while True:
+            await waiting.readable(fd)
+            if not (data := os.read(fd, CHUNK)):
+                return
+            yield data
+    else:
+        read = _reader(source)
+        while (piece := await waiting.offload(read)) is not None:
+            yield piece
+
+
+class Decoders:
+    """Text for each channel, with characters kept whole across chunks."""
+
+    def __init__(self) -> None:
+        new = codecs.getincrementaldecoder("utf-8")
+        self._decoders: dict[Channel, codecs.IncrementalDecoder] = {"stdout": new("replace"), "stderr": new("replace")}
+
+    def decode(self, channel: Channel, data: bytes) -> str:
+        """No data is the channel's end."""
+        return self._decoders[channel].decode(data, final=not data)
+
+
+def _write_all(stream: IO[bytes], data: bytes) -> None:
+    view = memoryview(data)
+    while view:
+        written = stream.write(view if isinstance(stream, io.RawIOBase) else bytes(view))
+        if not isinstance(stream, io.RawIOBase):
+            return
+        if written is None:
+            select.select([], [stream], [])
+        view = view[written or 0 :]
+
+
+class Outlet:
+    """Passes a command's output on to `observe` and to the terminal's streams."""
+
+    def __init__(self, observe: Callable[[Channel, str], object] | None, terminal: Terminal | None) -> None:
+        self._observe = observe
+        self._streams = {"stdout": terminal.output, "stderr": terminal.error} if terminal else {}
+        self._decoders = Decoders()
+
+    async def deliver(self, channel: Channel, data: bytes) -> None:
+        stream = self._streams.get(channel)
+        as_text = isinstance(stream, io.TextIOBase)
+        text = self._decoders.decode(channel, data) if as_text or self._observe else ""
+        if stream is not None and (text if as_text else data):
+            stream.write(text) if as_text else _write_all(stream, data)
+            stream.flush()
+        if self._observe and text and isinstance(pending := self._observe(channel, text), Awaitable):
+            await pending
+
+    async def finish(self) -> None:
+        await self.deliver("stdout", b"")
+        await self.deliver("stderr", b"")

@@ -1,0 +1,85 @@
+import hypothesis
+import pytest
+
+from support import IS_ROOT, need, running_daemon, scratch_folder
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=200)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def shared_daemon():
+    with running_daemon() as daemon:
+        yield daemon
+
+
+@pytest.fixture
+def daemon(shared_daemon):
+    yield shared_daemon
+    shared_daemon.clear()
+
+
+@pytest.fixture
+def own_daemon():
+    """One that the test may kill."""
+    with running_daemon() as daemon:
+        yield daemon
+
+
+@pytest.fixture(scope="session")
+def range_daemon():
+    need("newuidmap")
+    with running_daemon("range") as daemon:
+        yield daemon
+
+
+@pytest.fixture(scope="session")
+def single_daemon():
+    with running_daemon("single") as daemon:
+        yield daemon
+
+
+@pytest.fixture(params=["shared", "range", "single"] if IS_ROOT else ["shared"])
+def any_daemon(request):
+    """As root, each of the three ways in which a daemon can have ids."""
+    daemon = request.getfixturevalue(f"{request.param}_daemon")
+    yield daemon
+    daemon.clear()
+
+
+@pytest.fixture
+def client(daemon):
+    with daemon.client() as client:
+        yield client
+
+
+@pytest.fixture
+def capsule(client):
+    return client.start()
+
+
+@pytest.fixture
+def any_client(any_daemon):
+    with any_daemon.client() as client:
+        yield client
+
+
+@pytest.fixture
+def any_capsule(any_client):
+    return any_client.start()
+
+
+@pytest.fixture
+def feature(daemon):
+    def require(*names):
+        for name in names:
+            if not daemon.info.features[name]:
+                pytest.skip(f"this host gives the daemon no {name}")
+
+    return require
+
+
+@pytest.fixture
+def scratch():
+    with scratch_folder() as folder:
+        yield folder

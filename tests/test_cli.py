@@ -1,0 +1,149 @@
+import hashlib
+import json
+import os
+import signal
+import subprocess
+import sys
+
+import psutil
+import pytest
+
+from capsule_client.cli import values
+from capsule_client.cli.main import VERBS
+from support import BIN, IS_ROOT, USER_ID, as_user, eventually, is_alive, marker, processes, scratch_folder
+
+
+@pytest.mark.parametrize(
+    ("words", "status", "said"),
+    [
+        (["--", "sh", "-c", "exit 7"], 7, ""),
+        (["-c", "kill -USR1 $$"], 138, ""),
+        (["--timeout", "50ms", "sleep", "99"], 124, "time limit"),
+        (["/etc/hosts"], 126, "Permission denied"),
+        (["--deny", "true*", "true"], 126, "true*"),
+        (["absent-program"], 127, "absent-program"),
+        (["-u", "absent-user", "true"], 125, "absent-user"),
+        (["--timeout", "soon", "true"], 125, "such as 90s"),
+        ([], 125, "give either a program"),
+    ],
+)
+def test_run_passes_on_the_exit_status_and_leaves_nothing(daemon, client, words, status, said):
+    done = daemon.cli("run", *words)
+    assert done.returncode == status and said in done.stderr
+    assert client.capsules() == []
+
+
+def test_words_after_the_program_are_its_own(daemon, capsule):
+    assert daemon.cli("run", "echo", "-e", "--", "--json").stdout == "-- --json\n"
+    assert daemon.cli("exec", "-e", "A=1", capsule.id, "-e", "B=2", "-c", "echo $A$B").stdout == "12\n"
+    assert daemon.cli("exec", capsule.id, "--", "echo", "--", "-t").stdout == "-- -t\n"
+
+
+def test_bytes_pass_through_exactly(daemon, capsule):
+    data = os.urandom(5_000_000)
+    done = daemon.cli("exec", capsule.id, "-c", "tee >(sha256sum >&2); wait", input=data, text=False)
+    assert done.stdout == data and done.stderr[:64].decode() == hashlib.sha256(data).hexdigest()
+
+
+def test_a_capsules_life(daemon):
+    id = daemon.cli("start", "--name", "box", "-l", "k=v", "-c", "printf '\033[2J'; echo e >&2").stdout.strip()
+    assert json.loads(daemon.cli("exec", "--json", "box", "echo", "hi").stdout)["stdout"] == "hi\n"
+    assert daemon.cli("ls").stdout.splitlines()[1].split()[:4] == [id[:8], "box", "host", "Running"]
+    for verb in ("history", "audit"):
+        table = daemon.cli(verb, "box").stdout
+        assert "\033" not in table and r"\x1b[2J" in table and len(table.splitlines()) == 3
+    first = json.loads(daemon.cli("history", "--json", "box").stdout)[0]["id"]
+    logs = daemon.cli("logs", first[:8])
+    assert (logs.stdout, logs.stderr) == ("\033[2J", "e\n")
+    assert daemon.cli("stop", "box").returncode == 0
+    assert (daemon.cli("ls", "-q").stdout, daemon.cli("ls", "-aq", "-l", "k=v").stdout) == ("", f"{id}\n")
+    removed = daemon.cli("rm", "absent", "box")
+    assert removed.returncode == 125 and "absent" in removed.stderr
+    assert json.loads(daemon.cli("ls", "--all", "--json").stdout) == []
+
+
+def follow(daemon, *words):
+    argv = [BIN / "capsule", "-H", daemon.socket, *words]
+    return subprocess.Popen(argv, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_an_interrupt_cancels_the_command(daemon, capsule, number):
+    name = marker()
+    with follow(daemon, "exec", capsule.id, "sleep", name) as cli:
+        eventually(lambda: processes("sleep", name))
+        cli.send_signal(number)
+        assert (cli.wait(), cli.stderr.read()) == (128 + number, b"")
+    assert not processes("sleep", name) and capsule.get().status == "Running"
+
+
+def test_a_closed_pipe_cancels_the_command_quietly(daemon, capsule):
+    name = marker()
+    with follow(daemon, "exec", capsule.id, "yes", name) as cli:
+        cli.stdout.readline()
+        cli.stdout.close()
+        assert (cli.wait(), cli.stderr.read()) == (141, b"")
+    assert not processes("yes", name)
+
+
+def test_following_and_cancelling_a_detached_command(daemon, capsule):
+    id = daemon.cli("exec", "-d", capsule.id, "-c", "echo up; sleep 999").stdout.strip()
+    with follow(daemon, "logs", "-f", id) as cli:
+        assert cli.stdout.readline() == b"up\n"
+        assert daemon.cli("logs", capsule.id).stdout == "up\n"
+        assert daemon.cli("cancel", id).returncode == cli.wait() == 0
+
+
+def test_doctor(any_daemon):
+    report = json.loads(any_daemon.cli("doctor", "--json").stdout)
+    assert report["problem"] is None
+    assert set(report["daemon"]["remedies"]) == {name for name, has in report["daemon"]["features"].items() if not has}
+
+
+@pytest.mark.parametrize("verb", VERBS)
+def test_every_verb_has_help_with_an_example(daemon, verb):
+    assert f"examples:\n  capsule {verb}" in daemon.cli(verb, "--help").stdout
+
+
+def test_values_as_people_type_them():
+    assert [values.duration(text) for text in ("90", "90s", "1.5m", "1m 30s", "90000ms")] == [90] * 5
+    assert [values.size(text) for text in ("512M", "512mb", "0.5G", "512 MiB", "536870912")] == [512 * 2**20] * 5
+
+
+def test_a_daemon_is_started_for_a_user_who_has_none():
+    with scratch_folder(USER_ID if IS_ROOT else None) as home:
+        environment = {"PATH": os.environ["PATH"], "HOME": str(home), "XDG_RUNTIME_DIR": str(home / ("long" * 30))}
+        environment["PYTHONDONTWRITEBYTECODE"] = "1"
+        prefix = [*(as_user("single") if IS_ROOT else []), BIN / "capsule"]
+        if os.path.exists("/run/capsuled/capsuled.sock") and not IS_ROOT:
+            pytest.skip("the system's daemon would be used")
+        argv = [*prefix, "run", "--", "python3", "-c", "print(6 * 7)"]
+        rivals = [
+            subprocess.Popen(argv, env=environment, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE) for _ in range(3)
+        ]
+        outputs = [rival.communicate()[0] for rival in rivals]
+        started = psutil.Process(int((home / ".local/state/capsuled/daemon.lock").read_text()))
+        try:
+            assert outputs == [b"42\n"] * 3
+            del environment["XDG_RUNTIME_DIR"]
+            report = subprocess.run([*prefix, "doctor", "--json"], env=environment, capture_output=True)
+            assert json.loads(report.stdout)["daemon"]["pid"] == started.pid
+        finally:
+            started.terminate()
+            eventually(lambda: not is_alive(started))
+
+
+def test_an_idle_daemon_leaves(scratch):
+    argv = [
+        sys.executable,
+        "-m",
+        "capsuled",
+        "--socket",
+        scratch / "s",
+        "--state-dir",
+        scratch / "d",
+        "--idle-exit",
+        "0.2",
+    ]
+    assert subprocess.run(argv, capture_output=True).returncode == 0
+    assert not (scratch / "s").exists()
