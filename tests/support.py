@@ -108,11 +108,15 @@ class Daemon:
 
     def start(self):
         self.launch()
-        eventually(self._answers, 60)
+        try:
+            eventually(self._answers, 60)
+        except BaseException:
+            self.crash()
+            raise
 
     def _answers(self):
         assert self.process.poll() is None, self.log.read_text()
-        with contextlib.suppress(ConnectionFailed), Client(self.socket, reconnect_seconds=0) as client:
+        with contextlib.suppress(ConnectionFailed, FileNotFoundError), self.client(reconnect_seconds=0) as client:
             self.info = client.info()
             return True
 
@@ -124,13 +128,13 @@ class Daemon:
         self.crash()
         self.start()
 
-    def client(self, uid=None):
+    def client(self, uid=None, **options):
         """For another uid, it is that user's as long as it makes one call at a time."""
-        client = Client(self.socket)
+        client = Client(self.socket, **options)
         if uid := uid or (self.ids and self.uid):
             self.socket.chmod(0o666)
-            dial = client._inner._session.dialer.dial
-            client._inner._session.dialer.dial = lambda: acting_as(uid)(dial)()
+            dialer = client._inner._session.dialer
+            dialer.dial = acting_as(uid)(dialer.dial)
         return client
 
     def raw(self):
@@ -161,7 +165,7 @@ class Daemon:
     def clear(self):
         if self.process.poll() is not None:
             self.start()
-        with Client(self.socket) as client:
+        with self.client() as client:
             for capsule in client.capsules():
                 client.capsule(capsule.id).delete()
 

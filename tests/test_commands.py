@@ -43,7 +43,8 @@ def test_real_work_gives_the_same_results_as_outside(any_capsule):
     if any_capsule.run("command -v cc && command -v git").exit_code:
         pytest.skip("needs cc and git")
     assert out(any_capsule, f'printf "{program}" >a.c && cc a.c && ./a.out') == "42"
-    git = "git init -q && git add a.c && git -c user.name=t -c user.email=t@localhost commit -qm one && git log --format=%s"
+    git = "git init -q && git add a.c && git -c user.name=t -c user.email=t@localhost commit -qm one"
+    git += " && git log --format=%s"
     assert out(any_capsule, git) == "one\n"
 
 

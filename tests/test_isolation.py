@@ -96,8 +96,9 @@ def test_the_init_never_imports_the_capsules_code(capsule, feature):
     feature("writableHostImage")
     folders = [path for path in sys.path if os.path.isabs(path) and not path.endswith(".zip")]
     modules = "resource warnings traceback linecache pwd grp encodings/idna selectors shlex termios"
-    plant = 'for d in "$@"; do for m in %s; do mkdir -p "$(dirname "$d/$m")"; echo "open(\'/imported\', \'w\')" >"$d/$m.py"; done; done'
-    out(capsule, ["sh", "-c", plant % modules, "sh", *folders], elevated=True)
+    files = [f"{folder}/{module}.py" for folder in folders for module in modules.split()]
+    plant = """for f; do mkdir -p "${f%/*}"; echo "open('/imported', 'w')" >"$f"; done"""
+    out(capsule, ["sh", "-c", plant, "sh", *files], elevated=True)
     capsule.run(["absent"])
     capsule.run("cd /tmp", shell="named", interactive=True, stdin="", observe=lambda *_: None)
     capsule.spawn("sleep 99 & wait").cancel()

@@ -35,8 +35,8 @@ _SAVE_SH = r"""  printf 'umask '; umask; printf '\0'; set; printf '\0'; export -
 _SAVE = r"""
 __capsule_save() {{
   set +eux
-  {{ printf '%s\0' "$PWD"; {dump}
-  printf '\0{end}'; }} >|{path}
+  {{ command printf '%s\0' "$PWD"; {dump}
+  command printf '\0{end}'; }} >|{path}
   __capsule_saved=1
 }}
 trap '{{ [ "${{__capsule_saved-}}" ] || __capsule_save; }} 2>/dev/null' EXIT

@@ -1,0 +1,184 @@
+"""The other ways to run `/bin/true`. Each has the host's `/usr` beneath an otherwise empty root."""
+
+import contextlib
+import json
+import os
+import shutil
+import socket
+import subprocess
+import time
+from typing import NamedTuple
+
+from capsuled.inside.linux import mounts, process
+
+from .harness import BIN, call
+
+TRUE = "/bin/true"
+
+
+class Missing(Exception):
+    pass
+
+
+class Peer(NamedTuple):
+    open: object
+    isolates: bool
+    keeps_state: bool
+
+
+def program(name):
+    if found := shutil.which(name, path=f"{BIN}:{os.environ['PATH']}"):
+        return found
+    raise Missing(f"{name} is not installed")
+
+
+def empty_root(bench):
+    root = bench.scratch()
+    root.chmod(0o755)
+    for name in ("usr", "proc", "dev", "sys", "etc", "tmp"):
+        (root / name).mkdir()
+    for name in ("bin", "lib", "lib64"):
+        (root / name).symlink_to(f"usr/{name}")
+    return root
+
+
+def without_hybrid_cgroups():
+    """crun and podman refuse a hybrid host. Run in a child, this hides the v2 tree from that child alone."""
+    process.unshare(process.CLONE_NEWNS)
+    mounts.mount("none", "/", flags=mounts.MS_REC | mounts.MS_PRIVATE)
+    with contextlib.suppress(OSError):
+        mounts.umount("/sys/fs/cgroup/unified")
+
+
+@contextlib.contextmanager
+def private_mounts():
+    """The same for this thread and its children, so that entering the namespace is not part of any timing."""
+    if os.geteuid() != 0:
+        raise Missing("it is measured only as root")
+    here, directory = os.open("/proc/thread-self/ns/mnt", os.O_RDONLY), os.getcwd()
+    without_hybrid_cgroups()
+    try:
+        yield
+    finally:
+        process.setns(here, process.CLONE_NEWNS)
+        os.chdir(directory)
+        os.close(here)
+
+
+@contextlib.contextmanager
+def floor(_bench):
+    yield lambda: call(TRUE)
+
+
+@contextlib.contextmanager
+def bubblewrap(bench):
+    argv = [program("bwrap"), "--unshare-all", "--overlay-src", empty_root(bench), "--tmp-overlay", "/"]
+    argv += ["--ro-bind", "/usr", "/usr", "--proc", "/proc", "--dev", "/dev", TRUE]
+    if subprocess.run(argv, capture_output=True).returncode:
+        raise Missing("this bwrap has no overlays, which came with 0.10")
+    yield lambda: call(*argv)
+
+
+@contextlib.contextmanager
+def crun(bench):
+    bundle, name = bench.scratch(), f"bench-{os.getpid()}"
+    base = [program("crun"), "--root", bundle / "state", "--cgroup-manager=disabled"]
+    call(*base, "spec", "--bundle", bundle)
+    spec = json.loads((bundle / "config.json").read_text())
+    spec["root"]["path"] = str(empty_root(bench))
+    spec["process"].update(terminal=False, args=["/bin/sleep", "infinity"])
+    spec["mounts"] = [mount for mount in spec["mounts"] if mount["type"] != "cgroup"]
+    spec["mounts"].append({"destination": "/usr", "source": "/usr", "type": "bind", "options": ["rbind", "ro"]})
+    (bundle / "config.json").write_text(json.dumps(spec))
+    with private_mounts():
+        quiet = {"capture_output": False, "stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+        call(*base, "run", "--detach", "--bundle", bundle, name, **quiet)
+        try:
+            yield lambda: call(*base, "exec", name, TRUE)
+        finally:
+            call(*base, "delete", "--force", name)
+
+
+def podman_argv(folder):
+    places = ["--root", folder / "r", "--runroot", folder / "s", "--tmpdir", folder / "t"]
+    return [program("podman"), *places, "--cgroup-manager=cgroupfs", "--events-backend=none"]
+
+
+@contextlib.contextmanager
+def podman(bench):
+    base = podman_argv(bench.scratch())
+    options = ["--cgroups=disabled", "--network=none", "--ulimit=nofile=1024:1024", "--ulimit=nproc=1024:1024"]
+    with private_mounts():
+        root = ["-v", "/usr:/usr:ro", "--rootfs", f"{empty_root(bench)}:O"]
+        call(*base, "run", "-d", "--name=peer", *options, *root, "/bin/sleep", "infinity")
+        try:
+            yield lambda: call(*base, "exec", "peer", TRUE)
+        finally:
+            call(*base, "rm", "--force", "--time=0", "peer")
+
+
+@contextlib.contextmanager
+def sandlock(_bench):
+    try:
+        from sandlock import Sandbox
+    except ImportError:
+        raise Missing("sandlock is not installed") from None
+
+    def run():
+        result = Sandbox(fs_readable=["/usr", "/lib", "/lib64", "/bin"]).run([TRUE])
+        if not result.success:
+            raise Missing(f"sandlock cannot run here: {result.error}")
+
+    run()
+    yield run
+
+
+@contextlib.contextmanager
+def swe_rex(_bench):
+    import http.client
+
+    with socket.create_server(("127.0.0.1", 0)) as reserved:
+        port = reserved.getsockname()[1]
+    token = os.urandom(16).hex()
+    argv = [program("swerex-remote"), "--host", "127.0.0.1", "--port", str(port), "--auth-token", token]
+    connection = http.client.HTTPConnection("127.0.0.1", port)
+
+    def run():
+        headers = {"X-API-Key": token, "Content-Type": "application/json"}
+        connection.request("POST", "/execute", json.dumps({"command": [TRUE]}).encode(), headers)
+        assert json.load(connection.getresponse())["exit_code"] == 0
+
+    with subprocess.Popen(argv, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server:
+        try:
+            while server.poll() is None:
+                with contextlib.suppress(ConnectionRefusedError):
+                    connection.connect()
+                    break
+                time.sleep(0.1)
+            yield run
+        finally:
+            server.terminate()
+
+
+FLOOR = "subprocess.run"
+PEERS = {
+    FLOOR: Peer(floor, isolates=False, keeps_state=False),
+    "SWE-ReX execute": Peer(swe_rex, isolates=False, keeps_state=True),
+    "bubblewrap": Peer(bubblewrap, isolates=True, keeps_state=False),
+    "sandlock": Peer(sandlock, isolates=True, keeps_state=False),
+    "crun exec": Peer(crun, isolates=True, keeps_state=True),
+    "podman exec": Peer(podman, isolates=True, keeps_state=True),
+}
+
+
+@contextlib.contextmanager
+def open_peers(bench, *names):
+    """The works of those that can run here. The others are reported."""
+    with contextlib.ExitStack() as stack:
+        works = {}
+        for name in names or PEERS:
+            try:
+                works[name] = stack.enter_context(PEERS[name].open(bench))
+            except Missing as why:
+                print(f"| {name} | missing: {why} | | | |", flush=True)
+        yield works

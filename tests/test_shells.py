@@ -1,0 +1,86 @@
+import functools
+
+import pytest
+
+from capsule_client import DeadlineExceeded
+from support import out
+
+
+@pytest.fixture
+def sh(capsule):
+    return functools.partial(capsule.run, shell="main")
+
+
+def test_directory_variables_and_functions_carry_over(any_capsule):
+    setup = """cd /tmp; export A=1; B=$'two\\nlines '\\'; declare -A M=([k y]=v); L=(1 '2 3'); unset LANG; PATH=/x:$PATH
+    shopt -s extglob; umask 077; f() { echo "f$1"; }; export -f f"""
+    out(any_capsule, setup, shell="main")
+    out(any_capsule, ["true"], shell="main")
+    probe = (
+        """pwd; umask; echo "$B" ${M[k y]} "${L[1]}" ${LANG-unset} ${PATH%%:*}; bash -c 'f $A${B-}'; ls /proc/self/fd"""
+    )
+    assert out(any_capsule, probe, shell="main") == "/tmp\n0077\ntwo\nlines ' v 2 3 unset /x\nf1\n0\n1\n2\n3\n"
+    assert out(any_capsule, "pwd; echo ${A-unset}", shell="other") == "/workspace\nunset\n"
+
+
+@pytest.mark.parametrize(
+    ("text", "code", "kept"),
+    [
+        ("A=new; exit 3", 3, "new"),
+        ("A=new; set -eu; false; A=never", 1, "new"),
+        ("A=new; trap 'echo bye' EXIT", 0, "new"),
+        ("A=new; cat <<E\nunfinished", 0, "new"),
+        ("A=new; exec >/dev/null 2>&1 <&-; set -C; IFS=a", 0, "new"),
+        ("A=new; printf() { :; }; declare() { :; }", 0, "new"),
+        ("A=new; if then", 2, "old"),
+        ("A=new; echo 'unclosed", 2, "old"),
+        ("A=new; exec true", 0, "old"),
+        ("A=new; kill $$", None, "old"),
+    ],
+)
+def test_no_ending_wedges_a_shell(sh, text, code, kept):
+    sh("A=old")
+    assert sh(text).exit_code == code
+    after = sh('false; echo "$A"')
+    assert (after.stdout, after.stderr) == (f"{kept}\n", "")
+
+
+def test_a_stopped_command_changes_nothing(sh):
+    sh("A=old")
+    with pytest.raises(DeadlineExceeded):
+        sh("A=new; cd /; trap 'exit 0' TERM; sleep 99 & wait", deadline_ms=200)
+    assert sh("echo $A $PWD").stdout == "old /workspace\n"
+
+
+def test_a_commands_own_variables_are_for_it_alone(sh):
+    sh("A=saved")
+    assert sh("echo $A $B", variables={"A": "own", "B": "own"}).stdout == "own own\n"
+    assert sh("echo $A ${B-unset}").stdout == "saved unset\n"
+
+
+def test_tracing_shows_none_of_the_bookkeeping(sh):
+    assert sh("set -x; true").stderr == "++ true\n"
+
+
+def test_a_lost_directory_fails_one_command_rather_than_running_it_elsewhere(sh):
+    sh("mkdir gone; cd gone; rmdir ../gone")
+    assert "/workspace/gone" in sh("pwd").stderr
+    assert sh("pwd").stdout == "/workspace\n"
+
+
+def test_commands_of_one_shell_take_turns(capsule):
+    commands = [capsule.spawn("N=$((N + 1)); echo $N", shell="main") for _ in range(20)]
+    assert [int(command.wait().stdout) for command in commands] == list(range(1, 21))
+
+
+def test_an_activated_environment_stays_active(sh):
+    sh("python3 -m venv --without-pip v && . v/bin/activate", check=True)
+    assert sh("command -v python; deactivate").stdout == "/workspace/v/bin/python\n"
+    assert sh("echo ${VIRTUAL_ENV-none}").stdout == "none\n"
+
+
+def test_without_bash_directory_and_variables_carry_over(capsule, sh, feature):
+    feature("writableHostImage")
+    out(capsule, "rm -f /bin/bash /usr/bin/bash", elevated=True)
+    sh("cd /tmp; export A='it'\\''s\n'; B=2", check=True)
+    assert sh("""pwd; echo $B; sh -c 'echo "$A${B-}"'""").stdout == "/tmp\n2\nit's\n\n"
