@@ -32,8 +32,6 @@ TIDY_SECONDS = 5
 
 
 def _listen(layout: Layout, path: str, on_exit: contextlib.ExitStack) -> socket.socket:
-    if listener := activated_socket():
-        return listener
     try:
         listener = open_socket(path)
     except OSError as error:
@@ -69,8 +67,9 @@ async def serve_daemon(config: Config, layout: Layout, path: str, idle_seconds: 
     with trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as signals:
         async with trio.open_nursery() as nursery:
             with contextlib.ExitStack() as on_exit, trio.CancelScope() as stop:
-                listener = _listen(layout, path, on_exit)
-                services = Services(config, layout, Tasks(nursery))
+                activated = activated_socket()
+                listener = activated or _listen(layout, path, on_exit)
+                services = Services(config, layout, Tasks(nursery), listener.getsockname() if activated else path)
                 registry = Registry(services)
                 server = Server(registry, listener)
                 for task in (services.database.serve_checkpoints, services.trash.serve, serve_watchdog):

@@ -4,6 +4,7 @@ import functools
 import importlib.metadata
 
 from .inside.identity import MORE_IDS
+from .network.wiring import FULL_REMEDY, full_programs
 from .sandbox.factory import CGROUP_REMEDY
 from .services import Services
 
@@ -21,6 +22,7 @@ def features(services: Services) -> dict[str, str | None]:
     found = {
         "users": (mode != "single", MORE_IDS),
         "writableHostImage": (mode == "root", f"import an image, or {AS_ROOT}"),
+        "fullNetwork": (full_programs() is not None, FULL_REMEDY),
         "memoryLimit": (limits["memoryBytes"], CGROUP_REMEDY),
         "cpuLimit": (limits["cpus"], CGROUP_REMEDY),
         "processLimit": (limits["processes"], CGROUP_REMEDY),

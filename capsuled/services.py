@@ -1,10 +1,17 @@
 """The parts of the daemon that every capsule uses."""
 
+import os
 from pathlib import Path
 
+from capsule_client.wire.settings import Network
+
+from .caller import Caller
 from .concurrency import Tasks
 from .config import Config, StartupError
 from .images.catalog import Images
+from .mounts.secrets import Secrets
+from .mounts.volumes import Volumes
+from .network.wiring import check_network
 from .sandbox.cgroups import Cgroups, folder_name
 from .sandbox.factory import Factory, host_folders
 from .sandbox.ids import Ids
@@ -15,7 +22,8 @@ from .store.tables import CapsuleTable, EntryTable
 
 
 class Services:
-    def __init__(self, config: Config, layout: Layout, tasks: Tasks) -> None:
+    def __init__(self, config: Config, layout: Layout, tasks: Tasks, socket_path: str) -> None:
+        self.socket_path = os.path.realpath(socket_path)
         self.config, self.layout, self.tasks = config, layout, tasks
         if any(Path(layout.root).is_relative_to(folder) for folder in host_folders()):
             raise StartupError(f"capsules see the system folder that holds {layout.root}; choose another --state-dir")
@@ -28,6 +36,11 @@ class Services:
         self.launcher = self.factory.launcher
         self.trash = Trash(layout, self.launcher)
         self.images = Images(self.factory)
+        self.volumes = Volumes(self.database, layout, self.trash)
+        self.secrets = Secrets(layout)
+
+    def check_network(self, caller: Caller, network: Network) -> None:
+        check_network(network)
 
     def _check_ids(self, ids: Ids) -> Ids:
         stored = self.database.remember("ids", str(ids))

@@ -241,3 +241,21 @@ class RawConnection:
 
 def out(capsule, command, **options):
     return capsule.run(command, check=True, **options).stdout
+
+
+def tree_of(folder):
+    """Each path's kind, mode and content."""
+
+    def content(path):
+        return os.readlink(path) if path.is_symlink() else path.read_bytes() if path.is_file() else None
+
+    return {str(path.relative_to(folder)): (path.lstat().st_mode, content(path)) for path in folder.rglob("*")}
+
+
+def make_tree(folder, files, owner=None):
+    for name, text in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(text)
+    if owner is not None and IS_ROOT:
+        subprocess.run(["chown", "-hR", f"{owner}:{owner}", folder], check=True)
+    return folder

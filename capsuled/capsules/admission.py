@@ -9,12 +9,19 @@ from ..commands.entry import Entry
 from ..commands.process import Process
 from ..commands.record import Private, Record
 from .capsule import Capsule
-from .operation import Operation
-from .terminate import Termination
+from .operations import mounts, packages, secrets, terminate, users
 
 KINDS: dict[OperationType, Callable[[Capsule, Record, int], Entry]] = {
     "Command": Process,
-    "Terminate": Termination,
+    "AddUser": users.AddUser,
+    "RemoveUser": users.RemoveUser,
+    "InstallPackage": packages.PackageOperation,
+    "RemovePackage": packages.PackageOperation,
+    "MountSecret": secrets.MountSecret,
+    "UnmountSecret": secrets.UnmountSecret,
+    "MountVfs": mounts.MountVfs,
+    "UnmountVfs": mounts.UnmountVfs,
+    "Terminate": terminate.Termination,
 }
 
 
@@ -31,8 +38,7 @@ def _original(capsule: Capsule, record: Record) -> Entry | None:
 
 def build(capsule: Capsule, record: Record, private: Private | None = None) -> Entry:
     entry = Process(capsule, record, 0, private) if private else KINDS[record.operation](capsule, record, 0)
-    if isinstance(entry, Operation):
-        entry.check()
+    entry.check()
     return entry
 
 

@@ -20,10 +20,13 @@ from ..commands.process import UNRESPONSIVE_SECONDS, Process
 from ..commands.record import decode_record, encode
 from ..commands.shapes import audit_entry
 from ..concurrency import Pulse
+from ..network.wiring import Wiring
 from ..sandbox.channel import LinkClosed
 from ..sandbox.sandbox import Sandbox
 from ..services import Services
 from ..store.layout import output_mode
+from .access import FileAccess
+from .mounting import upper_folder
 from .record import CapsuleRecord, Ending
 from .scheduler import Scheduler
 
@@ -42,8 +45,10 @@ class Capsule:
         # Entries whose results are not yet stored, by id and in queue order.
         self.entries: dict[str, Entry] = {}
         self.changed = Pulse()
-        # What to close when it ends.
-        self.resources = contextlib.ExitStack()
+        self.files = FileAccess(services, record, lambda: self.sandbox)
+        # Held while its files are copied out.
+        self.copying = trio.Lock()
+        self._wiring: Wiring | None = None
         self.deleted = False
         self.starting = False
         self.users_of_files = 0
@@ -64,6 +69,24 @@ class Capsule:
     @property
     def why_ended(self) -> str:
         return f"the capsule ended: {self.record.ending.why if self.record.ending else 'its init is gone'}"
+
+    @property
+    def wiring(self) -> Wiring:
+        if self._wiring is None:
+            assert self.sandbox is not None
+            owner = None if self.services.ids.rootless else self.record.owner
+            self._wiring = Wiring(self.tasks, self.sandbox, self.record.id, owner, self.in_use)
+        return self._wiring
+
+    def is_on_a_read_only_host(self) -> bool:
+        return self.services.ids.rootless and self.record.on_host
+
+    def forget_unmounted(self, name: str) -> None:
+        gone = [mounted for mounted in self.record.unmounted if mounted.mount.mount_name == name]
+        self.record.unmounted = [mounted for mounted in self.record.unmounted if mounted not in gone]
+        self.save()
+        for mounted in gone:
+            self.services.trash.discard(self.services.layout.path(upper_folder(self.record, mounted)))
 
     def save(self) -> None:
         if not self.deleted:
@@ -145,6 +168,8 @@ class Capsule:
         self.services.entry_table.update(entry.number, entry.done, self._audit(entry), encode(entry.record))
 
     def entry_ended(self, entry: Entry) -> None:
+        if entry.record.essential and entry.record.exit_code != 0:
+            self.end("Error", entry.record.details or f"{entry.record.line()} failed")
         self.scheduler.finished(entry)
 
     def entry_stored(self, entry: Entry) -> None:
@@ -160,7 +185,7 @@ class Capsule:
             return
         if record.ending is None or (status == "Killed" and record.ending.status == "Finished"):
             record.ending = Ending(status, why)
-            self._save_if_possible()
+            self.save_if_possible()
         if not self._closing:
             self._closing = True
             self.scheduler.close()
@@ -169,7 +194,7 @@ class Capsule:
         elif status == "Killed":
             self.tasks.start(self._stop_processes, True)
 
-    def _save_if_possible(self) -> None:
+    def save_if_possible(self) -> None:
         """A full disk must not keep a capsule from ending, which is how space is won back."""
         try:
             self.save()
@@ -189,11 +214,13 @@ class Capsule:
         await self._stop_processes(record.ending.status == "Killed")
         for entry in entries:
             await entry.wait()
-        self.resources.close()
+        if self._wiring:
+            self._wiring.close()
+        await self.files.release()
         if self.sandbox:
             self.sandbox.destroy()
         record.status, record.ended = record.ending.status, time.time_ns()
-        self._save_if_possible()
+        self.save_if_possible()
         log.info("capsule ended", capsule=record.id, status=record.status, why=record.ending.why)
         self._on_end(self)
         self.changed.fire()
@@ -214,6 +241,9 @@ class Capsule:
         await sandbox.dead.wait()
 
     async def discard_files(self) -> None:
+        self.files.discarded = True
+        await self.files.release()
         if self.sandbox:
             await self.sandbox.dead.wait()
-        self.services.trash.discard(self.folder)
+        async with self.copying:
+            self.services.trash.discard(self.folder)

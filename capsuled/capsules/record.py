@@ -6,6 +6,7 @@ from msgspec import Struct
 from capsule_client.wire.capsules import CapsuleStatus
 from capsule_client.wire.settings import Limits, Mount, Network, Policy, SecretMount
 
+from ..caller import Caller
 from ..sandbox.cgroups import Cgroup
 from ..sandbox.factory import Rootfs
 
@@ -22,6 +23,21 @@ class Client(Struct):
     created: float
 
 
+class Mounted(Struct):
+    mount: Mount
+    # The host's files are always used with the rights of whoever mounted them.
+    caller: Caller
+    key: str
+    since: int
+    volume: str | None = None
+    inode: int = 0
+
+
+class MountedSecret(Struct):
+    mount: SecretMount
+    caller: Caller
+
+
 class CapsuleRecord(Struct, omit_defaults=True):
     id: str
     owner: int
@@ -30,6 +46,7 @@ class CapsuleRecord(Struct, omit_defaults=True):
     fingerprint: str
     created: int
     image: str
+    on_host: bool
     default_user: str
     directory: str
     limits: Limits
@@ -53,8 +70,11 @@ class CapsuleRecord(Struct, omit_defaults=True):
     # Set as soon as the end is decided, so that a later daemon completes it.
     ending: Ending | None = None
     ended: int | None = None
-    mounts: list[Mount] = []
-    secret_mounts: list[SecretMount] = []
+    mounts: list[Mounted] = []
+    # Overlays whose changes can still be applied.
+    unmounted: list[Mounted] = []
+    secrets: list[MountedSecret] = []
+    package_sources: list[str] = []
     masking: bool = False
     users: list[str] = []
     packages: list[str] = []

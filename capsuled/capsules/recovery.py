@@ -79,6 +79,9 @@ async def _recover_capsule(registry: Registry, capsule: Capsule, rows: list[Entr
         why = "the host was restarted" if record.boot_id != services.boot_id else "its init was killed"
         capsule.end("Error", (sandbox and sandbox.failure) or why)
     else:
+        capsule.wiring.recover_ports()
+        if record.network.mode == "allowlist":
+            services.tasks.start(capsule.wiring.set, record.network)
         capsule.scheduler.open()
     if sandbox:
         sandbox.discard_unclaimed()

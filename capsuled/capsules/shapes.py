@@ -29,8 +29,8 @@ def summary(capsule: Capsule) -> CapsuleSummary:
         date_ended=optional_date(record.ended),
         network=record.network,
         limits=record.limits,
-        virtual_file_system_mounts=record.mounts,
-        secret_mounts=record.secret_mounts,
+        virtual_file_system_mounts=[mounted.mount for mounted in record.mounts],
+        secret_mounts=[mounted.mount for mounted in record.secrets],
         created_users=record.users,
         installed_packages=record.packages,
     )

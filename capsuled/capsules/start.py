@@ -8,25 +8,28 @@ import msgspec
 import structlog
 
 from capsule_client.wire.capsules import Start
-from capsule_client.wire.errors import Conflict, Denied, RpcError, StartFailed
-from capsule_client.wire.operations import Exec, Queued, Terminate
-from capsule_client.wire.settings import Limits, Network, Policy
+from capsule_client.wire.errors import Conflict, Denied, InvalidParams, RpcError, StartFailed
+from capsule_client.wire.operations import AddUser, Exec, InstallPackage, Queued, Terminate
+from capsule_client.wire.settings import Limits, Mount, Network, Policy
 from capsule_client.wire.times import parse_timespan
 
 from ..caller import Caller
 from ..commands import policy, requests
-from ..commands.process import Process
 from ..commands.record import encode, fingerprint
 from ..images.catalog import Image
 from ..inside.link import explain
 from ..store.layout import new_key
-from . import admission
+from . import admission, mounting
+from .bring_up import NO_ROOT, bring_up
 from .capsule import Capsule
 from .record import CapsuleRecord
 from .registry import Registry
 
 log = structlog.get_logger()
-NO_ROOT = "the policy has allowElevated false, and the default user is root; set defaultUser"
+
+
+def _depth(mount: Mount) -> int:
+    return (mount.target or "").count("/")
 
 
 def _new_record(registry: Registry, caller: Caller, call: Start, image: Image) -> CapsuleRecord:
@@ -38,6 +41,7 @@ def _new_record(registry: Registry, caller: Caller, call: Start, image: Image) -
         fingerprint=fingerprint(call),
         created=time.time_ns(),
         image=call.image,
+        on_host=image.on_host,
         default_user=image.user if call.default_user is None else str(call.default_user),
         directory=posixpath.normpath(posixpath.join(image.directory, call.directory or "")),
         limits=services.factory.resolve_limits(call.limits or Limits()),
@@ -50,13 +54,22 @@ def _new_record(registry: Registry, caller: Caller, call: Start, image: Image) -
         idle_timeout=parse_timespan(call.idle_timeout) if call.idle_timeout else None,
         boot_id=services.boot_id,
     )
+    services.check_network(caller, record.network)
+    names = [mount.mount_name for mount in call.virtual_file_system_mounts]
+    if len(set(names)) < len(names):
+        raise InvalidParams("two of `virtualFileSystemMounts` have the same mountName")
+    mounts = [mounting.complete(services, record, caller, mount) for mount in call.virtual_file_system_mounts]
+    # A mount within another comes after it.
+    record.mounts = [mounting.new_mount(mount, caller, new_key()) for mount in sorted(mounts, key=_depth)]
     if not record.policy.allow_elevated and policy.is_root(record.default_user):
         raise Denied(NO_ROOT)
     return record
 
 
 def _first_calls(id: str, call: Start) -> list[Queued]:
-    calls: list[Queued] = [
+    calls: list[Queued] = [AddUser(id, user.username, user.sudo_as_users) for user in call.users]
+    calls += [InstallPackage(id, name) for name in call.packages]
+    calls += [
         Exec(id, item.command, item.arguments, item.run_as_user, maximum_duration=item.maximum_duration)
         for item in call.commands
     ]
@@ -90,8 +103,10 @@ async def start(registry: Registry, caller: Caller, call: Start) -> Capsule:
     try:
         os.mkdir(capsule.output_folder)
         for first in _first_calls(record.id, call):
-            capsule.admit(admission.build(capsule, requests.from_queued(first, caller)))
-        await _bring_up(capsule, call, image)
+            entry = requests.from_queued(first, caller)
+            entry.essential = isinstance(first, AddUser | InstallPackage)
+            capsule.admit(admission.build(capsule, entry))
+        await bring_up(capsule, caller, call, image)
     except Exception as error:
         capsule.starting = False
         capsule.end("Error", f"it could not start: {error}")
@@ -108,29 +123,3 @@ def _as_start_error(error: Exception) -> Exception:
     if isinstance(error, RpcError) and error.kind in (None, "fileError", "capsuleEnded") and error.code != -32602:
         return StartFailed(f"cannot start the capsule: {error}", error.errno)
     return error
-
-
-async def _bring_up(capsule: Capsule, call: Start, image: Image) -> None:
-    record, services = capsule.record, capsule.services
-    record.rootfs = await services.images.rootfs(image)
-    sandbox = await services.factory.open(record.key, record.rootfs, record.limits)
-    capsule.attach(sandbox)
-    claimed = await sandbox.channel.call(
-        "claim",
-        user=record.default_user,
-        directory=record.directory,
-        variables=image.variables | call.variables,
-        make_directory=True,
-    )
-    record.account = claimed.decode(tuple[int, int])
-    if not record.policy.allow_elevated and record.account[0] == 0:
-        raise Denied(NO_ROOT)
-    capsule.refuse_if_ending()
-    record.status, record.started = "Running", time.time_ns()
-    capsule.save()
-    capsule.starting = False
-    capsule.scheduler.open()
-    for entry in capsule.entries.values():
-        if isinstance(entry, Process):
-            entry.secure(sandbox)
-    capsule.changed.fire()

@@ -72,6 +72,9 @@ class Entry:
         self.begin()
         self.home.tasks.start(self._live)
 
+    def check(self) -> None:
+        """Refuse the request, before it is queued."""
+
     def begin(self) -> None:
         """What can be done at once, before the entry has a task."""
 

@@ -81,6 +81,8 @@ class Process(Entry):
             "shell": options.shell,
             "grace": options.grace_ms / 1000,
             "kill_leftovers": options.kill_leftovers,
+            "masked": self.home.masking,
+            "apart": False,
         }
 
     def begin(self) -> None:

@@ -10,6 +10,8 @@ from msgspec import Struct
 from capsule_client.wire.commands import DEFAULT_GRACE_MS, DEFAULT_OUTPUT_LIMIT, DEFAULT_RETAIN, Schedule
 from capsule_client.wire.results import EndReason, FailedStep, OperationType, ProcessCleanup
 
+from ..caller import Caller
+
 _canonical = msgspec.json.Encoder(order="deterministic").encode
 
 
@@ -49,8 +51,7 @@ class Private(Struct):
 class Record(Struct, omit_defaults=True):
     id: str
     fingerprint: str
-    caller_uid: int
-    caller_pid: int
+    caller: Caller
     # Times are nanoseconds since the epoch; the deadline is in ticks from the start.
     queued: int
     deadline: int
@@ -64,6 +65,8 @@ class Record(Struct, omit_defaults=True):
     options: Options = msgspec.field(default_factory=Options)
     # An operation's own parameters.
     params: dict[str, Any] = {}
+    # Whether its failure ends the capsule, as for the users and packages of a start request.
+    essential: bool = False
     policy_context: dict[str, Any] | None = None
     snapshot_binding: dict[str, Any] | None = None
 

@@ -65,8 +65,7 @@ def from_run(call: Run, caller: Caller) -> tuple[Record, Private]:
     record = Record(
         id,
         fingerprint(essence),
-        caller.uid,
-        caller.pid,
+        caller,
         time.time_ns(),
         min(FOREVER, call.deadline_ms * TICKS_PER_MS) or FOREVER,
         command,
@@ -92,7 +91,7 @@ def from_queued(call: Queued, caller: Caller) -> Record:
     id = new_id(call.id)
     essence = msgspec.structs.replace(call, capsule_id="", id=id)
     deadline = parse_timespan(call.maximum_duration or DEFAULT_DURATION)
-    record = Record(id, fingerprint(essence), caller.uid, caller.pid, time.time_ns(), deadline, "")
+    record = Record(id, fingerprint(essence), caller, time.time_ns(), deadline, "")
     if isinstance(call, Exec):
         record.command, record.arguments, record.user = call.command, call.arguments or [], call.run_as_user
         record.schedule = "async" if call.is_async else "sequential"

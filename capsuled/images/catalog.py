@@ -21,6 +21,7 @@ class Image(Struct):
     user: str
     directory: str
     variables: dict[str, str]
+    package_sources: list[str] = []
 
 
 HOST_IMAGE = Image(HOST, [], True, UID, USER, "/workspace", host.VARIABLES)
@@ -38,3 +39,7 @@ class Images:
     async def rootfs(self, image: Image) -> Rootfs:
         base = [await self.host_layer.current()] if image.on_host else []
         return Rootfs((*image.layers, *base), image.on_host, image.anchor)
+
+    def package_sources(self, image: Image) -> list[str]:
+        """Never from a snapshot's own files, which a capsule may have written."""
+        return self.host_layer.package_sources if image.on_host else image.package_sources

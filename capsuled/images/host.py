@@ -8,6 +8,7 @@ import trio
 from ..inside.helpers.host_layer import UID
 from ..sandbox.factory import HOST_FOLDERS, Factory, host_folders
 from ..store.layout import new_key
+from .sources import read_package_sources
 
 PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 VARIABLES = {"PATH": PATH, "LANG": "C.UTF-8"}
@@ -26,6 +27,7 @@ class HostLayer:
         self._building = trio.Lock()
         self._built_at: list[int] | None = None
         self.name: str | None = None
+        self.package_sources: list[str] = []
 
     def _version(self) -> list[int]:
         times = []
@@ -52,4 +54,6 @@ class HostLayer:
                 ids=self._factory.ids.rows(UID),
                 scratch=f"layers/new-{new_key()}",
             )
-        return response.decode(str)
+            name = response.decode(str)
+            self.package_sources = await read_package_sources(helper, [name], self._factory.ids.rootless)
+        return name

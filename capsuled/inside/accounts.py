@@ -57,7 +57,7 @@ def resolve(user: str, passwd: Rows, group: Rows) -> Account:
     elif number(name) is not None:
         uid, gid, home = int(name), int(name), "/"
     else:
-        raise Failure(f"no user {name!r} in the capsule; add it with addUser")
+        raise Failure(f"no user {name!r} in the capsule; add it with addUser", "notFound")
     if not group_name:
         joined = {int(row[2]) for row in group if name in row[3].strip().split(",")}
         return Account(name, uid, gid, sorted({gid, *joined}), home)

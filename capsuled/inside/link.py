@@ -30,9 +30,9 @@ Json = dict[str, Any]
 class Failure(Exception):
     """A request that was not carried out, for a reason that its caller should read."""
 
-    def __init__(self, message: str, kind: str | None = None) -> None:
+    def __init__(self, message: str, kind: str | None = None, errno: int | None = None) -> None:
         super().__init__(message)
-        self.kind = kind
+        self.kind, self.errno = kind, errno
 
 
 def explain(error: BaseException) -> str:

@@ -79,7 +79,7 @@ class Connection:
 
     def _overloaded(self) -> bool:
         stream = self._stream
-        return not stream.gone and (stream.unsent > MOST_UNSENT_BYTES or self._bulk_bytes > MOST_BULK_BYTES)
+        return stream.on_loan or stream.unsent > MOST_UNSENT_BYTES or self._bulk_bytes > MOST_BULK_BYTES
 
     async def _read(self) -> None:
         data = await self._stream.receive()

@@ -44,3 +44,7 @@ async def page(call: Listing[T], items: Iterable[tuple[object, T | None]]) -> Pa
         encoded.append(msgspec.Raw(msgspec.json.encode(item)))
         size, last = size + len(encoded[-1]), place
     return Page(encoded, None)
+
+
+async def page_by_name(call: Listing[T], items: dict[str, T]) -> Page[Any]:
+    return await page(call, ((name, items[name]) for name in sorted(items) if name > (call.after or "")))

@@ -1,7 +1,9 @@
 """The bytes of one connection. Sending never blocks, so a slow client holds up nobody."""
 
 import collections
+import contextlib
 import socket
+from collections.abc import Iterator
 
 import trio
 
@@ -22,10 +24,23 @@ class Stream:
         self._awaiting_hangup = False
         self.unsent = 0
         self.gone = False
+        self.on_loan = False
+        self._spent = False
         self.changed = Pulse()
 
+    @contextlib.contextmanager
+    def lent(self) -> Iterator[int]:
+        """Let another process use the socket. Nobody knows how far it has read, so no request can follow."""
+        self.on_loan = True
+        try:
+            yield self.socket.fileno()
+        finally:
+            self.socket.setblocking(False)
+            self.on_loan, self._spent = False, True
+            self.changed.fire()
+
     async def receive(self) -> bytes:
-        while True:
+        while not self._spent:
             try:
                 data = self.socket.recv(self._read_bytes)
             except BlockingIOError:
@@ -36,6 +51,7 @@ class Stream:
                 # A large buffer is mapped afresh for each call, which small requests should not pay for.
                 self._read_bytes = READ_BYTES if len(data) >= SMALL_READ_BYTES else SMALL_READ_BYTES
                 return data
+        return b""
 
     def send(self, data: bytes) -> None:
         if not self.gone:

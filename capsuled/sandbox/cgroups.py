@@ -14,8 +14,8 @@ from msgspec import Struct
 from capsule_client.wire.settings import Limits
 
 from ..config import StartupError
+from ..inside.linux.mountinfo import mount_table
 from ..inside.linux.paths import closing, write_setting
-from .mountinfo import host_mounts
 
 CONTROLLERS = ("memory", "pids", "cpu")
 UNIFIED = ""
@@ -41,7 +41,7 @@ def folder_name(state: str) -> str:
 
 def own_cgroups() -> Iterator[tuple[str, str]]:
     """This process's folder in each hierarchy, by controller."""
-    mounts = [mount for mount in host_mounts() if mount.kind in ("cgroup", "cgroup2")]
+    mounts = [mount for mount in mount_table() if mount.kind in ("cgroup", "cgroup2")]
     for line in Path("/proc/self/cgroup").read_text().splitlines():
         _, names, path = line.split(":", 2)
         for name in {UNIFIED, *CONTROLLERS} & set(names.split(",")):
@@ -77,6 +77,12 @@ class Cgroup(Struct):
     def tasks_files(self) -> list[str]:
         """Where a process writes 0 to join on v1. Moving one thread spares the kernel a global lock."""
         return [f"{folder}/tasks" for name, folder in self.folders.items() if name != UNIFIED]
+
+    def joining_files(self, *, to_outlive_us: bool = False) -> list[str]:
+        """Where a helper writes 0 to be charged to the capsule. Joining on v2 is slow, so it needs a reason."""
+        needed = UNIFIED in self.folders and (to_outlive_us or "memory" not in self.folders)
+        legacy = [f"{self.folders['memory']}/tasks"] if "memory" in self.folders else []
+        return legacy + ([f"{self.folders[UNIFIED]}/cgroup.procs"] if needed else [])
 
     def oom_kills(self) -> int | None:
         return _field(self._path("memory", "memory.oom_control", "memory.events"), "oom_kill")

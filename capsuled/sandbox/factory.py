@@ -17,13 +17,13 @@ from capsule_client.wire.settings import Limits
 from ..concurrency import Tasks
 from ..inside.launcher.stage import STAGE
 from ..inside.link import Json, explain
+from ..inside.linux.mountinfo import mount_table
 from ..inside.linux.paths import closing
 from ..store.layout import Layout, new_key
 from .cgroups import UNIFIED, Cgroup, Cgroups
 from .channel import LinkClosed, socket_pair
 from .ids import Ids
 from .launcher import Launcher, refusal
-from .mountinfo import host_mounts
 from .sandbox import Sandbox, link_path, reconnect
 
 ROOT_PART = "root"
@@ -50,7 +50,7 @@ def host_folders() -> list[str]:
 def _host_paths() -> list[str]:
     """The host's system folders and what is mounted within them, parents first."""
     tops = host_folders()
-    inner = {mount.point for mount in host_mounts() if any(Path(mount.point).is_relative_to(top) for top in tops)}
+    inner = {mount.point for mount in mount_table() if any(Path(mount.point).is_relative_to(top) for top in tops)}
     return sorted(path for path in inner | set(tops) if os.path.exists(path))
 
 

@@ -58,6 +58,11 @@ class Helper:
         self.channel, self._pidfd = channel, pidfd
         self.call = channel.call
 
+    def kill(self) -> None:
+        if not self.channel.closed:
+            self.channel.close()
+            kill(self._pidfd)
+
     async def aclose(self) -> None:
         self.channel.close()
         kill(self._pidfd)

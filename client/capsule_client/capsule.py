@@ -5,18 +5,19 @@ from collections.abc import Sequence
 from typing import Any, Self, Unpack
 
 from .command import AsyncCommand
+from .files import FileMethods
+from .operations import OperationMethods
 from .options import CommandLine, Duration, RunOptions, SpawnOptions, new_id, run_call, timespan
 from .paging import collect
 from .running import Running
 from .session import Session
-from .wire import capsules, commands, operations
+from .wire import capsules, commands, network, operations
 from .wire.errors import CapsuleEnded, NotFound
 from .wire.results import AuditEntry, CapsuleProcessCommand, RunResult
+from .wire.settings import Network
 
-FOREVER_MS = 2**53
 
-
-class AsyncCapsule:
+class AsyncCapsule(FileMethods, OperationMethods):
     """Leaving its `with` block terminates it."""
 
     def __init__(self, session: Session, id: str) -> None:
@@ -62,9 +63,12 @@ class AsyncCapsule:
         )
         return await self._session.call(call)
 
-    async def get_command(self, id: str, wait_ms: int | None = None) -> CapsuleProcessCommand:
-        """An entry of the queue, once it is final or the wait is over."""
-        return await self._session.call(capsules.GetCommand(self.id, id, FOREVER_MS if wait_ms is None else wait_ms))
+    async def set_network(self, setting: Network) -> None:
+        await self._session.call(network.SetNetwork(self.id, setting))
+
+    async def forward_port(self, port: int, host_port: int | None = None) -> network.Address:
+        """A loopback address of the host that leads to this port, until the capsule ends."""
+        return await self._session.call(network.ForwardPort(self.id, port, host_port))
 
     async def history(self) -> list[CapsuleProcessCommand]:
         return await collect(self._session, commands.ListCommands(self.id))

@@ -11,7 +11,7 @@ from .io import Io
 from .options import Path, StartOptions, start_call
 from .paging import collect
 from .session import Session
-from .wire import daemon
+from .wire import daemon, storage
 from .wire.base import Call, R
 from .wire.capsules import CapsuleStatus, CapsuleSummary, ListCapsules
 from .wire.errors import CapsuleError
@@ -81,3 +81,18 @@ class AsyncClient:
         self, status: CapsuleStatus | None = None, labels: Mapping[str, str] | None = None
     ) -> list[CapsuleSummary]:
         return await collect(self._session, ListCapsules(status, dict(labels or {})))
+
+    async def set_secret(self, name: str, value: bytes | str) -> None:
+        await self.call(storage.SetSecret(name, value.encode() if isinstance(value, str) else value))
+
+    async def secrets(self) -> list[str]:
+        return await collect(self._session, storage.ListSecrets())
+
+    async def delete_secret(self, name: str) -> None:
+        await self._session.remove(storage.DeleteSecret(name))
+
+    async def volumes(self) -> list[storage.VolumeInfo]:
+        return await collect(self._session, storage.ListVolumes())
+
+    async def delete_volume(self, name: str) -> None:
+        await self._session.remove(storage.DeleteVolume(name))

@@ -1,7 +1,7 @@
 """What the client raises beside the protocol's errors."""
 
 from .wire.errors import CapsuleError
-from .wire.results import RunResult
+from .wire.results import CapsuleProcessCommand, RunResult
 
 
 class ConnectionFailed(CapsuleError, ConnectionError):
@@ -14,6 +14,15 @@ class Aborted(CapsuleError):
 
 class OutputEnded(CapsuleError, EOFError):
     """A command ended before it wrote what was expected."""
+
+
+class OperationFailed(CapsuleError):
+    def __init__(self, entry: CapsuleProcessCommand) -> None:
+        super().__init__(entry)
+        self.entry = entry
+
+    def __str__(self) -> str:
+        return self.entry.failure_details or self.entry.status
 
 
 class CommandFailed(CapsuleError):

@@ -5,7 +5,7 @@ import msgspec
 from .session import Session
 from .wire.base import Listing, T
 
-PAGE = 1000
+PAGE = 20_000
 
 
 async def collect(session: Session, call: Listing[T]) -> list[T]:

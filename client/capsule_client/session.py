@@ -164,7 +164,7 @@ class Exchange(Generic[R]):
         self._drop_connection()
         if not dialer.reached:
             raise dialer.explain(error) from None
-        if sent and not self._call.repeatable:
+        if sent and not self._call.is_repeatable():
             raise ConnectionFailed(f"the daemon went away during {self._call.method}, which may have been carried out")
         self.repeated = self.repeated or sent
         self._lost_at = self._lost_at or time.monotonic()

@@ -49,7 +49,7 @@ class Job:
                 self.terminal = Terminal(self._launch.account, *request["terminal"])
             streams = self._plumb_terminal(self.terminal, lent) if self.terminal else self._plumb(request, lent)
             self.mark_fd = spawner.new_mark()
-            self.pid = spawner.spawn(self._launch, streams)
+            self.pid = spawner.spawn(self._launch, streams, apart=request["apart"])
             self.mark = os.fstat(self.mark_fd).st_ino
         except SpawnFailure as failure:
             self._fail(failure)
@@ -61,7 +61,7 @@ class Job:
             self.input.write(request.data, close=not request["input"])
 
     def _plumb(self, request: Request, lent: list[int]) -> Sequence[int]:
-        if self._masks.lines:
+        if request["masked"]:
             for index, sink in enumerate(lent):
                 source, lent[index] = open_pipe()
                 self.relays.append(Relay(self._loop, source, sink, self._masks))

@@ -1,5 +1,6 @@
 """The capsule's commands: starting, reaping, stopping and forgetting them."""
 
+import contextlib
 import os
 import signal
 from collections.abc import Callable
@@ -24,6 +25,7 @@ class Jobs:
         # Released jobs that may have left processes behind, which a cancel can still stop.
         self._released: dict[str, Job] = {}
         self._sweep_at = SWEEP_AFTER
+        self._paused: set[int] = set()
         self._stops: list[tree.Stop] = []
         self._children = signalfd(signal.SIGCHLD)
         loop.watch(self._children, self._reap)
@@ -36,6 +38,9 @@ class Jobs:
             "stop": self._stop,
             "release": self._release,
             "shutdown": self._shut_down,
+            "evict": self._evict,
+            "pause": self._pause,
+            "resume": lambda _: self.resume(),
         }
 
     def replay(self, link: Link) -> None:
@@ -127,6 +132,27 @@ class Jobs:
         rest.waiting.append(stopped)
         self._stops.append(rest)
         rest.begin(request["grace"])
+
+    def _evict(self, request: Request) -> None:
+        identities = self._spawner.identities
+        identities.enter(identities.find(request["user"]))
+        try:
+            # As that user, this reaches its processes and no others.
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.kill(-1, signal.SIGKILL)
+        finally:
+            identities.leave()
+        request.reply()
+
+    def _pause(self, request: Request) -> None:
+        already = set(filter(tree.is_stopped, tree.pids()))
+        self._paused |= tree.freeze(lambda: set(tree.pids()) - already)
+        request.reply()
+
+    def resume(self) -> None:
+        while self._paused:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(self._paused.pop(), signal.SIGCONT)
 
     def _release(self, request: Request) -> None:
         job = self._jobs.pop(request["id"], None)

@@ -6,7 +6,7 @@ from typing import NoReturn
 
 from ..identity import Identities
 from ..link import VERSION, Handler, Json, Link, Request, close_all
-from ..linux.paths import make_folders
+from .attachments import Attachments
 from .jobs import Jobs
 from .loop import Loop
 from .spawner import Spawner
@@ -17,15 +17,18 @@ class Init:
         self._loop = Loop()
         self._spawner = Spawner(identities, oom_score)
         self._jobs = Jobs(self._loop, self._spawner, self._announce)
+        self._attachments = Attachments(self._spawner, self._jobs.masks)
         self._held: dict[str, list[int]] = {}
         self._claimed = False
         self._handlers: dict[str, Handler] = {
             "claim": self._claim,
-            "directory": self._make_directory,
+            "settings": self._configure,
             "variables": self._variables,
             "hold": self._hold,
             "drop": self._drop,
             **self._jobs.handlers,
+            **self._attachments.handlers,
+            **self._spawner.sockets.handlers,
         }
 
     def serve(self, link: Link, listener: socket.socket) -> NoReturn:
@@ -53,6 +56,7 @@ class Init:
             return
         if not self._claimed:
             os._exit(0)
+        self._jobs.resume()
         # The next daemon is let in only now, when all that the last one sent has been carried out.
         self._loop.forget(self._link.socket.fileno())
         self._link.socket.close()
@@ -62,20 +66,17 @@ class Init:
         self._loop.forget(self._listener.fileno())
         self._greet(Link(self._listener.accept()[0].detach()))
 
-    def _claim(self, request: Request) -> None:
-        """Become a capsule, and from now on outlive the daemon."""
-        account = self._spawner.identities.find(request["user"])
+    def _configure(self, request: Request) -> None:
         self._spawner.user, self._spawner.directory = request["user"], request["directory"]
         self._spawner.variables = request["variables"]
+
+    def _claim(self, request: Request) -> None:
+        """Become a capsule, and from now on outlive the daemon."""
+        account = self._spawner.identities.find(self._spawner.user)
         if request["make_directory"]:
-            make_folders(request["directory"], account.uid, account.gid)
+            self._attachments.make_for_default_user(self._spawner.directory)
         self._claimed = True
         request.reply([account.uid, account.gid])
-
-    def _make_directory(self, request: Request) -> None:
-        account = self._spawner.identities.find(self._spawner.user)
-        make_folders(self._spawner.directory, account.uid, account.gid)
-        request.reply()
 
     def _variables(self, request: Request) -> None:
         """Set some of the capsule's variables, remove those set to null, and give them all."""

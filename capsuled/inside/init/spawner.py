@@ -10,6 +10,7 @@ from ..link import Failure, Json, errno_name, explain, printable
 from ..linux.process import CLONE_NEWCGROUP, unshare
 from ..linux.spawn import posix_spawn
 from . import scratch, shells
+from .sockets import Sockets
 
 SHELLS = ("/bin/bash", "/usr/bin/bash", "/usr/local/bin/bash", "/bin/sh", "/usr/bin/sh")
 # The kernel takes at most 128 KiB in one argument, and a character is at most four bytes.
@@ -44,10 +45,11 @@ class Spawner:
         self.user = "0"
         self.directory = "/"
         self.variables: dict[str, str] = {}
-        # By the path of the secret's file: whose commands get it, the variable's name and its value.
+        # By the name of its mount: whose commands get it, the variable's name and its value.
         self.secrets: dict[str, tuple[int, str, str]] = {}
         self.shells: dict[str, shells.Shell] = {}
         self.scratch = scratch.Scratch()
+        self.sockets = Sockets()
         self._oom_score = oom_score
         self._own_score = os.read(oom_score, 16)
 
@@ -56,7 +58,10 @@ class Spawner:
         unshare(CLONE_NEWCGROUP)
         return os.open("/proc/self/ns/cgroup", os.O_RDONLY)
 
-    def spawn(self, launch: "Launch", streams: Sequence[int] | str) -> int:
+    def spawn(self, launch: "Launch", streams: Sequence[int] | str, *, apart: bool) -> int:
+        if apart:
+            with self.sockets.apart():
+                return self.spawn(launch, streams, apart=False)
         os.write(self._oom_score, FIRST_FOR_THE_OOM_KILLER)
         try:
             self.identities.enter(launch.account)

@@ -6,7 +6,7 @@ Each command starts in a cgroup namespace of its own. No descendant can leave it
 import contextlib
 import os
 import signal
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from ..link import Json
@@ -22,6 +22,7 @@ class Process(NamedTuple):
     parent: int
     name: str
     started: int
+    state: bytes
 
 
 def pids() -> list[int]:
@@ -46,7 +47,9 @@ def describe(pid: int) -> Process | None:
         with open(f"/proc/{pid}/stat", "rb", buffering=0) as file:
             head, _, tail = file.read().rpartition(b")")
         fields = tail.split()
-        return Process(pid, int(fields[1]), head.partition(b"(")[2].decode(errors="replace"), int(fields[19]))
+        return Process(
+            pid, int(fields[1]), head.partition(b"(")[2].decode(errors="replace"), int(fields[19]), fields[0]
+        )
     except (OSError, IndexError):
         return None
 
@@ -54,6 +57,25 @@ def describe(pid: int) -> Process | None:
 def _exists(process: Process) -> bool:
     now = describe(process.pid)
     return now is not None and now.started == process.started
+
+
+def is_stopped(pid: int) -> bool:
+    process = describe(pid)
+    return process is not None and process.state in b"Tt"
+
+
+def freeze(find: Callable[[], Iterable[int]]) -> set[int]:
+    """A stopped process cannot fork, so the set stops growing."""
+    frozen: set[int] = set()
+    for _ in range(FREEZE_ROUNDS):
+        fresh = set(find()) - frozen
+        if not fresh:
+            break
+        for pid in fresh:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGSTOP)
+        frozen |= fresh
+    return frozen
 
 
 class Stop:
@@ -84,17 +106,7 @@ class Stop:
     def kill(self) -> None:
         if self.done:
             return
-        # A stopped process cannot fork, so the set stops growing.
-        frozen: set[int] = set()
-        for _ in range(FREEZE_ROUNDS):
-            fresh = set(self._find()) - frozen
-            if not fresh:
-                break
-            for pid in fresh:
-                with contextlib.suppress(ProcessLookupError):
-                    os.kill(pid, signal.SIGSTOP)
-            frozen |= fresh
-        self._send(sorted(frozen), signal.SIGKILL)
+        self._send(sorted(freeze(self._find)), signal.SIGKILL)
         self._loop.cancel(self.kill)
         self._loop.after(KILL_SECONDS, self._give_up)
         self.check()

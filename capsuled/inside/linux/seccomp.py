@@ -14,7 +14,8 @@ ERRNO = 0x00050000
 CMP_MASKED_EQ = 7
 FLTATR_CTL_OPTIMIZE = 8
 SECCOMP_MODE_FILTER = 2
-AF_ALG, AF_VSOCK = 38, 40
+AF_PACKET, AF_ALG, AF_VSOCK, AF_XDP = 17, 38, 40, 44
+SOCK_PACKET, SOCK_TYPE_MASK = 10, 0xF
 TIOCSTI, TIOCLINUX = 0x5412, 0x541C
 LOW_WORD = 0xFFFFFFFF
 
@@ -32,6 +33,10 @@ DENIED_WITH = [
     ("unshare", 0, CLONE_NEWUSER, CLONE_NEWUSER),
     ("socket", 0, LOW_WORD, AF_VSOCK),
     ("socket", 0, LOW_WORD, AF_ALG),
+    # Frames sent this way would pass by the packet filter of the `full` network.
+    ("socket", 0, LOW_WORD, AF_PACKET),
+    ("socket", 0, LOW_WORD, AF_XDP),
+    ("socket", 1, SOCK_TYPE_MASK, SOCK_PACKET),
     ("ioctl", 1, LOW_WORD, TIOCSTI),
     ("ioctl", 1, LOW_WORD, TIOCLINUX),
 ]

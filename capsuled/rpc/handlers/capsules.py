@@ -14,7 +14,11 @@ from ...concurrency import within
 from ..methods import Context, method
 from ..paging import page, position
 
-AnyQueued = operations.Exec | operations.Terminate
+AnyQueued = (
+    operations.Exec | operations.Terminate | operations.AddUser | operations.RemoveUser
+    | operations.InstallPackage | operations.RemovePackage | operations.MountSecret | operations.UnmountSecret
+    | operations.MountVfs | operations.UnmountVfs
+)  # fmt: skip
 
 
 @method()

@@ -20,7 +20,7 @@ def _start(client: Client, arguments: Arguments) -> None:
     options = settings.start_options(arguments)
     options["commands"], options["auto_terminate"] = arguments.command, arguments.auto_terminate
     options["ephemeral"] = arguments.ephemeral
-    capsule = client.start(**options)
+    capsule = settings.start_capsule(client, arguments, options)
     print_json(capsule.get()) if arguments.json else print(capsule.id)
 
 

@@ -27,6 +27,17 @@ VERBS = {
     "logs": ("records", "print a command's output"),
     "cancel": ("records", "stop commands and all that they started"),
     "audit": ("records", "list who ran what in a capsule"),
+    "cp": ("files", "copy files into or out of a capsule"),
+    "diff": ("files", "list what a capsule has changed"),
+    "apply": ("files", "write an overlay mount's changes to its host folder"),
+    "install": ("changing", "install packages in a capsule"),
+    "user": ("changing", "add or remove a capsule's users"),
+    "mount": ("changing", "mount a host folder or a volume in a capsule"),
+    "unmount": ("changing", "unmount it"),
+    "network": ("changing", "set what a capsule may reach"),
+    "port": ("changing", "reach a capsule's port from the host"),
+    "secret": ("storage", "store secrets and mount them"),
+    "volume": ("storage", "list or delete volumes"),
     "doctor": ("doctor", "check what works on this host"),
 }
 EXAMPLES = """

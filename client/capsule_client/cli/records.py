@@ -53,7 +53,10 @@ def _find_command(client: Client, key: str) -> Command:
 
 def _logs(client: Client, arguments: Arguments) -> None:
     command = _find_command(client, arguments.id)
-    end = sys.maxsize if arguments.follow else client.call(Read(command.id, length=0)).total_bytes
+    copy_output(command, sys.maxsize if arguments.follow else client.call(Read(command.id, length=0)).total_bytes)
+
+
+def copy_output(command: Command, end: int) -> None:
     for chunk in command.chunks() if end else ():
         stream = (sys.stdout if chunk.channel == "stdout" else sys.stderr).buffer
         stream.write(chunk.data)

@@ -108,14 +108,29 @@ def _declare_run(parser: Parser) -> None:
 
 def _run(client: Client, arguments: Arguments) -> int:
     line, options = _command_line(arguments), settings.start_options(arguments)
-    options["ephemeral"] = options["ends_with_client"] = True
-    capsule = client.start(**options)
+    has_overlay = any(mount.mode == "overlay" for mount in options["mounts"])
+    options["ephemeral"], options["ends_with_client"] = not has_overlay, True
+    capsule = settings.start_capsule(client, arguments, options)
     try:
         return _run_attached(client, capsule, line, arguments, _command_options(arguments))
     finally:
         with contextlib.suppress(NotFound):
+            if has_overlay or arguments.json:
+                capsule.terminate()
             # A result that is printed names files, which must outlast us.
-            capsule.terminate() if arguments.json else capsule.delete()
+            if not ((has_overlay and _offer_changes(capsule)) or arguments.json):
+                capsule.delete()
+
+
+def _offer_changes(capsule: Capsule) -> bool:
+    mounts = [mount for mount in capsule.get().virtual_file_system_mounts if mount.mode == "overlay"]
+    changed = {mount.mount_name: count for mount in mounts if (count := len(capsule.diff(mount.target or "/")))}
+    id = capsule.id[:8]
+    if changed:
+        takes = "".join(f"  take them:   capsule apply {id} {name}\n" for name in changed)
+        summary = f"kept capsule {id} for its {sum(changed.values())} changes"
+        complain(f"{summary}\n  review them: capsule diff --patch {id}\n{takes}  drop them:   capsule rm {id}")
+    return bool(changed)
 
 
 def _declare_exec(parser: Parser) -> None:
@@ -151,6 +166,10 @@ def _declare_shell(parser: Parser) -> None:
     parser.set_defaults(timeout=0, output_limit=DEFAULT_OUTPUT_LIMIT, detach=False, shell=None, schedule="immediate")
 
 
-RUN = Verb(_declare_run, _run, ["run -- python3 -c 'print(6 * 7)'", "run --timeout 90s -c 'make && make test'"])
+RUN = Verb(
+    _declare_run,
+    _run,
+    ["run -- python3 -c 'print(6 * 7)'", "run -v .:/src:overlay -w /src --timeout 5m -c 'make && make test'"],
+)
 EXEC = Verb(_declare_exec, _exec, ["exec box -- git status", "exec -it box python3", "exec -d box -c 'npm start'"])
 SHELL = Verb(_declare_shell, _exec, ["shell box", "shell -u root box"])

@@ -1,8 +1,13 @@
 """The options that describe a new capsule, which `run` and `start` share."""
 
+import functools
+import sys
+
+from ..blocking import Capsule, Client
+from ..exceptions import OperationFailed
 from ..options import StartOptions
-from ..wire.settings import Policy
-from . import values
+from ..wire.settings import Network, Policy
+from . import specs, values
 from .verb import Arguments, Parser
 
 
@@ -17,6 +22,15 @@ def declare_capsule(parser: Parser) -> None:
     add = parser.add_argument_group("the capsule").add_argument
     add("--name", help="a name to use instead of its id")
     add("-l", "--label", metavar="KEY=VALUE", type=values.label, action="append", default=[], help="for `ls --label`")
+    many = functools.partial(add, action="append", default=[])
+    many("-v", "--volume", metavar="MOUNT", type=specs.mount, help=f"{specs.MOUNT}: {specs.MOUNT_HELP}")
+    add("--as-host-root", action="store_true", help="allow writing through to a folder of root's")
+    many("--secret", metavar="NAME[:VARIABLE]", type=specs.secret, help="mount a secret, perhaps also as a variable")
+    many("--allow", metavar="HOST[:PORT]", help="let it reach this host, or *.domain, through the proxy")
+    add("--network", choices=["none", "allowlist", "full"], help="by default none, or allowlist with --allow")
+    many("-p", "--publish", metavar="[HOST_PORT:]PORT", type=specs.port, help="reach this port from the host")
+    many("--add-user", metavar="NAME[:SUDO_AS,...]", type=specs.user, help="add a user")
+    many("--install", metavar="PACKAGE", help="install a package first")
     add("--deny", metavar="PATTERN", action="append", default=[], help="refuse command lines that match")
     add("--no-root", action="store_true", help="refuse commands that ask for root")
 
@@ -28,5 +42,26 @@ def start_options(arguments: Arguments) -> StartOptions:
         "default_user": arguments.user,
         "directory": arguments.workdir,
         "variables": dict(arguments.env),
+        "mounts": specs.distinct(arguments.volume, as_host_root=arguments.as_host_root),
+        "secret_mounts": arguments.secret,
+        "network": Network(arguments.network or ("allowlist" if arguments.allow else "none"), arguments.allow),
+        "users": arguments.add_user,
+        "packages": arguments.install,
         "policy": Policy(arguments.deny, not arguments.no_root),
     }
+
+
+def start_capsule(client: Client, arguments: Arguments, options: StartOptions) -> Capsule:
+    """Returns once its users and packages are there, and leaves nothing behind if they cannot be."""
+    capsule = client.start(**options)
+    try:
+        for entry in capsule.history()[:count] if (count := len(arguments.add_user + arguments.install)) else ():
+            if (final := capsule.get_command(entry.id)).status != "Finished":
+                raise OperationFailed(final)
+        for port, host_port in arguments.publish:
+            address = capsule.forward_port(port, host_port)
+            print(f"capsule: port {port} is at {address.host}:{address.port}", file=sys.stderr)
+    except BaseException:
+        capsule.delete()
+        raise
+    return capsule

@@ -51,10 +51,18 @@ class Parser(argparse.ArgumentParser):
         settings.update(formatter_class=_Formatter, allow_abbrev=False)
         super().__init__(**settings)
         self._takes_capsule = False
+        self._actions_of_verb: Any = None
 
     def error(self, message: str) -> NoReturn:
         complain(f"{message}; see `{self.prog} --help`")
         sys.exit(OWN_FAILURE)
+
+    def add_action(self, name: str, summary: str, act: Callable[[Client, Arguments], object]) -> "Parser":
+        """For a verb that has verbs of its own, and acts through `by_action`."""
+        self._actions_of_verb = self._actions_of_verb or self.add_subparsers(metavar="ACTION", required=True)
+        parser: Parser = self._actions_of_verb.add_parser(name, help=summary, description=summary)
+        parser.set_defaults(act=act)
+        return parser
 
     def add_json(self) -> None:
         self.add_argument("--json", action="store_true", help="print JSON")
@@ -79,6 +87,11 @@ class Parser(argparse.ArgumentParser):
             del arguments.words[0]
         arguments.parser = self
         return arguments
+
+
+def by_action(client: Client, arguments: Arguments) -> int | None:
+    status = arguments.act(client, arguments)
+    return status if isinstance(status, int) else None
 
 
 class Verb(NamedTuple):

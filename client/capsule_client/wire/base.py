@@ -35,8 +35,10 @@ class Call(Params, Generic[R]):
     """One method: its fields are the parameters, and `R` is the answer."""
 
     method: ClassVar[str]
-    # Whether a client may send it again when the connection drops before the answer.
-    repeatable: ClassVar[bool] = True
+
+    def is_repeatable(self) -> bool:
+        """Whether a client may send it again when the connection drops before the answer."""
+        return True
 
 
 class OnCapsule(Call[R]):

@@ -91,8 +91,10 @@ class Signal(OnCommand[None]):
     """Send a signal to the command's process group."""
 
     method = "commands.signal"
-    repeatable = False
     signal: Word = "SIGINT"
+
+    def is_repeatable(self) -> bool:
+        return False
 
 
 class OutputSlice(Answer):

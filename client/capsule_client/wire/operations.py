@@ -2,8 +2,9 @@
 
 from typing import ClassVar
 
-from .base import OnCapsule, Text, Uuid, Word
+from .base import Identifier, Name, OnCapsule, Text, Uuid, Word
 from .results import CapsuleProcessCommand, OperationType
+from .settings import MountMode, PackageName, UserName
 from .times import Timespan
 
 DEFAULT_DURATION = "00:05:00"
@@ -32,3 +33,69 @@ class Terminate(Queued):
 
     method, operation = "capsuleRuns.terminate", "Terminate"
     drain: bool = False
+
+
+class AddUser(Queued):
+    """Add a user, or set whom an existing one may act as through sudo."""
+
+    method, operation, subject = "capsuleRuns.addUser", "AddUser", "username"
+    username: UserName
+    sudo_as_users: list[UserName] = []
+
+
+class RemoveUser(Queued):
+    """Remove a user and kill its processes. Its files stay."""
+
+    method, operation, subject = "capsuleRuns.removeUser", "RemoveUser", "username"
+    username: UserName
+
+
+class InstallPackage(Queued):
+    """Install a package with the image's apt, apk or dnf."""
+
+    method, operation, subject = "capsuleRuns.installPackage", "InstallPackage", "packageName"
+    package_name: PackageName
+
+
+class RemovePackage(Queued):
+    """Remove a package."""
+
+    method, operation, subject = "capsuleRuns.removePackage", "RemovePackage", "packageName"
+    package_name: PackageName
+
+
+class MountSecret(Queued):
+    """Show a secret as a file in memory, and perhaps as a variable."""
+
+    method, operation, subject = "capsuleRuns.mountSecret", "MountSecret", "mountName"
+    mount_name: Name
+    secret_name: Name
+    user: Word | None = None
+    variable: Identifier | None = None
+    redact: bool = True
+
+
+class UnmountSecret(Queued):
+    """Take a secret away. It stays masked."""
+
+    method, operation, subject = "capsuleRuns.unmountSecret", "UnmountSecret", "mountName"
+    mount_name: Name
+
+
+class MountVfs(Queued):
+    """Mount a volume or a host folder."""
+
+    method, operation, subject = "capsuleRuns.mountVfs", "MountVfs", "mountName"
+    mount_name: Name
+    volume: Name | None = None
+    host_path: Word | None = None
+    mode: MountMode | None = None
+    target: Word | None = None
+    as_host_root: bool = False
+
+
+class UnmountVfs(Queued):
+    """Unmount. An overlay's changes can still be applied, until its name is used again."""
+
+    method, operation, subject = "capsuleRuns.unmountVfs", "UnmountVfs", "mountName"
+    mount_name: Name

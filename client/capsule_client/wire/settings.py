@@ -8,8 +8,9 @@ from .base import END, MIB, Identifier, Name, Params, Text, Word
 from .times import Timespan
 
 UserName = Annotated[str, Meta(pattern=rf"^[A-Za-z_][A-Za-z0-9_.-]*{END}", max_length=32)]
-# With a version, architecture or release, as the package managers write them. Never an option or a path.
-PackageName = Annotated[str, Meta(pattern=rf"^[A-Za-z0-9_][A-Za-z0-9_.+:=~@/^-]*{END}", max_length=256)]
+# With a version, architecture or release, as the package managers write them. Never an option
+# or a path, and never with a last "-", which apt reads as "remove".
+PackageName = Annotated[str, Meta(pattern=rf"^[A-Za-z0-9_][A-Za-z0-9_.+:=~@/^-]*(?<!-){END}", max_length=256)]
 NetworkMode = Literal["none", "allowlist", "full"]
 MountMode = Literal["readOnly", "readWrite", "overlay"]
 

@@ -8,13 +8,13 @@ import trio
 from capsule_client.wire.errors import RpcError
 from capsule_client.wire.operations import Queued
 
-from ..commands.entry import Entry
-from ..commands.files import STDERR
-from ..commands.record import Record
-from ..inside.link import explain
-from ..sandbox.channel import LinkClosed
-from ..sandbox.events import StopReason
-from .capsule import Capsule
+from ...commands.entry import Entry
+from ...commands.files import STDERR
+from ...commands.record import Record
+from ...inside.link import explain
+from ...sandbox.channel import LinkClosed
+from ...sandbox.events import StopReason
+from ..capsule import Capsule
 
 Q = TypeVar("Q", bound=Queued)
 
@@ -26,10 +26,9 @@ class Operation(Entry, Generic[Q]):
         super().__init__(capsule, record, number)
         self.capsule = capsule
         self.call: Q = msgspec.convert(record.params, self.takes)  # type: ignore[assignment]
+        # An earlier daemon may have carried it out, in part or whole.
+        self.recovered = number != 0
         self._scope = trio.CancelScope()
-
-    def check(self) -> None:
-        """Refuse the request, before it is queued."""
 
     async def act(self) -> None:
         """Raises `RpcError` to fail. Once it begins to change anything, it calls `commit`."""

@@ -2,9 +2,9 @@
 
 from capsule_client.wire.operations import Terminate
 
-from ..commands.record import Record
-from .capsule import Capsule
-from .operation import Operation
+from ...commands.record import Record
+from ..capsule import Capsule
+from .base import Operation
 
 
 class Termination(Operation[Terminate]):

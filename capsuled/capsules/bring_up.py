@@ -1,0 +1,85 @@
+"""From a new capsule's record to a sandbox that is ready for its queue, step by step."""
+
+import time
+
+from capsule_client.wire.capsules import Start
+from capsule_client.wire.errors import Denied, NotFound, StartFailed
+
+from ..caller import Caller
+from ..commands.process import Process
+from ..images.catalog import Image
+from ..network.wiring import full_programs
+from ..sandbox.sandbox import Sandbox
+from . import mounting
+from .capsule import Capsule
+from .operations.secrets import mount_secret
+from .operations.users import add_user
+
+NO_ROOT = "the policy has allowElevated false, and the default user is root; set defaultUser"
+
+
+async def bring_up(capsule: Capsule, caller: Caller, call: Start, image: Image) -> None:
+    record, services = capsule.record, capsule.services
+    record.rootfs = await services.images.rootfs(image)
+    record.package_sources = services.images.package_sources(image)
+    sandbox = await services.factory.open(record.key, record.rootfs, record.limits)
+    capsule.attach(sandbox)
+    # These users are needed before their turn in the queue.
+    needed = {record.default_user, *(mount.user for mount in call.secret_mounts)}
+    for name in dict.fromkeys(user.username for user in call.users if user.username in needed):
+        await add_user(capsule, name, [], may_exist=True)
+    await _claim(capsule, sandbox, image.variables | call.variables)
+    if record.mounts:
+        for mounted in record.mounts:
+            await mounting.mount_into(services, record, sandbox, mounted)
+        # The directory may lie within a mount.
+        await sandbox.channel.call("directory")
+    for mount in call.secret_mounts:
+        await mount_secret(capsule, sandbox, caller, mount)
+    await _connect(capsule, sandbox)
+    _open_queue(capsule, sandbox)
+
+
+async def _claim(capsule: Capsule, sandbox: Sandbox, variables: dict[str, str]) -> None:
+    record = capsule.record
+    sandbox.channel.send(
+        "settings", {"user": record.default_user, "directory": record.directory, "variables": variables}
+    )
+    try:
+        claimed = await sandbox.channel.call("claim", make_directory=not record.mounts)
+    except NotFound as error:
+        raise StartFailed(f"cannot start the capsule: {error}") from None
+    record.account = claimed.decode(tuple[int, int])
+    if not record.policy.allow_elevated and record.account[0] == 0:
+        raise Denied(NO_ROOT)
+
+
+async def _connect(capsule: Capsule, sandbox: Sandbox) -> None:
+    record, services = capsule.record, capsule.services
+    assert record.rootfs is not None
+    if record.network.mode == "allowlist":
+        await capsule.wiring.set(record.network)
+    elif record.network.mode == "full":
+        async with services.launcher.helper() as helper:
+            capsule.refuse_if_ending()
+            await helper.call(
+                "pasta.start",
+                fds=[sandbox.pidfd],
+                pid=sandbox.pid,
+                ids=services.ids.rows(record.rootfs.anchor),
+                cgroups=sandbox.cgroup.joining_files(to_outlive_us=True),
+                rootless=services.ids.rootless,
+                programs=full_programs(),
+            )
+
+
+def _open_queue(capsule: Capsule, sandbox: Sandbox) -> None:
+    capsule.refuse_if_ending()
+    capsule.record.status, capsule.record.started = "Running", time.time_ns()
+    capsule.save()
+    capsule.starting = False
+    capsule.scheduler.open()
+    for entry in capsule.entries.values():
+        if isinstance(entry, Process):
+            entry.secure(sandbox)
+    capsule.changed.fire()

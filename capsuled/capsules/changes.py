@@ -1,0 +1,73 @@
+"""Reviewing a capsule's changes, and applying those of an overlay mount."""
+
+import os
+import posixpath
+
+from capsule_client.wire.base import Page
+from capsule_client.wire.errors import InvalidParams, NotFound
+from capsule_client.wire.files import Applied, Change
+
+from ..inside.init.attachments import SECRETS
+from ..inside.link import Json
+from . import mounting
+from .capsule import Capsule
+from .pausing import paused
+from .record import Mounted
+
+
+def root_parts(capsule: Capsule) -> list[Json]:
+    """The overlays of its root, with paths that are relative to the state folder."""
+    assert capsule.record.rootfs is not None
+    return [
+        part
+        | {
+            "upper": f"capsules/{capsule.record.key}/files/{part['name']}",
+            "lower": [f"layers/{path}" for path in part["lower"]],
+        }
+        for part in capsule.services.factory.parts(capsule.record.rootfs)
+    ]
+
+
+async def diff(capsule: Capsule, path: str, after: str, limit: int) -> Page[Change]:
+    await capsule.ready()
+    capsule.files.require_files()
+    record, services = capsule.record, capsule.services
+    overlays = [mounting.overlay_part(services, record, each) for each in record.mounts if each.mount.mode == "overlay"]
+    async with services.launcher.helper() as helper:
+        found = await helper.call(
+            "changes.diff",
+            parts=root_parts(capsule) + overlays,
+            covered=[SECRETS, *(each.mount.target for each in record.mounts)],
+            within=posixpath.normpath(posixpath.join(record.directory, path)),
+            after=after,
+            limit=limit,
+            rootless=services.ids.rootless,
+        )
+    return found.decode(Page[Change])
+
+
+def _find_overlay(capsule: Capsule, name: str) -> Mounted:
+    for mounted in (*capsule.record.mounts, *capsule.record.unmounted):
+        if mounted.mount.mount_name == name:
+            if mounted.mount.mode != "overlay" or mounted.mount.host_path is None:
+                raise InvalidParams(f"the mount {name!r} in `mountName` is not an overlay of a host folder")
+            return mounted
+    raise NotFound(f"the capsule has no mount {name!r}")
+
+
+async def apply(capsule: Capsule, name: str) -> Applied:
+    await capsule.ready()
+    capsule.files.require_files()
+    record, services, mounted = capsule.record, capsule.services, _find_overlay(capsule, name)
+    fields: Json = {"part": mounting.overlay_part(services, record, mounted), "rootless": services.ids.rootless}
+    async with capsule.copying, services.launcher.helper() as helper:
+        renamed = (await helper.call("applying.check", **fields)).decode(list[str])
+        # Once their old names are gone from the host, the capsule would lose the files of renamed folders.
+        for path in renamed if mounted in record.mounts else ():
+            inner = os.fsdecode(bytes.fromhex(path)).encode(errors="replace").decode()
+            await capsule.files.call("files.copy_up", user="0", deny_root=False, path=f"{mounted.mount.target}/{inner}")
+        async with paused(capsule):
+            applied = (await helper.call("applying.apply", **fields)).decode(Applied)
+    if mounted in record.unmounted:
+        capsule.forget_unmounted(name)
+    return applied

@@ -1,0 +1,50 @@
+"""MountVfs and UnmountVfs."""
+
+from capsule_client.wire import operations
+from capsule_client.wire.errors import Conflict, NotFound
+from capsule_client.wire.settings import Mount
+
+from .. import mounting
+from .base import Operation
+
+
+class MountVfs(Operation[operations.MountVfs]):
+    takes = operations.MountVfs
+
+    def _mount(self) -> Mount:
+        call = self.call
+        asked = Mount(call.mount_name, call.volume, call.host_path, call.mode, call.target, call.as_host_root)
+        return mounting.complete(self.capsule.services, self.capsule.record, self.record.caller, asked)
+
+    def check(self) -> None:
+        self._mount()
+
+    async def act(self) -> None:
+        capsule, record, name = self.capsule, self.capsule.record, self.call.mount_name
+        for other in record.mounts:
+            if other.key == self.record.id:
+                return
+            if other.mount.mount_name == name:
+                raise Conflict(f"there is already a mount named {name!r}")
+        mounted = mounting.new_mount(self._mount(), self.record.caller, self.record.id)
+        sandbox = capsule.live_sandbox()
+        tree = await mounting.build(capsule.services, record, mounted)
+        self.commit()
+        await mounting.attach(sandbox, mounted, tree).get()
+        record.mounts.append(mounted)
+        capsule.forget_unmounted(name)
+
+
+class UnmountVfs(Operation[operations.UnmountVfs]):
+    takes = operations.UnmountVfs
+
+    async def act(self) -> None:
+        self.commit()
+        record, name = self.capsule.record, self.call.mount_name
+        found = [mounted for mounted in record.mounts if mounted.mount.mount_name == name]
+        if not (found or self.recovered):
+            raise NotFound(f"there is no mount named {name!r}")
+        await self.capsule.live_sandbox().channel.call("detach", name=name)
+        record.mounts = [mounted for mounted in record.mounts if mounted not in found]
+        record.unmounted += [mounted for mounted in found if mounted.mount.mode == "overlay"]
+        self.capsule.save()

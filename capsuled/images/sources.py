@@ -1,0 +1,27 @@
+"""The package sources that a set of files names."""
+
+import contextlib
+import re
+
+from ..network.allowlist import Destination, parse_authority
+from ..sandbox.launcher import Helper
+
+_URL = re.compile(r"\b(https?)://(?:[^/@\s]*@)?([^/\s\]\"']+|\[[^/\s]+)")
+
+
+def package_sources(texts: list[str]) -> list[str]:
+    """As allowlist entries. A source on the usual HTTP port may send us on to HTTPS."""
+    found = set()
+    for line in "\n".join(texts).splitlines():
+        for scheme, authority in _URL.findall(line.partition("#")[0]):
+            with contextlib.suppress(ValueError):
+                host, port = parse_authority(authority)
+                ports = [port] if port else [443] if scheme == "https" else [80, 443]
+                found |= {str(Destination(host, each)) for each in ports}
+    return sorted(found)
+
+
+async def read_package_sources(helper: Helper, layers: list[str], rootless: bool) -> list[str]:
+    return package_sources(
+        (await helper.call("package_lists.read", layers=layers, rootless=rootless)).decode(list[str])
+    )

@@ -1,0 +1,122 @@
+"""What a capsule has changed. Runs in a helper, with the launcher's privileges."""
+
+import contextlib
+import os
+import stat
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from ..link import Failure, Json, Request, printable
+from ..linux.paths import closing
+from .rights import acting_in, open_as, rights_of
+from .stacks import Folder, Layer, Node, open_stack
+
+BLOCK = 1024 * 1024
+
+
+class Change(NamedTuple):
+    """The nodes are good until the next change is asked for."""
+
+    path: tuple[str, ...]
+    old: Node | None
+    new: Node | None
+
+    @property
+    def kind(self) -> str:
+        return "added" if self.old is None else "deleted" if self.new is None else "modified"
+
+
+def _same_content(old: Node, new: Node) -> bool:
+    with closing(old.open()) as one, closing(new.open()) as other:
+        while (block := os.read(one, BLOCK)) == os.read(other, BLOCK):
+            if not block:
+                return True
+    return False
+
+
+def _same(old: Node, new: Node, *, on_host: bool) -> bool:
+    """A file that was only opened for writing has a copy in the upper layer, too."""
+    a, b = old.stat, new.stat
+    if on_host:
+        # Owners are mapped there, and set-id bits are never applied.
+        if (a.st_mode ^ b.st_mode) & ~(stat.S_ISUID | stat.S_ISGID):
+            return False
+    elif (a.st_mode, a.st_uid, a.st_gid) != (b.st_mode, b.st_uid, b.st_gid):
+        return False
+    if stat.S_ISREG(a.st_mode):
+        return os.path.samestat(a, b) or (a.st_size == b.st_size and _same_content(old, new))
+    return not stat.S_ISLNK(a.st_mode) or old.target() == new.target()
+
+
+class Walk:
+    """Changes in the order of their paths, so a folder comes before what it holds."""
+
+    def __init__(self, *, on_host: bool, within: tuple[str, ...] = (), after: tuple[str, ...] = ()) -> None:
+        self._on_host, self._within, self._after = on_host, within, after
+        self.renamed: list[tuple[str, ...]] = []
+
+    def changes(self, new: Folder, old: Folder, path: tuple[str, ...]) -> Iterator[Change]:
+        names = new.names(changed_only=True) if new.continues(old) else new.names() | old.names()
+        for name in sorted(names):
+            child = (*path, name)
+            if child[: len(self._within)] == self._within[: len(child)] and child >= self._after[: len(child)]:
+                with contextlib.suppress(FileNotFoundError):
+                    yield from self._changes_at(new, old, child)
+
+    def _changes_at(self, new: Folder, old: Folder, path: tuple[str, ...]) -> Iterator[Change]:
+        was, now = old.get(path[-1]), new.get(path[-1])
+        differs = not _same(was, now, on_host=self._on_host) if was and now else was is not now
+        if differs and len(path) >= len(self._within) and path > self._after:
+            yield Change(path, was, now)
+        if (was and was.is_folder) or (now and now.is_folder):
+            with contextlib.ExitStack() as stack:
+                inner = new.enter(path[-1], stack)
+                if inner.renamed:
+                    self.renamed.append(path)
+                yield from self.changes(inner, old.enter(path[-1], stack), path)
+
+
+def open_host_folder(part: Json) -> tuple[Layer, int]:
+    rights = rights_of(part["caller"])
+    fd = open_as(rights, part["path"])
+    if os.fstat(fd).st_ino != part["inode"]:
+        os.close(fd)
+        raise Failure(f"{part['path']} is no longer the folder that was mounted", "conflict")
+    return Layer(changed=False, rights=acting_in(fd, rights)), fd
+
+
+def open_part(part: Json, rootless: bool, stack: contextlib.ExitStack) -> Folder:
+    """An overlay: its upper layer over stored layers, a volume or a host folder."""
+    layers: list[tuple[Layer, str | int]] = [(Layer(changed=True), part["upper"])]
+    if part.get("path"):
+        layers.append(open_host_folder(part))
+    else:
+        layers += [(Layer(changed=False), path) for path in part["lower"]]
+    return open_stack(layers, rootless, stack)
+
+
+def split(path: str) -> tuple[str, ...]:
+    return tuple(filter(None, path.split("/")))
+
+
+def diff(request: Request) -> None:
+    """A page's position is its last path in hex."""
+    after, limit, found = split(os.fsdecode(bytes.fromhex(request["after"]))), request["limit"], []
+    targets = [split(part["target"]) for part in request["parts"]] + list(map(split, request["covered"]))
+    for part in request["parts"]:
+        top = split(part["target"])
+        covers = [target for target in targets if len(target) > len(top)]
+        walk = Walk(on_host=bool(part.get("path")), within=split(request["within"]), after=after)
+        with contextlib.ExitStack() as stack:
+            folder = open_part(part, request["rootless"], stack)
+            seen = (
+                c
+                for c in walk.changes(folder, folder.unchanged(), top)
+                if not any(c.path[: len(t)] == t for t in covers)
+            )
+            found += [(change.path, change.kind) for _, change in zip(range(limit + 1), seen, strict=False)]
+    found.sort()
+    items = [{"path": printable("/" + "/".join(path)), "change": kind} for path, kind in found[:limit]]
+    request.reply(
+        {"items": items, "next": os.fsencode("/".join(found[limit - 1][0])).hex() if len(found) > limit else None}
+    )

@@ -1,0 +1,208 @@
+"""File calls. They run in a helper that has entered the capsule, with the rights of one of its users."""
+
+import contextlib
+import errno
+import functools
+import io
+import os
+import shutil
+import stat
+from collections.abc import Callable
+
+from capsule_client.wire import tree
+
+from ..init.attachments import SECRETS
+from ..link import Handler, Json, Request, printable
+from ..linux.paths import closing, open_regular
+from .entering import acting_as
+from .removal import remove_tree
+
+KINDS = {stat.S_IFREG: "file", stat.S_IFDIR: "directory", stat.S_IFLNK: "symlink"}
+BUFFER_BYTES = 256 * 1024
+
+
+def file_call(function: Callable[[Request, str], None]) -> Handler:
+    @functools.wraps(function)
+    def handle(request: Request) -> None:
+        with acting_as(request["user"], deny_root=request["deny_root"]):
+            function(request, request["path"])
+
+    return handle
+
+
+def _secrets_device() -> int | None:
+    """No call gives a secret back."""
+    return os.stat(SECRETS).st_dev if os.path.ismount(SECRETS) else None
+
+
+def _itself(path: str) -> str:
+    """A trailing slash would make the kernel follow a last link."""
+    return path.rstrip("/") or "/"
+
+
+@file_call
+def read(request: Request, path: str) -> None:
+    with closing(open_regular(path, os.O_RDONLY)) as fd:
+        found, offset, length = os.fstat(fd), request["offset"], request["length"]
+        if found.st_dev == _secrets_device():
+            raise PermissionError(errno.EACCES, "A secret can be read only by commands", path)
+        # Files of /proc claim to be empty, and give a page at a time.
+        data = os.pread(fd, min(length, max(found.st_size - offset, 4096)), offset)
+        while (
+            not found.st_size and len(data) < length and (more := os.pread(fd, length - len(data), offset + len(data)))
+        ):
+            data += more
+    request.reply(max(found.st_size, offset + len(data)) if data else found.st_size, data)
+
+
+@file_call
+def write(request: Request, path: str) -> None:
+    mode, offset = request["mode"], request["offset"]
+    flags = os.O_WRONLY | os.O_CREAT | (os.O_APPEND if request["append"] else os.O_TRUNC if offset is None else 0)
+    try:
+        fd = open_regular(path, flags, 0o666 if mode is None else 0o600)
+    except FileNotFoundError:
+        os.makedirs(os.path.dirname(path), exist_ok=True)
+        fd = open_regular(path, flags, 0o666 if mode is None else 0o600)
+    try:
+        with open(fd, "wb", closefd=False) as file:
+            if offset:
+                file.seek(offset)
+            file.write(request.data)
+        if mode is not None:
+            os.fchmod(fd, mode)
+    except OSError as error:
+        error.filename = path
+        raise
+    finally:
+        os.close(fd)
+    request.reply()
+
+
+def _describe(path: str) -> Json:
+    found = os.lstat(path)
+    kind = KINDS.get(stat.S_IFMT(found.st_mode), "other")
+    return {
+        "name": printable(os.path.basename(path) or "/"),
+        "kind": kind,
+        "size": found.st_size,
+        "mode": stat.S_IMODE(found.st_mode),
+        "modified": found.st_mtime_ns,
+        "target": printable(os.readlink(path)) if kind == "symlink" else None,
+    }
+
+
+@file_call
+def status(request: Request, path: str) -> None:
+    described, real = _describe(_itself(path)), os.path.realpath(path)
+    if described["name"] in (".", ".."):
+        described["name"] = printable(os.path.basename(real) or "/")
+    request.reply(described | {"realPath": printable(real)})
+
+
+@file_call
+def listing(request: Request, path: str) -> None:
+    """A page's position is its last name in hex, since a name need not be UTF-8."""
+    after = bytes.fromhex(request["after"])
+    names = sorted(name for name in os.listdir(os.fsencode(path)) if name > after)
+    items = []
+    for name in names[: request["limit"]]:
+        with contextlib.suppress(FileNotFoundError):
+            items.append(_describe(f"{path}/{os.fsdecode(name)}"))
+    request.reply(
+        {"items": items, "next": names[request["limit"] - 1].hex() if len(names) > request["limit"] else None}
+    )
+
+
+@file_call
+def mkdir(request: Request, path: str) -> None:
+    os.makedirs(path, exist_ok=True)
+    request.reply()
+
+
+@file_call
+def remove(request: Request, path: str) -> None:
+    path = _itself(path)
+    if os.path.basename(path) in ("", ".", ".."):
+        raise OSError(errno.EINVAL, "Name the folder itself to remove it", path)
+    try:
+        if stat.S_ISDIR(os.lstat(path).st_mode):
+            remove_tree(path) if request["recursive"] else os.rmdir(path)
+        else:
+            os.unlink(path)
+    except OSError as error:
+        error.filename = path
+        raise
+    request.reply()
+
+
+@file_call
+def move(request: Request, path: str) -> None:
+    path, destination = _itself(path), _itself(request["destination"])
+    try:
+        os.rename(path, destination)
+    except OSError as error:
+        if error.errno != errno.EXDEV:
+            error.filename = f"{path} to {destination}"
+            raise
+        _move_across_mounts(path, destination)
+    request.reply()
+
+
+def _move_across_mounts(path: str, destination: str) -> None:
+    """The copy takes its place by a rename, so the destination is treated as on one mount."""
+    if os.lstat(path).st_dev == _secrets_device():
+        raise PermissionError(errno.EACCES, "A secret can be read only by commands", path)
+    beside = f"{os.path.dirname(destination)}/.moving-{os.urandom(6).hex()}"
+    is_folder = stat.S_ISDIR(os.lstat(path).st_mode)
+    try:
+        shutil.copytree(path, beside, symlinks=True) if is_folder else shutil.copy2(path, beside, follow_symlinks=False)
+        os.rename(beside, destination)
+    except OSError:
+        with contextlib.suppress(OSError):
+            remove_tree(beside) if is_folder else os.unlink(beside)
+        raise
+    remove_tree(path) if is_folder else os.unlink(path)
+
+
+@file_call
+def symlink(request: Request, path: str) -> None:
+    # Finding the very link is what a repeated request does.
+    if not (os.path.islink(path) and os.readlink(path) == request["target"]):
+        try:
+            os.symlink(request["target"], path)
+        except OSError as error:
+            error.filename = path
+            raise
+    request.reply()
+
+
+def _client(request: Request, mode: str) -> io.FileIO:
+    os.set_blocking(request.fds[0], True)
+    return io.FileIO(request.fds[0], mode)
+
+
+@file_call
+def upload(request: Request, path: str) -> None:
+    with io.BufferedReader(_client(request, "r"), BUFFER_BYTES) as stream:
+        target = os.path.realpath(path)
+        os.makedirs(os.path.dirname(target), exist_ok=True)
+        tree.Receiver(stream, lambda _: None).receive(os.fsencode(target))
+    request.reply()
+
+
+@file_call
+def download(request: Request, path: str) -> None:
+    with io.BufferedWriter(_client(request, "w"), BUFFER_BYTES) as stream:
+        tree.Sender(stream, lambda _: None, _secrets_device()).send(os.fsencode(path))
+    request.reply()
+
+
+@file_call
+def copy_up(request: Request, path: str) -> None:
+    """Make an overlay keep its own copy of everything beneath a folder."""
+    for folder, folders, names in os.walk(path):
+        for child in (f"{folder}/{name}" for name in folders + names):
+            found = os.lstat(child)
+            os.utime(child, ns=(found.st_atime_ns, found.st_mtime_ns), follow_symlinks=False)
+    request.reply()

@@ -1,0 +1,31 @@
+"""This process's mount table."""
+
+import os
+import re
+from typing import NamedTuple
+
+
+class Mount(NamedTuple):
+    id: int
+    parent: int
+    root: str
+    point: str
+    kind: str
+    options: list[str]
+
+
+def _unescape(field: bytes) -> str:
+    return os.fsdecode(
+        re.sub(rb"\\([0-7]{3})", lambda match: bytes([int(match[1], 8)]), field) if b"\\" in field else field
+    )
+
+
+def mount_table() -> list[Mount]:
+    with open("/proc/self/mountinfo", "rb") as file:
+        rows = [[_unescape(field) for field in line.rstrip(b"\n").split(b" ")] for line in file]
+    return [Mount(int(row[0]), int(row[1]), row[3], row[4], row[-3], row[-1].split(",")) for row in rows]
+
+
+def mount_id(fd: int) -> int:
+    with open(f"/proc/self/fdinfo/{fd}", "rb") as file:
+        return int(file.read().partition(b"mnt_id:")[2].split()[0])

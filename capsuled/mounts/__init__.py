@@ -1,0 +1,1 @@
+"""What callers keep between capsules: volumes and secrets."""

@@ -1,0 +1,1 @@
+"""What a capsule can reach, and what can reach it."""

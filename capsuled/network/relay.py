@@ -1,0 +1,54 @@
+"""Accepting connections and copying between them."""
+
+import contextlib
+from collections.abc import Awaitable, Callable
+from typing import NoReturn
+
+import structlog
+import trio
+
+log = structlog.get_logger()
+CHUNK = 256 * 1024
+MOST_CONNECTIONS = 512
+BROKEN = (OSError, trio.BrokenResourceError, trio.ClosedResourceError)
+
+
+async def _copy(source: trio.SocketStream, sink: trio.SocketStream) -> None:
+    while data := await source.receive_some(CHUNK):
+        await sink.send_all(data)
+    await sink.send_eof()
+
+
+async def relay(one: trio.SocketStream, other: trio.SocketStream) -> None:
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(_copy, one, other)
+        nursery.start_soon(_copy, other, one)
+
+
+async def serve_connections(
+    listener: trio.socket.SocketType, handle: Callable[[trio.SocketStream], Awaitable[None]]
+) -> NoReturn:
+    """Past the limit, connections wait in the kernel's queue. One connection's failure ends no other."""
+    slots = trio.Semaphore(MOST_CONNECTIONS)
+
+    async def serve(stream: trio.SocketStream) -> None:
+        try:
+            with stream.socket:
+                await handle(stream)
+        except* BROKEN:
+            pass
+        except* Exception:
+            log.exception("connection failed")
+        finally:
+            slots.release()
+
+    with listener:
+        async with trio.open_nursery() as nursery:
+            while True:
+                await slots.acquire()
+                with contextlib.suppress(OSError):
+                    nursery.start_soon(serve, trio.SocketStream((await listener.accept())[0]))
+                    continue
+                slots.release()
+                await trio.sleep(0.1)
+    raise AssertionError

@@ -1,0 +1,122 @@
+"""`cp`, `diff` and `apply`."""
+
+import difflib
+import os
+import re
+import stat
+import sys
+
+from ..blocking import Capsule, Client
+from ..wire.base import LARGEST_READ
+from ..wire.errors import InvalidParams
+from ..wire.files import Change
+from ..wire.settings import Mount
+from .display import progress_bar
+from .verb import Arguments, Parser, Verb, harmless, print_json
+
+REMOTE = re.compile(r"([A-Za-z0-9_][A-Za-z0-9_.-]*):(.*)", re.DOTALL)
+
+
+def _declare_cp(parser: Parser) -> None:
+    parser.add_argument("source", metavar="SOURCE", help="a path here, or CAPSULE:PATH; FOLDER/. copies its contents")
+    parser.add_argument("destination", metavar="DESTINATION", help="the other of the two")
+    parser.add_argument("-u", "--user", help="whose rights to use in the capsule")
+    parser.add_argument("-q", "--quiet", action="store_true", help="show no progress")
+
+
+def _size_of(path: str) -> int:
+    files = (os.path.join(folder, name) for folder, _, names in os.walk(path) for name in names)
+    return sum(os.lstat(file).st_size for file in files) if os.path.isdir(path) else os.stat(path).st_size
+
+
+def _cp(client: Client, arguments: Arguments) -> None:
+    source, destination = REMOTE.fullmatch(arguments.source), REMOTE.fullmatch(arguments.destination)
+    if bool(source) == bool(destination):
+        arguments.parser.error("exactly one of the two must be CAPSULE:PATH")
+    with progress_bar("copying", hidden=arguments.quiet) as bar:
+        if source:
+            client.capsule(source[1]).download(
+                source[2] or ".", arguments.destination, user=arguments.user, progress=bar.advance
+            )
+        elif destination:
+            bar.expect(lambda: _size_of(arguments.source))
+            client.capsule(destination[1]).upload(
+                arguments.source, destination[2] or ".", user=arguments.user, progress=bar.advance
+            )
+
+
+def overlays(capsule: Capsule) -> list[Mount]:
+    return [mount for mount in capsule.get().virtual_file_system_mounts if mount.mode == "overlay" and mount.host_path]
+
+
+def _declare_diff(parser: Parser) -> None:
+    parser.add_capsule()
+    parser.add_argument("path", metavar="PATH", nargs="?", default="/", help="only at or beneath this path")
+    parser.add_argument("-p", "--patch", action="store_true", help="show the changes to overlay mounts line by line")
+    parser.add_json()
+
+
+def _on_the_host(path: str) -> bytes:
+    found = os.lstat(path)
+    if stat.S_ISREG(found.st_mode):
+        with open(path, "rb") as file:
+            return file.read(LARGEST_READ)
+    return b"link to %b\n" % os.fsencode(os.readlink(path)) if stat.S_ISLNK(found.st_mode) else b""
+
+
+def _in_the_capsule(capsule: Capsule, path: str) -> bytes:
+    found = capsule.stat(path)
+    if found.kind == "file":
+        return capsule.read_file(path, length=LARGEST_READ)
+    return f"link to {found.target}\n".encode() if found.kind == "symlink" else b""
+
+
+def _patch(capsule: Capsule, mount: Mount, change: Change) -> list[str]:
+    inner = change.path.removeprefix(f"{mount.target}/")
+    old = b"" if change.change == "added" else _on_the_host(f"{mount.host_path}/{inner}")
+    new = b"" if change.change == "deleted" else _in_the_capsule(capsule, change.path)
+    if b"\0" in old + new or LARGEST_READ in (len(old), len(new)):
+        return [f"{change.change}: {inner} (binary or large)"]
+    texts = (
+        data.decode(errors="backslashreplace").removesuffix("\n").split("\n") if data else [] for data in (old, new)
+    )
+    return [*difflib.unified_diff(next(texts), next(texts), f"a/{inner}", f"b/{inner}", lineterm="")] or [
+        f"{change.change}: {inner}"
+    ]
+
+
+def _diff(client: Client, arguments: Arguments) -> None:
+    capsule = client.capsule(arguments.capsule)
+    changes = capsule.diff(arguments.path)
+    if arguments.json:
+        print_json(changes)
+    elif not arguments.patch:
+        sys.stdout.writelines(f"{change.change[0].upper()} {harmless(change.path)}\n" for change in changes)
+    else:
+        mounts = overlays(capsule)[::-1]
+        for change in changes:
+            if mount := next((mount for mount in mounts if change.path.startswith(f"{mount.target}/")), None):
+                sys.stdout.writelines(f"{harmless(line, keep=chr(9))}\n" for line in _patch(capsule, mount, change))
+
+
+def _declare_apply(parser: Parser) -> None:
+    parser.add_capsule()
+    parser.add_argument("mount", metavar="MOUNT", nargs="?", help="its name or target, if there are several")
+    parser.add_json()
+
+
+def _apply(client: Client, arguments: Arguments) -> None:
+    capsule = client.capsule(arguments.capsule)
+    by_target = {mount.target: mount.mount_name for mount in overlays(capsule)}
+    if arguments.mount is None and len(by_target) != 1:
+        raise InvalidParams(
+            f"name the mount to apply; the capsule's overlays are: {', '.join(by_target.values()) or 'none'}"
+        )
+    applied = capsule.apply_changes(by_target.get(arguments.mount, arguments.mount) or by_target.popitem()[1])
+    summary = f"{applied.added} added, {applied.modified} modified, {applied.deleted} deleted"
+    print_json(applied) if arguments.json else print(summary)
+
+
+CP = Verb(_declare_cp, _cp, ["cp ./src box:", "cp box:build/report.html .", "cp ./data/. box:/srv/data"])
+DIFF = Verb(_declare_diff, _diff, ["diff box /src", "diff --patch box"])
+APPLY = Verb(_declare_apply, _apply, ["apply box", "apply box /src"])

@@ -1,0 +1,55 @@
+"""Mounts, secrets and ports as they are written on the command line."""
+
+import os
+import re
+from argparse import ArgumentTypeError
+from collections.abc import Iterable
+
+import msgspec
+
+from ..wire.settings import Mount, MountMode, SecretMount, User
+
+MODES: dict[str, MountMode] = {"ro": "readOnly", "rw": "readWrite", "overlay": "overlay", "O": "overlay"}
+MOUNT = "SOURCE[:TARGET][:ro|rw|overlay]"
+MOUNT_HELP = "a host folder, ro by default, if SOURCE starts with / . or ~; else a volume, rw by default"
+
+
+def mount(text: str) -> Mount:
+    source, *rest = text.split(":")
+    mode = MODES[rest.pop()] if rest and rest[-1] in MODES else None
+    if len(rest) > 1 or not source or (rest and not rest[0].startswith(("/", "."))):
+        raise ArgumentTypeError(f"{text!r} is not {MOUNT}, with a TARGET that starts with / or .")
+    path = os.path.abspath(os.path.expanduser(source)) if source.startswith(("/", ".", "~")) else None
+    if path is None and "/" in source:
+        raise ArgumentTypeError(f"{source!r} is not a volume's name; for a folder, write ./{source}")
+    name = re.sub(r"[^A-Za-z0-9_.-]", "-", os.path.basename(path or source)).lstrip(".-")[:100] or "folder"
+    return Mount(name, None if path else source, path, mode, rest[0] if rest else None)
+
+
+def distinct(mounts: Iterable[Mount], taken: Iterable[str] = (), *, as_host_root: bool) -> list[Mount]:
+    """Names are made from folders' names, which may clash."""
+    names, result = set(taken), []
+    for each in mounts:
+        choices = (each.mount_name, *(f"{each.mount_name}-{number}" for number in range(2, len(names) + 3)))
+        name = next(choice for choice in choices if choice not in names)
+        names.add(name)
+        result.append(msgspec.structs.replace(each, mount_name=name, as_host_root=as_host_root))
+    return result
+
+
+def secret(text: str) -> SecretMount:
+    name, _, variable = text.partition(":")
+    return SecretMount(name, name, variable=variable or None)
+
+
+def user(text: str) -> User:
+    name, _, others = text.partition(":")
+    return User(name, list(filter(None, others.split(","))))
+
+
+def port(text: str) -> tuple[int, int | None]:
+    """The capsule's port, and the host's."""
+    match = re.fullmatch(r"(?:([0-9]{1,5}):)?([0-9]{1,5})", text)
+    if not match:
+        raise ArgumentTypeError(f"{text!r} is not PORT or HOST_PORT:PORT")
+    return int(match[2]), int(match[1]) if match[1] else None

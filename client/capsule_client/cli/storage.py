@@ -1,0 +1,63 @@
+"""`secret` and `volume`."""
+
+import getpass
+import sys
+
+from ..blocking import Client
+from ..wire.base import MIB
+from ..wire.settings import SecretMount
+from .display import between, print_table
+from .verb import Arguments, Parser, Verb, by_action, for_each, print_json
+
+
+def _set_secret(client: Client, arguments: Arguments) -> None:
+    """The value is never an argument, which `ps` and the shell's history would show."""
+    value = getpass.getpass("value: ").encode() if sys.stdin.isatty() else sys.stdin.buffer.read(MIB + 1)
+    # The newline that `echo` or an editor puts after a single line is no part of a token.
+    single = value.removesuffix(b"\n").removesuffix(b"\r")
+    client.set_secret(arguments.name, value if arguments.exact or b"\n" in single or not single.isascii() else single)
+
+
+def _list_secrets(client: Client, arguments: Arguments) -> None:
+    names = client.secrets()
+    print_json(names) if arguments.json else print("".join(f"{name}\n" for name in names), end="")
+
+
+def _mount_secret(client: Client, a: Arguments) -> None:
+    client.capsule(a.capsule).mount_secret(SecretMount(a.name, a.name, a.user, a.variable, not a.no_redact))
+
+
+def _declare_secret(parser: Parser) -> None:
+    store = parser.add_action("set", "store a secret, read from standard input", _set_secret)
+    store.add_argument("--exact", action="store_true", help="keep the line ending of a one-line value")
+    parser.add_action("ls", "list secrets' names", _list_secrets).add_json()
+    remove = parser.add_action("rm", "delete secrets", lambda client, a: for_each(a.name, client.delete_secret))
+    remove.add_argument("name", metavar="NAME", nargs="+")
+    mount = parser.add_action("mount", "show a secret at /mnt/secrets/NAME", _mount_secret)
+    mount.add_argument("-u", "--user", help="whose it is; by default, the default user's")
+    mount.add_argument("--variable", metavar="NAME", help="also set this variable")
+    mount.add_argument("--no-redact", action="store_true", help="do not mask it in output")
+    unmount = parser.add_action(
+        "unmount", "take it away", lambda client, a: client.capsule(a.capsule).unmount_secret(a.name)
+    )
+    for each in (mount, unmount):
+        each.add_capsule()
+    for each in (store, mount, unmount):
+        each.add_argument("name", metavar="NAME")
+
+
+def _list_volumes(client: Client, arguments: Arguments) -> None:
+    found = client.volumes()
+    print_json(found) if arguments.json else print_table(
+        ("NAME", "AGE"), ((v.name, between(v.date_created)) for v in found)
+    )
+
+
+def _declare_volume(parser: Parser) -> None:
+    parser.add_action("ls", "list volumes", _list_volumes).add_json()
+    remove = parser.add_action("rm", "delete volumes", lambda client, a: for_each(a.name, client.delete_volume))
+    remove.add_argument("name", metavar="NAME", nargs="+")
+
+
+SECRET = Verb(_declare_secret, by_action, ["secret set token <token.txt", "secret mount box token --variable TOKEN"])
+VOLUME = Verb(_declare_volume, by_action, ["volume ls", "volume rm cache"])

@@ -1,0 +1,108 @@
+"""A capsule's files."""
+
+import contextlib
+import os
+import posixpath
+
+from .options import Path
+from .paging import collect
+from .session import Session
+from .transfer import transfer
+from .wire import files as wire
+from .wire.base import LARGEST_READ
+from .wire.errors import FileError
+from .wire.tree import Progress
+
+User = str | int | None
+
+
+def _last_part(path: str) -> str:
+    """Empty where `cp` copies a folder's contents rather than the folder."""
+    name = posixpath.basename(path.rstrip("/"))
+    return "" if name in (".", "..") else name
+
+
+class FileMethods:
+    """A relative path starts at the capsule's directory. Each call has the rights of `user`, or the default user's."""
+
+    _session: Session
+    id: str
+
+    async def read_file(self, path: Path, offset: int = 0, length: int | None = None, *, user: User = None) -> bytes:
+        pieces, remaining = [], 2**63 if length is None else length
+        while True:
+            call = wire.ReadFile(self.id, os.fspath(path), offset, min(remaining, LARGEST_READ), user)
+            piece = await self._session.call(call)
+            pieces.append(piece.data)
+            offset += len(piece.data)
+            remaining = min(remaining - len(piece.data), piece.total_bytes - offset)
+            if remaining <= 0 or not piece.data:
+                return b"".join(pieces)
+
+    async def write_file(
+        self, path: Path, data: bytes | str, *, append: bool = False, mode: int | None = None, user: User = None
+    ) -> None:
+        """Missing parents are made."""
+        data = data.encode() if isinstance(data, str) else data
+        for start in range(0, len(data) or 1, LARGEST_READ):
+            end = start + LARGEST_READ
+            # Until the last part, the file must stay writable.
+            part_mode = mode if mode is None or end >= len(data) else mode | 0o200
+            offset = None if append or not start else start
+            await self._session.call(
+                wire.WriteFile(self.id, os.fspath(path), data[start:end], append, offset, part_mode, user)
+            )
+
+    async def stat(self, path: Path, *, user: User = None) -> wire.FileStatus:
+        return await self._session.call(wire.StatFile(self.id, os.fspath(path), user))
+
+    async def list_files(self, path: Path = ".", *, user: User = None) -> list[wire.FileEntry]:
+        return await collect(self._session, wire.ListFiles(self.id, os.fspath(path), user))
+
+    async def mkdir(self, path: Path, *, user: User = None) -> None:
+        await self._session.call(wire.MakeFolder(self.id, os.fspath(path), user))
+
+    async def remove(self, path: Path, *, recursive: bool = False, user: User = None) -> None:
+        await self._session.remove(wire.RemoveFile(self.id, os.fspath(path), recursive, user))
+
+    async def move(self, path: Path, destination: Path, *, user: User = None) -> None:
+        await self._session.remove(wire.MoveFile(self.id, os.fspath(path), os.fspath(destination), user))
+
+    async def symlink(self, path: Path, target: Path, *, user: User = None) -> None:
+        """Make a link at `path` that leads to `target`."""
+        await self._session.call(wire.MakeLink(self.id, os.fspath(path), os.fspath(target), user))
+
+    async def upload(
+        self, source: Path, destination: Path = ".", *, user: User = None, progress: Progress | None = None
+    ) -> None:
+        """Copy a file or tree into the capsule, as `cp -r` does. `progress` gets each piece's length."""
+        source, target = os.fspath(source), os.fspath(destination)
+        os.stat(source)
+        if await self._is_folder(target, user) or target.endswith("/"):
+            target = posixpath.join(target, _last_part(source))
+        await transfer(self._session, wire.Upload(self.id, target, user), source, progress)
+
+    async def download(
+        self, source: Path, destination: Path = ".", *, user: User = None, progress: Progress | None = None
+    ) -> None:
+        """Copy a file or tree out, as `cp -r` does. Nothing is written outside the destination."""
+        source, target = os.fspath(source), os.path.realpath(destination)
+        await self.stat(source, user=user)
+        if os.fspath(destination).endswith("/"):
+            os.makedirs(target, exist_ok=True)
+        if os.path.isdir(target) and _last_part(source):
+            target = os.path.join(target, _last_part(source))
+        await transfer(self._session, wire.Download(self.id, source, user), target, progress)
+
+    async def _is_folder(self, path: str, user: User) -> bool:
+        with contextlib.suppress(FileError):
+            return (await self.stat(f"{path}/.", user=user)).kind == "directory"
+        return False
+
+    async def diff(self, path: Path = "/") -> list[wire.Change]:
+        """What has changed at or beneath a path, in the image and in overlay mounts."""
+        return await collect(self._session, wire.Diff(self.id, os.fspath(path)))
+
+    async def apply_changes(self, mount_name: str) -> wire.Applied:
+        """Write an overlay mount's changes to its host folder. Raises `Conflict`, writing nothing, if that changed too."""
+        return await self._session.call(wire.ApplyChanges(self.id, mount_name))

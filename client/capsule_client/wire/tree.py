@@ -1,0 +1,181 @@
+"""A tree of files as one stream, for uploads and downloads. The file helper shares this, so it uses no library.
+
+Each record is a header (kind, mode, length) and that many bytes. Names are single components and the
+receiver works through folder descriptors, following no link, so no stream can write outside its
+destination. `tarfile` would cost several times what copying a small file does.
+"""
+
+import contextlib
+import errno
+import os
+import stat
+import struct
+from collections.abc import Callable, Iterator
+from io import BufferedIOBase
+
+HEADER = struct.Struct("<cHI")
+# A folder's records and a file's DATA follow its own, until END. A link's bytes are its name, a NUL and its target.
+FOLDER, FILE, LINK, FIFO, DATA, END, FAILED = b"d", b"f", b"l", b"p", b"+", b".", b"!"
+CHUNK = 1024 * 1024
+DEEPEST = 400
+_FOLDER = os.O_RDONLY | os.O_DIRECTORY
+_END = HEADER.pack(END, 0, 0)
+
+Progress = Callable[[int], object]
+
+
+class BrokenStream(ConnectionError):
+    pass
+
+
+@contextlib.contextmanager
+def _closing(fd: int) -> Iterator[int]:
+    try:
+        yield fd
+    finally:
+        os.close(fd)
+
+
+def _locate(error: OSError, path: bytes) -> None:
+    """Name the whole path, once, in an error from a call that was given only its last part."""
+    if not isinstance(error, ConnectionError) and not isinstance(error.filename, str):
+        error.filename = os.fsdecode(path)
+
+
+class Sender:
+    """Sockets and devices are left out. A link is followed only if it is the top of the tree."""
+
+    def __init__(self, stream: BufferedIOBase, progress: Progress, hidden_device: int | None = None) -> None:
+        self._write, self._progress, self._hidden_device = stream.write, progress, hidden_device
+
+    def send(self, path: bytes) -> None:
+        try:
+            self._send(None, path, path, 0)
+        except ConnectionError:
+            raise
+        except OSError:
+            self._record(FAILED, 0, b"")
+            raise
+
+    def _record(self, kind: bytes, mode: int, data: bytes) -> None:
+        self._write(HEADER.pack(kind, stat.S_IMODE(mode), len(data)))
+        self._write(data)
+
+    def _send(self, parent: int | None, name: bytes, path: bytes, depth: int) -> None:
+        try:
+            found = os.stat(name, dir_fd=parent, follow_symlinks=parent is None)
+            flags, label = (0, b"top") if parent is None else (os.O_NOFOLLOW, name)
+            if stat.S_ISREG(found.st_mode):
+                self._send_file(os.open(name, os.O_RDONLY | os.O_NONBLOCK | flags, dir_fd=parent), label)
+            elif stat.S_ISDIR(found.st_mode):
+                with _closing(os.open(name, _FOLDER | flags, dir_fd=parent)) as fd:
+                    self._send_folder(fd, found.st_mode, label, path, depth)
+            elif stat.S_ISLNK(found.st_mode):
+                self._record(LINK, 0, label + b"\0" + os.readlink(name, dir_fd=parent))
+            elif parent is None:
+                raise OSError(errno.EINVAL, "Not a regular file or a folder")
+            elif stat.S_ISFIFO(found.st_mode):
+                self._record(FIFO, found.st_mode, label)
+        except OSError as error:
+            _locate(error, path)
+            raise
+
+    def _send_folder(self, fd: int, mode: int, label: bytes, path: bytes, depth: int) -> None:
+        if depth > DEEPEST:
+            raise OSError(errno.ELOOP, f"More than {DEEPEST} folders deep")
+        self._record(FOLDER, mode, label)
+        for child in map(os.fsencode, os.listdir(fd)):
+            self._send(fd, child, path + b"/" + child, depth + 1)
+        self._write(_END)
+
+    def _send_file(self, fd: int, label: bytes) -> None:
+        try:
+            found = os.fstat(fd)
+            if found.st_dev == self._hidden_device or not stat.S_ISREG(found.st_mode):
+                raise PermissionError(errno.EACCES, os.strerror(errno.EACCES))
+            self._record(FILE, found.st_mode, label)
+            while data := os.read(fd, min(CHUNK, max(found.st_size, 4096))):
+                self._record(DATA, 0, data)
+                self._progress(len(data))
+            self._write(_END)
+        finally:
+            os.close(fd)
+
+
+class Receiver:
+    """Merges into folders that exist, and replaces files and links. Set-id bits are dropped."""
+
+    def __init__(self, stream: BufferedIOBase, progress: Progress) -> None:
+        self._read, self._progress = stream.read, progress
+
+    def receive(self, path: bytes) -> None:
+        """Raises `InterruptedError` if the sender could not go on."""
+        kind, mode, _ = self._next()
+        if kind not in (FILE, FOLDER):
+            raise BrokenStream("the tree's stream is malformed")
+        self._receive(None, kind, mode, path, path, 0)
+
+    def _next(self) -> tuple[bytes, int, bytes]:
+        header = self._read(HEADER.size)
+        kind, mode, length = HEADER.unpack(header) if len(header) == HEADER.size else (b"", 0, CHUNK + 1)
+        if length > CHUNK or len(data := self._read(length) if length else b"") < length:
+            raise BrokenStream("the tree's stream was cut short")
+        if kind == FAILED:
+            raise InterruptedError(errno.EINTR, "The sender failed", "")
+        return kind, mode & 0o1777, data
+
+    def _receive(self, parent: int | None, kind: bytes, mode: int, name: bytes, path: bytes, depth: int) -> None:
+        try:
+            if kind == FILE:
+                self._receive_file(self._create(parent, name), mode)
+            elif kind == FOLDER and depth <= DEEPEST:
+                self._receive_folder(parent, name, mode, path, depth)
+            elif kind in (LINK, FIFO):
+                name, _, target = name.partition(b"\0")
+                with contextlib.suppress(FileNotFoundError):
+                    os.unlink(name, dir_fd=parent)
+                os.symlink(target, name, dir_fd=parent) if kind == LINK else os.mkfifo(name, mode, dir_fd=parent)
+            else:
+                raise BrokenStream("the tree's stream is malformed")
+        except OSError as error:
+            _locate(error, path.partition(b"\0")[0])
+            raise
+
+    def _create(self, parent: int | None, name: bytes) -> int:
+        """A new file, so that nothing is written through a link of either kind."""
+        flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
+        try:
+            return os.open(name, flags, 0o600, dir_fd=parent)
+        except FileExistsError:
+            if parent is None and stat.S_IFMT(os.lstat(name).st_mode) in (stat.S_IFREG, stat.S_IFCHR):
+                # The caller named this very file, and may have no right to its folder.
+                return os.open(name, os.O_WRONLY | os.O_TRUNC | os.O_NOFOLLOW)
+            os.unlink(name, dir_fd=parent)
+            return os.open(name, flags, 0o600, dir_fd=parent)
+
+    def _receive_file(self, fd: int, mode: int) -> None:
+        try:
+            while (record := self._next())[0] == DATA:
+                view = memoryview(record[2])
+                while view:
+                    view = view[os.write(fd, view) :]
+                self._progress(len(record[2]))
+            if stat.S_ISREG((found := os.fstat(fd)).st_mode) and found.st_uid == os.geteuid():
+                os.fchmod(fd, mode)
+        finally:
+            os.close(fd)
+
+    def _receive_folder(self, parent: int | None, name: bytes, mode: int, path: bytes, depth: int) -> None:
+        made = False
+        with contextlib.suppress(FileExistsError):
+            os.mkdir(name, 0o700, dir_fd=parent)
+            made = True
+        with _closing(os.open(name, _FOLDER | os.O_NOFOLLOW, dir_fd=parent)) as fd:
+            while (record := self._next())[0] != END:
+                kind, child_mode, child = record
+                own, *targets = child.split(b"\0")
+                if b"/" in own or own in (b"", b".", b"..") or len(targets) != (kind == LINK):
+                    raise BrokenStream("the tree's stream is malformed")
+                self._receive(fd, kind, child_mode, child, path + b"/" + child, depth + 1)
+            if made:
+                os.fchmod(fd, mode)

@@ -1,0 +1,154 @@
+import base64
+import io
+import os
+import stat
+
+import pytest
+
+from capsule_client import CapsuleEnded, FileError
+from capsule_client.wire import tree
+from capsule_client.wire.files import ListFiles
+from support import out, tree_of
+
+
+def errno_of(attempt, *arguments, **options):
+    with pytest.raises(FileError) as caught:
+        attempt(*arguments, **options)
+    return caught.value.errno
+
+
+def test_each_call(any_capsule):
+    capsule, data = any_capsule, os.urandom(9_000_000)
+    capsule.write_file("a b/c/'x'", data, mode=0o440)
+    capsule.write_file("log", "one\n")
+    capsule.write_file("log", "two\n", append=True)
+    assert (capsule.read_file("/workspace/a b/c/'x'"), capsule.read_file("log", 2, 4)) == (data, b"e\ntw")
+    capsule.symlink("link", "a b/c")
+    found = capsule.stat("link/")
+    assert (found.name, found.kind, found.target, found.real_path) == ("link", "symlink", "a b/c", "/workspace/a b/c")
+    assert [(e.name, e.kind, e.size, e.mode) for e in capsule.list_files("link")] == [("'x'", "file", 9_000_000, 0o440)]
+    capsule.mkdir("/dev/shm/p/q")
+    capsule.move("a b", "/dev/shm/p/q")
+    capsule.remove("link")
+    assert errno_of(capsule.remove, "/dev/shm/p") == "ENOTEMPTY"
+    assert out(capsule, "ls; stat -c %U log /dev/shm/p/q/c/*") == "log\ncapsule\ncapsule\n"
+    capsule.remove("/dev/shm/p", recursive=True)
+    assert b"Name:\tcapsule-init" in capsule.read_file("/proc/1/status")
+
+
+def test_calls_have_the_users_rights_stay_inside_and_never_hang(any_capsule, scratch):
+    (scratch / "canary").write_text("host")
+    out(
+        any_capsule, f"ln -s {scratch} out; ln -s ../../../..{scratch}/canary up; mkfifo pipe; echo >shut; chmod 0 shut"
+    )
+    cases = {
+        "out/canary": "ENOENT",
+        "up": "ENOENT",
+        "shut": "EACCES",
+        "/tmp": "EISDIR",
+        "pipe": "EINVAL",
+        "/dev/zero": "EINVAL",
+    }
+    assert {path: errno_of(any_capsule.read_file, path) for path in cases} == cases
+    for path in ("pipe", "/tmp", "/dev/null", "shut", "/proc/1/root/x", "/proc/self/cwd/x", "/usr/x"):
+        assert errno_of(any_capsule.write_file, path, "x")
+
+
+def test_writes_are_applied_in_the_order_sent_and_bypass_the_queue(daemon, capsule):
+    capsule.exec("sleep 99")
+    with daemon.raw() as raw:
+        for n in range(200):
+            raw.send(
+                "files.write",
+                n,
+                capsuleId=capsule.id,
+                path="f",
+                data=base64.b64encode(b"%d " % n).decode(),
+                append=True,
+            )
+        assert all("result" in raw.receive() for _ in range(200))
+    assert capsule.read_file("f").split() == [b"%d" % n for n in range(200)]
+
+
+def test_a_listing_pages_through_names_that_are_not_utf8(client, capsule):
+    out(capsule, r"touch a $'\xfe' $'\xff' z")
+    names, after = [], None
+    while True:
+        page = client.call(ListFiles(capsule.id, limit=1, after=after))
+        names += [entry.name for entry in page.items]
+        if not (after := page.next):
+            break
+    assert names == ["a", "z", "\ufffd", "\ufffd"]
+
+
+def test_an_ended_capsules_files_can_be_read_but_not_changed(any_client, any_capsule):
+    any_capsule.write_file("kept", "x")
+    any_capsule.terminate()
+    assert (any_capsule.read_file("kept"), [entry.name for entry in any_capsule.list_files()]) == (b"x", ["kept"])
+    with pytest.raises(CapsuleEnded):
+        any_capsule.write_file("kept", "y")
+    with any_client.start(ephemeral=True) as gone:
+        gone.write_file("f", "x")
+    with pytest.raises(CapsuleEnded, match="removed"):
+        gone.read_file("f")
+
+
+def test_a_tree_survives_the_trip_in_and_out(any_capsule, scratch):
+    source = scratch / "tree"
+    (source / "empty").mkdir(parents=True)
+    (source / "shut").mkdir()
+    (source / "shut/big").write_bytes(os.urandom(3_000_000))
+    (source / os.fsdecode(b"odd \xff\n")).touch(0o751)
+    (source / "dangling").symlink_to("/absent")
+    os.mkfifo(source / "fifo")
+    (source / "shut").chmod(0o555)
+    counted = []
+    any_capsule.upload(source, progress=counted.append)
+    any_capsule.upload(f"{source}/.", "deep/copy")
+    any_capsule.upload(source / "shut/big", "renamed")
+    any_capsule.terminate()
+    any_capsule.download("tree", scratch / "back")
+    any_capsule.download("deep/copy", scratch)
+    any_capsule.download("renamed", f"{scratch}/new/")
+    assert tree_of(source) == tree_of(scratch / "back") == tree_of(scratch / "copy")
+    assert sum(counted) == (scratch / "new/renamed").stat().st_size == 3_000_000
+    for folder in scratch.glob("*/shut"):
+        folder.chmod(0o755)
+
+
+def test_a_download_never_writes_outside_or_keeps_setuid(capsule, scratch):
+    outside, destination = scratch / "outside", scratch / "destination"
+    outside.mkdir()
+    destination.mkdir()
+    (outside / "file").write_text("host")
+    out(
+        capsule,
+        f"mkdir one two; ln -s {outside} one/folder; ln -s {outside}/file one/file; touch one/s; chmod 4755 one/s",
+    )
+    out(capsule, "echo capsule >two/file; mkdir two/folder; echo capsule >two/folder/file")
+    capsule.download("one/.", destination)
+    with pytest.raises(NotADirectoryError):
+        capsule.download("two/.", destination)
+    capsule.download("two/file", destination)
+    assert ((outside / "file").read_text(), (destination / "file").read_text()) == ("host", "capsule\n")
+    assert stat.S_IMODE((destination / "s").stat().st_mode) == 0o755
+
+
+@pytest.mark.parametrize("name", [b"..", b"../x", b"/x", b"", b"a\0b"])
+def test_a_forged_stream_is_refused(scratch, name):
+    records = [(tree.FOLDER, b"top"), (tree.FILE, name), (tree.END, b""), (tree.END, b"")]
+    stream = io.BytesIO(b"".join(tree.HEADER.pack(kind, 0o755, len(data)) + data for kind, data in records))
+    with pytest.raises(tree.BrokenStream):
+        tree.Receiver(stream, print).receive(bytes(scratch / "top"))
+    assert [path.name for path in scratch.rglob("*")] == ["top"]
+
+
+def test_a_failed_copy_names_the_file(capsule, scratch):
+    (scratch / "big").write_bytes(bytes(20_000_000))
+    with pytest.raises(FileError, match="/usr/big"):
+        capsule.upload(scratch / "big", "/usr")
+    out(capsule, "mkdir d; touch d/shut; chmod 0 d/shut")
+    with pytest.raises(FileError, match="/workspace/d/shut"):
+        capsule.download("d", scratch)
+    with pytest.raises(FileNotFoundError):
+        capsule.upload(scratch / "absent")
