@@ -116,11 +116,10 @@ def test_a_volume_is_shared_outlives_capsules_and_can_be_deleted(any_client):
     assert out(any_client.start(mounts=[Mount("v", "kept")]), "ls /mnt/v") == ""
 
 
-def test_a_peer_inside_a_capsule_is_denied(any_daemon, any_capsule, folder):
-    any_daemon.socket.chmod(0o666)
-    os.link(any_daemon.socket, folder / "socket")
-    any_capsule.mount(Mount("m", host_path=folder))
-    ask = "import socket; s = socket.socket(1); s.connect('/mnt/m/socket'); s.sendall(input().encode() + b'\\n'); print(s.recv(999))"
-    assert '"kind":"denied"' in out(
-        any_capsule, ["python3", "-c", ask], stdin='{"jsonrpc":"2.0","id":1,"method":"daemon.info"}'
-    )
+def test_a_peer_inside_a_capsule_is_denied(any_daemon, any_capsule, scratch):
+    os.chown(scratch, any_daemon.uid, any_daemon.socket.stat().st_gid)
+    os.link(any_daemon.socket, scratch / "socket")
+    any_capsule.mount(Mount("m", host_path=scratch))
+    ask = "import socket; s = socket.socket(1); s.connect('/mnt/m/socket')"
+    ask += """; s.sendall(b'{"jsonrpc":"2.0","id":1,"method":"daemon.info"}\\n'); print(s.recv(999))"""
+    assert '"kind":"denied"' in out(any_capsule, ["python3", "-c", ask])

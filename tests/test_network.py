@@ -74,7 +74,8 @@ def test_what_entries_match():
 
 
 ECHO = """import socket, sys
-server = socket.create_server((sys.argv[1], 8000), family=socket.getaddrinfo(sys.argv[1], 0)[0][0]); print("up", flush=True)
+server = socket.create_server((sys.argv[1], 8000), family=socket.getaddrinfo(sys.argv[1], 0)[0][0])
+print("up", flush=True)
 while True:
     with server.accept()[0] as peer: peer.sendall(peer.makefile("rb").read()[::-1])"""
 

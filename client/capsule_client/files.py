@@ -104,5 +104,5 @@ class FileMethods:
         return await collect(self._session, wire.Diff(self.id, os.fspath(path)))
 
     async def apply_changes(self, mount_name: str) -> wire.Applied:
-        """Write an overlay mount's changes to its host folder. Raises `Conflict`, writing nothing, if that changed too."""
+        """Write an overlay mount's changes to its host folder. On `Conflict`, nothing was written."""
         return await self._session.call(wire.ApplyChanges(self.id, mount_name))

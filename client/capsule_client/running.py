@@ -92,8 +92,9 @@ class Running:
     async def _feed(self, io: Io) -> None:
         try:
             for source in self._sources:
-                async for piece in read_source(source, io):
-                    await write_all(self._session, self._id, piece)
+                async with contextlib.aclosing(read_source(source, io)) as pieces:
+                    async for piece in pieces:
+                        await write_all(self._session, self._id, piece)
             await self._session.call(Write(self._id, close=True, id=new_id()))
         except Exception as error:
             self._exchange.interrupt(error)

@@ -6,7 +6,7 @@ import io
 import os
 import select
 import stat
-from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Iterator
+from collections.abc import AsyncGenerator, AsyncIterable, Awaitable, Callable, Iterator
 from typing import IO, Any
 
 from .io import Io
@@ -36,7 +36,7 @@ def _reader(source: Any) -> Callable[[], bytes | str | None]:
     return functools.partial(next, items, None)
 
 
-async def read_source(source: Source, waiting: Io) -> AsyncIterator[bytes | str]:
+async def read_source(source: Source, waiting: Io) -> AsyncGenerator[bytes | str, None]:
     if isinstance(source, bytes | str):
         yield source
     elif isinstance(source, AsyncIterable):

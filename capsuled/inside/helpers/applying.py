@@ -92,7 +92,7 @@ class Application:
         counts: collections.Counter[str] = collections.Counter()
         # What is removed may be the source of a renamed folder, so removals and modes of folders come last.
         removals: list[Path] = []
-        folders: list[tuple[Path, int]] = []
+        folders: list[tuple[Path, int, bool]] = []
         with open(self._ledger_path, "a", buffering=1) as self._notes:
             for change in self.changes():
                 counts[change.kind] += 1
@@ -101,11 +101,13 @@ class Application:
                     continue
                 self._write(change, change.new, removals)
                 if change.new.is_folder:
-                    folders.append((change.path, _permissions(change.new)))
+                    folders.append((change.path, _permissions(change.new), not (change.old and change.old.is_folder)))
             for path in reversed(removals):
                 self._remove(path)
-            for path, mode in reversed(folders):
+            for path, mode, is_new in reversed(folders):
                 self._set_mode(path, mode)
+                if is_new:
+                    self._make_opaque(path)
         return counts
 
     def _note(self, path: Path, parent: int) -> None:
@@ -166,6 +168,13 @@ class Application:
                 is_folder = stat.S_ISDIR(os.lstat(path[-1], dir_fd=parent).st_mode)
                 remove_tree(path[-1], parent) if is_folder else os.unlink(path[-1], dir_fd=parent)
             self._note(path, parent)
+
+    def _make_opaque(self, path: Path) -> None:
+        """The overlay knows nothing of the host's new copy, so it would not mark a later deletion in it."""
+        with contextlib.suppress(FileNotFoundError):
+            fd = openat2("/".join(path), os.O_RDONLY | os.O_DIRECTORY, root=self._view.levels[0][1], links=False)
+            with closing(fd):
+                os.setxattr(fd, f"{self._view.prefix}opaque", b"y")
 
     def _set_mode(self, path: Path, mode: int) -> None:
         with closing(self._open_parent((*path, ""))) as fd, closing(self._open_parent(path)) as parent:
