@@ -62,7 +62,7 @@ def start(bench):
             spaced[OURS],
             "bubblewrap",
             spaced.get("bubblewrap"),
-            most=0.5 if peers else None,
+            most=0.5,
         )
         bench.clear()
         total = {}
@@ -74,7 +74,7 @@ def start(bench):
             total[OURS],
             "bubblewrap",
             total.get("bubblewrap"),
-            most=2.5 if peers else None,
+            most=2.5,
         )
 
 
@@ -171,5 +171,5 @@ def cli(bench):
         found[OURS],
         "podman exec",
         found.get("podman exec"),
-        most=0.5 if peers else None,
+        most=0.5,
     )

@@ -76,11 +76,17 @@ class Row:
 
     @property
     def met(self):
+        if self.baseline and not self.baseline_value:
+            return True
         return (self.most is None or self.judged <= self.most) and (self.least is None or self.judged >= self.least)
 
     def __str__(self):
         sign, bound = ("≤", self.most) if self.least is None else ("≥", self.least)
-        target = "" if bound is None else f"{sign} {f'{bound:.3g}' if self.baseline_value else show(bound, self.unit)}"
+        target = (
+            ""
+            if bound is None or (self.baseline and not self.baseline_value)
+            else f"{sign} {f'{bound:.3g}' if self.baseline_value else show(bound, self.unit)}"
+        )
         against = f"{self.baseline}: {show(self.baseline_value, self.unit)}" if self.baseline_value else self.baseline
         ratio = f"{self.judged:.3g}" if self.baseline_value else ""
         cells = self.work, show(self.value, self.unit), against, ratio, target + ("" if self.met else " **missed**")

@@ -51,6 +51,7 @@ async def _warm_up(services: Services) -> None:
         await services.images.host_layer.current()
     except RpcError as error:
         log.error("capsules cannot start", error=str(error))
+    services.layers.sweep()
 
 
 async def _wait_until_idle(registry: Registry, server: Server, seconds: float, stop: trio.CancelScope) -> None:

@@ -2,7 +2,9 @@
 
 import functools
 import importlib.metadata
+import shutil
 
+from .images.importing import SKOPEO_REMEDY
 from .inside.identity import MORE_IDS
 from .network.wiring import FULL_REMEDY, full_programs
 from .sandbox.factory import CGROUP_REMEDY
@@ -23,6 +25,7 @@ def features(services: Services) -> dict[str, str | None]:
         "users": (mode != "single", MORE_IDS),
         "writableHostImage": (mode == "root", f"import an image, or {AS_ROOT}"),
         "fullNetwork": (full_programs() is not None, FULL_REMEDY),
+        "registries": (shutil.which("skopeo") is not None, SKOPEO_REMEDY),
         "memoryLimit": (limits["memoryBytes"], CGROUP_REMEDY),
         "cpuLimit": (limits["cpus"], CGROUP_REMEDY),
         "processLimit": (limits["processes"], CGROUP_REMEDY),

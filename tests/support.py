@@ -168,6 +168,8 @@ class Daemon:
         with self.client() as client:
             for capsule in client.capsules():
                 client.capsule(capsule.id).delete()
+            for image in client.images():
+                client.delete_image(image.name)
 
     def stop(self):
         """With no capsule left, nothing else may be."""

@@ -29,10 +29,9 @@ class FileAccess:
         self._apart: set[Helper] = set()
         self._view: Sandbox | None = None
         self._idle: trio.CancelScope | None = None
-        self.discarded = False
 
     def require_files(self) -> None:
-        if self.discarded or (self._record.ephemeral and self._record.ended):
+        if self._record.discarded:
             raise CapsuleEnded(f"the files of capsule {self._record.id} were removed when it ended")
 
     async def _sandbox(self) -> Sandbox:
@@ -49,7 +48,7 @@ class FileAccess:
 
     async def _open_view(self) -> Sandbox:
         record, services = self._record, self._services
-        if record.rootfs is None:
+        if record.started is None:
             raise CapsuleEnded(f"capsule {record.id} never started")
         view = await services.factory.open(record.key, record.rootfs, services.factory.resolve_limits(Limits()))
         view.channel.send("settings", {"user": str(record.account[0]), "directory": record.directory, "variables": {}})
@@ -61,7 +60,6 @@ class FileAccess:
 
     async def _enter(self) -> Helper:
         services, sandbox = self._services, await self._sandbox()
-        assert self._record.rootfs is not None
         helper = await services.launcher.open_helper()
         try:
             if sandbox.channel.closed:

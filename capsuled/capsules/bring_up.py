@@ -1,41 +1,46 @@
 """From a new capsule's record to a sandbox that is ready for its queue, step by step."""
 
 import time
+from collections.abc import Awaitable, Callable
 
 from capsule_client.wire.capsules import Start
 from capsule_client.wire.errors import Denied, NotFound, StartFailed
 
-from ..caller import Caller
 from ..commands.process import Process
-from ..images.catalog import Image
 from ..network.wiring import full_programs
 from ..sandbox.sandbox import Sandbox
 from . import mounting
 from .capsule import Capsule
 from .operations.secrets import mount_secret
 from .operations.users import add_user
+from .record import MountedSecret
 
 NO_ROOT = "the policy has allowElevated false, and the default user is root; set defaultUser"
 
 
-async def bring_up(capsule: Capsule, caller: Caller, call: Start, image: Image) -> None:
+async def bring_up(
+    capsule: Capsule, call: Start, secrets: list[MountedSecret], prepare: Callable[[], Awaitable[None]] | None
+) -> None:
     record, services = capsule.record, capsule.services
-    record.rootfs = await services.images.rootfs(image)
-    record.package_sources = services.images.package_sources(image)
+    if record.base.on_host:
+        record.host_layer = await services.images.host_layer.current()
+        services.layers.acquire([record.host_layer])
     sandbox = await services.factory.open(record.key, record.rootfs, record.limits)
     capsule.attach(sandbox)
+    if prepare:
+        await prepare()
     # These users are needed before their turn in the queue.
     needed = {record.default_user, *(mount.user for mount in call.secret_mounts)}
     for name in dict.fromkeys(user.username for user in call.users if user.username in needed):
         await add_user(capsule, name, [], may_exist=True)
-    await _claim(capsule, sandbox, image.variables | call.variables)
+    await _claim(capsule, sandbox, record.base.variables | call.variables)
     if record.mounts:
         for mounted in record.mounts:
             await mounting.mount_into(services, record, sandbox, mounted)
         # The directory may lie within a mount.
         await sandbox.channel.call("directory")
-    for mount in call.secret_mounts:
-        await mount_secret(capsule, sandbox, caller, mount)
+    for secret in secrets:
+        await mount_secret(capsule, sandbox, secret.caller, secret.mount)
     await _connect(capsule, sandbox)
     _open_queue(capsule, sandbox)
 
@@ -56,7 +61,6 @@ async def _claim(capsule: Capsule, sandbox: Sandbox, variables: dict[str, str]) 
 
 async def _connect(capsule: Capsule, sandbox: Sandbox) -> None:
     record, services = capsule.record, capsule.services
-    assert record.rootfs is not None
     if record.network.mode == "allowlist":
         await capsule.wiring.set(record.network)
     elif record.network.mode == "full":

@@ -48,6 +48,7 @@ class Capsule:
         self.files = FileAccess(services, record, lambda: self.sandbox)
         # Held while its files are copied out.
         self.copying = trio.Lock()
+        self.forking = trio.Lock()
         self._wiring: Wiring | None = None
         self.deleted = False
         self.starting = False
@@ -79,7 +80,7 @@ class Capsule:
         return self._wiring
 
     def is_on_a_read_only_host(self) -> bool:
-        return self.services.ids.rootless and self.record.on_host
+        return self.services.ids.rootless and self.record.base.on_host
 
     def forget_unmounted(self, name: str) -> None:
         gone = [mounted for mounted in self.record.unmounted if mounted.mount.mount_name == name]
@@ -219,7 +220,7 @@ class Capsule:
         await self.files.release()
         if self.sandbox:
             self.sandbox.destroy()
-        record.status, record.ended = record.ending.status, time.time_ns()
+        record.status, record.ended, record.discarded = record.ending.status, time.time_ns(), record.ephemeral
         self.save_if_possible()
         log.info("capsule ended", capsule=record.id, status=record.status, why=record.ending.why)
         self._on_end(self)
@@ -241,9 +242,10 @@ class Capsule:
         await sandbox.dead.wait()
 
     async def discard_files(self) -> None:
-        self.files.discarded = True
+        """Call once, when `record.discarded` is set."""
         await self.files.release()
         if self.sandbox:
             await self.sandbox.dead.wait()
         async with self.copying:
             self.services.trash.discard(self.folder)
+            self.services.layers.release(self.record.layers)

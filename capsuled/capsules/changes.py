@@ -17,7 +17,6 @@ from .record import Mounted
 
 def root_parts(capsule: Capsule) -> list[Json]:
     """The overlays of its root, with paths that are relative to the state folder."""
-    assert capsule.record.rootfs is not None
     return [
         part
         | {

@@ -47,14 +47,9 @@ def upper_folder(record: CapsuleRecord, mounted: Mounted) -> str:
     return f"capsules/{record.key}/mounts/{mounted.key}"
 
 
-def helper_caller(services: Services, caller: Caller) -> tuple[int, int, list[int]] | None:
-    return None if services.ids.rootless else (caller.uid, caller.gid, caller.groups)
-
-
 async def build(services: Services, record: CapsuleRecord, mounted: Mounted) -> int:
     """A detached mount. It changes nothing in the capsule."""
     mount, rootfs = mounted.mount, record.rootfs
-    assert rootfs is not None
     if services.ids.rootless and mount.host_path and mount.mode != "readOnly" and record.account[0] != rootfs.anchor:
         raise Unsupported(
             "without root, only the image's own default user can write in a host folder;"
@@ -70,7 +65,7 @@ async def build(services: Services, record: CapsuleRecord, mounted: Mounted) -> 
             path=mount.host_path,
             mode=mount.mode,
             as_host_root=mount.as_host_root,
-            caller=helper_caller(services, mounted.caller),
+            caller=services.rights_of(mounted.caller),
             rootless=services.ids.rootless,
             hidden=[services.layout.root, services.socket_path],
             folder=upper_folder(record, mounted),
@@ -104,6 +99,6 @@ def overlay_part(services: Services, record: CapsuleRecord, mounted: Mounted) ->
         "lower": [f"volumes/{mounted.volume}"],
         "path": mounted.mount.host_path,
         "inode": mounted.inode,
-        "caller": helper_caller(services, mounted.caller),
+        "caller": services.rights_of(mounted.caller),
         "since": mounted.since,
     }

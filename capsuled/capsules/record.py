@@ -7,6 +7,7 @@ from capsule_client.wire.capsules import CapsuleStatus
 from capsule_client.wire.settings import Limits, Mount, Network, Policy, SecretMount
 
 from ..caller import Caller
+from ..images.catalog import Image
 from ..sandbox.cgroups import Cgroup
 from ..sandbox.factory import Rootfs
 
@@ -46,7 +47,7 @@ class CapsuleRecord(Struct, omit_defaults=True):
     fingerprint: str
     created: int
     image: str
-    on_host: bool
+    base: Image
     default_user: str
     directory: str
     limits: Limits
@@ -61,7 +62,9 @@ class CapsuleRecord(Struct, omit_defaults=True):
     client: Client | None = None
 
     status: CapsuleStatus = "New"
-    rootfs: Rootfs | None = None
+    host_layer: str | None = None
+    # Whether its files have been removed.
+    discarded: bool = False
     cgroup: Cgroup = msgspec.field(default_factory=lambda: Cgroup({}))
     boot_id: str = ""
     # The default user's uid and gid.
@@ -74,10 +77,17 @@ class CapsuleRecord(Struct, omit_defaults=True):
     # Overlays whose changes can still be applied.
     unmounted: list[Mounted] = []
     secrets: list[MountedSecret] = []
-    package_sources: list[str] = []
     masking: bool = False
     users: list[str] = []
     packages: list[str] = []
+
+    @property
+    def layers(self) -> tuple[str, ...]:
+        return (*self.base.layers, self.host_layer) if self.host_layer else tuple(self.base.layers)
+
+    @property
+    def rootfs(self) -> Rootfs:
+        return Rootfs(self.layers, self.base.on_host, self.base.anchor)
 
 
 decode_capsule = msgspec.json.Decoder(CapsuleRecord).decode

@@ -26,6 +26,7 @@ async def recover(registry: Registry) -> None:
     unfinished: dict[int, list[EntryRow]] = collections.defaultdict(list)
     for row in services.entry_table.unfinished():
         unfinished[row.capsule].append(row)
+    await _clear_strays(registry)
     capsules = [registry.load(row) for row in services.capsule_table.unsettled()]
     async with trio.open_nursery() as nursery:
         for capsule in capsules:
@@ -33,7 +34,8 @@ async def recover(registry: Registry) -> None:
     # A deletion that was cut short leaves entries with no capsule.
     for number in unfinished:
         await registry.strip_entries(number)
-    await _clear_strays(registry)
+    folders = [folder for capsule in registry.live.values() for folder in capsule.record.cgroup.folders.values()]
+    services.cgroups.sweep(set(map(os.path.basename, folders)))
     if capsules:
         log.info("capsules recovered", count=len(registry.live))
 
@@ -108,12 +110,13 @@ def _restore_queue(capsule: Capsule, rows: list[EntryRow]) -> None:
 
 
 async def _clear_strays(registry: Registry) -> None:
-    """Remove what was half made: folders, inits and cgroups that no record has."""
+    """Remove what was half made: folders, inits and cgroups that no record has. Count who uses each layer."""
     services = registry.services
     kept, with_files = set(), set()
     for capsule in registry.after(None, 0):
         kept.add(capsule.record.key)
-        if not (capsule.record.ephemeral and capsule.record.ended):
+        if not capsule.record.discarded:
+            services.layers.acquire(capsule.record.layers)
             with_files.add(capsule.record.key)
     for key in set(os.listdir(services.layout.path("capsules"))) - with_files:
         if sandbox := services.factory.reconnect(key, Cgroup({})):
@@ -123,5 +126,5 @@ async def _clear_strays(registry: Registry) -> None:
     for owner in os.listdir(services.layout.path("output")):
         for key in set(os.listdir(services.layout.path("output", owner))) - kept - {"empty"}:
             services.trash.discard(services.layout.path("output", owner, key))
-    folders = [folder for capsule in registry.live.values() for folder in capsule.record.cgroup.folders.values()]
-    services.cgroups.sweep(set(map(os.path.basename, folders)))
+    for key in os.listdir(services.layout.path("pulls")):
+        services.trash.discard(services.layout.path("pulls", key))

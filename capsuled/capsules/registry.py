@@ -95,7 +95,9 @@ class Registry:
             return
         # The files go first: on a full disk, that is what lets the store be written.
         self.services.trash.discard(capsule.output_folder)
-        self.services.tasks.start(capsule.discard_files)
+        if not capsule.record.discarded:
+            capsule.record.discarded = True
+            self.services.tasks.start(capsule.discard_files)
         self.services.capsule_table.update(capsule.number, time.time_ns(), None)
         capsule.deleted = True
         await self.strip_entries(capsule.number)

@@ -1,19 +1,28 @@
-"""Finding an image by name."""
+"""Images by name."""
 
-from msgspec import Struct
+import time
+from collections.abc import Awaitable, Callable
 
-from capsule_client.wire.errors import NotFound
+import msgspec
+import trio
+
+from capsule_client.wire.errors import Conflict, NotFound
+from capsule_client.wire.images import ImageInfo
+from capsule_client.wire.times import format_date
 
 from ..caller import Caller
 from ..inside.helpers.host_layer import UID, USER
-from ..sandbox.factory import Factory, Rootfs
+from ..sandbox.factory import Factory
+from ..store.database import Database
+from ..store.tables import NamedTable
 from . import host
+from .layers import Layers
 
 HOST = "host"
+WORKSPACE = "/workspace"
 
 
-class Image(Struct):
-    name: str
+class Image(msgspec.Struct, omit_defaults=True):
     # Top first. On the host, its current layer goes beneath these.
     layers: list[str]
     on_host: bool
@@ -22,24 +31,79 @@ class Image(Struct):
     directory: str
     variables: dict[str, str]
     package_sources: list[str] = []
+    # How many of the top layers hold capsules' changes, and so may be merged.
+    depth: int = 0
+    users: list[str] = []
+    packages: list[str] = []
+    digest: str = ""
+    size: int = 0
+
+    name: str = HOST
+    owner: int = 0
+    created: int = 0
+    # Of the request that made it.
+    id: str = ""
+    fingerprint: str = ""
+
+    def info(self) -> ImageInfo:
+        return ImageInfo(self.name, self.digest, self.size, format_date(self.created))
 
 
-HOST_IMAGE = Image(HOST, [], True, UID, USER, "/workspace", host.VARIABLES)
+HOST_IMAGE = Image([], True, UID, USER, WORKSPACE, host.VARIABLES)
+_decode = msgspec.json.Decoder(Image).decode
 
 
 class Images:
-    def __init__(self, factory: Factory) -> None:
-        self.host_layer = host.HostLayer(factory)
+    def __init__(self, database: Database, factory: Factory, layers: Layers) -> None:
+        self._database, self._table, self._layers = database, NamedTable(database, "image"), layers
+        self._making: dict[tuple[int, str], trio.Event] = {}
+        self.host_layer = host.HostLayer(factory, layers)
+        for image in self.all(None):
+            layers.acquire(image.layers)
+
+    def all(self, owner: int | None) -> list[Image]:
+        return list(map(_decode, self._table.all(owner)))
 
     def find(self, caller: Caller, name: str) -> Image:
-        if name != HOST:
-            raise NotFound(f"no image {name!r}")
-        return HOST_IMAGE
+        if name == HOST:
+            return HOST_IMAGE
+        for record in self._table.find(caller.scope, name):
+            return _decode(record)
+        raise NotFound(f"no image {name!r}; `capsule image ls` lists yours, and `capsule image import` adds one")
 
-    async def rootfs(self, image: Image) -> Rootfs:
-        base = [await self.host_layer.current()] if image.on_host else []
-        return Rootfs((*image.layers, *base), image.on_host, image.anchor)
+    async def create(
+        self, owner: int, name: str, id: str, fingerprint: str, make: Callable[[], Awaitable[Image]]
+    ) -> Image:
+        """Made once for one id. The layers that `make` gives must stay in use until we return."""
+        while other := self._making.get((owner, name)) or self._making.get((owner, f" {id}")):
+            await other.wait()
+        if original := self._original(owner, name, id, fingerprint):
+            return original
+        done = self._making[owner, name] = self._making[owner, f" {id}"] = trio.Event()
+        try:
+            image = msgspec.structs.replace(
+                await make(), name=name, owner=owner, created=time.time_ns(), id=id, fingerprint=fingerprint
+            )
+            self._table.put(owner, name, msgspec.json.encode(image))
+            self._layers.acquire(image.layers)
+            await self._database.sync()
+            return image
+        finally:
+            del self._making[owner, name], self._making[owner, f" {id}"]
+            done.set()
 
-    def package_sources(self, image: Image) -> list[str]:
-        """Never from a snapshot's own files, which a capsule may have written."""
-        return self.host_layer.package_sources if image.on_host else image.package_sources
+    def _original(self, owner: int, name: str, id: str, fingerprint: str) -> Image | None:
+        for image in map(_decode, self._table.containing(owner, id)):
+            if image.id == id and image.fingerprint != fingerprint:
+                raise Conflict(f"id {id} was used for a request with other parameters; use a new id")
+            if image.id == id:
+                return image
+        if name == HOST or self._table.find(owner, name):
+            raise Conflict(f"there is already an image named {name!r}; delete it or choose another name")
+        return None
+
+    async def delete(self, image: Image) -> None:
+        self._table.remove(image.owner, image.name)
+        # After a power cut, no record may be left whose layers are gone.
+        await self._database.sync()
+        self._layers.release(image.layers)

@@ -6,8 +6,9 @@ import os
 import trio
 
 from ..inside.helpers.host_layer import UID
-from ..sandbox.factory import HOST_FOLDERS, Factory, host_folders
+from ..sandbox.factory import HOST_FOLDERS, Factory, boot_id, host_folders
 from ..store.layout import new_key
+from .layers import Layers
 from .sources import read_package_sources
 
 PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
@@ -21,8 +22,8 @@ PACKAGE_DATABASES = (
 
 
 class HostLayer:
-    def __init__(self, factory: Factory) -> None:
-        self._factory = factory
+    def __init__(self, factory: Factory, layers: Layers) -> None:
+        self._factory, self._layers = factory, layers
         self._watched = [path for path in (*PACKAGE_DATABASES, "/etc/ld.so.cache") if os.path.exists(path)]
         self._building = trio.Lock()
         self._built_at: list[int] | None = None
@@ -41,13 +42,18 @@ class HostLayer:
             async with self._building:
                 version = self._version()
                 if self.name is None or self._built_at != version:
-                    self.name, self._built_at = await self._build(), version
+                    with self._layers.held():
+                        name = await self._build()
+                        self._layers.acquire([name])
+                        self._layers.release([self.name] if self.name else [])
+                    self.name, self._built_at = name, version
         return self.name
 
     async def _build(self) -> str:
         async with self._factory.launcher.helper() as helper:
             response = await helper.call(
                 "host_layer.build",
+                boot=boot_id(),
                 folders=host_folders(),
                 candidates=HOST_FOLDERS,
                 parts=self._factory.host_parts,

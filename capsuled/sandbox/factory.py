@@ -1,6 +1,7 @@
 """Making sandboxes from a description of their files and limits."""
 
 import contextlib
+import functools
 import os
 import socket
 import urllib.parse
@@ -41,6 +42,11 @@ class Rootfs(Struct, frozen=True):
     on_host: bool
     # Without root, the capsule's id that is the daemon's user.
     anchor: int
+
+
+@functools.cache
+def boot_id() -> str:
+    return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
 
 
 def host_folders() -> list[str]:

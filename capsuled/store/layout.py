@@ -32,8 +32,8 @@ class Layout:
         if not os.path.exists(self.path("daemon.lock")) and {*PRIVATE, "output"} & set(os.listdir(self.root)):
             raise StartupError(f"{self.root} holds folders that are not capsuled's; choose an empty state folder")
         self._lock()
-        # Other callers pass through these two on the way to their own output.
-        for folder, mode in [(".", 0o711), ("output", 0o711), *((name, 0o700) for name in PRIVATE)]:
+        # Other callers pass through these on the way to their own files.
+        for folder, mode in [(".", 0o711), ("output", 0o711), ("pulls", 0o711), *((name, 0o700) for name in PRIVATE)]:
             os.makedirs(self.path(folder), mode, exist_ok=True)
             os.chmod(self.path(folder), mode)
 

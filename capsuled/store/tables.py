@@ -140,6 +140,10 @@ class NamedTable:
         )
         return [record for (record,) in self._database.rows(statement, self._kind, name, owner)]
 
+    def containing(self, owner: int, text: str) -> list[bytes]:
+        statement = "SELECT record FROM named WHERE kind = ? AND owner = ? AND instr(record, ?)"
+        return [record for (record,) in self._database.rows(statement, self._kind, owner, text.encode())]
+
     def all(self, owner: int | None) -> list[bytes]:
         statement = "SELECT record FROM named WHERE kind = ?1 AND (?2 IS NULL OR owner = ?2) ORDER BY name, owner"
         return [record for (record,) in self._database.rows(statement, self._kind, owner)]

@@ -81,6 +81,9 @@ class Capsule:
     def __exit__(self, *_: object) -> None:
         drive(self._inner.__aexit__())
 
+    def fork(self, count: int = 1) -> "list[Capsule]":
+        return [Capsule(fork) for fork in drive(self._inner.fork(count))]
+
     run = _blocking(AsyncCapsule.run)
     spawn = _wrapping(AsyncCapsule.spawn, Command)
     exec = _blocking(AsyncCapsule.exec)
@@ -92,6 +95,7 @@ class Capsule:
     terminate = _blocking(AsyncCapsule.terminate)
     kill = _blocking(AsyncCapsule.kill)
     delete = _blocking(AsyncCapsule.delete)
+    snapshot = _blocking(AsyncCapsule.snapshot)
     set_network = _blocking(AsyncCapsule.set_network)
     forward_port = _blocking(AsyncCapsule.forward_port)
     add_user = _blocking(AsyncCapsule.add_user)
@@ -152,3 +156,6 @@ class Client:
     delete_secret = _blocking(AsyncClient.delete_secret)
     volumes = _blocking(AsyncClient.volumes)
     delete_volume = _blocking(AsyncClient.delete_volume)
+    import_image = _blocking(AsyncClient.import_image)
+    images = _blocking(AsyncClient.images)
+    delete_image = _blocking(AsyncClient.delete_image)

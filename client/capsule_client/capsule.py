@@ -11,7 +11,7 @@ from .options import CommandLine, Duration, RunOptions, SpawnOptions, new_id, ru
 from .paging import collect
 from .running import Running
 from .session import Session
-from .wire import capsules, commands, network, operations
+from .wire import capsules, commands, images, network, operations
 from .wire.errors import CapsuleEnded, NotFound
 from .wire.results import AuditEntry, CapsuleProcessCommand, RunResult
 from .wire.settings import Network
@@ -69,6 +69,15 @@ class AsyncCapsule(FileMethods, OperationMethods):
     async def forward_port(self, port: int, host_port: int | None = None) -> network.Address:
         """A loopback address of the host that leads to this port, until the capsule ends."""
         return await self._session.call(network.ForwardPort(self.id, port, host_port))
+
+    async def snapshot(self, name: str) -> images.ImageInfo:
+        """Make an image of its files. It is paused for the copy."""
+        return await self._session.call(images.Snapshot(self.id, name, new_id()))
+
+    async def fork(self, count: int = 1) -> "list[AsyncCapsule]":
+        """New capsules with its files, settings and mounts."""
+        forks = await self._session.call(images.Fork(self.id, count, new_id()))
+        return [AsyncCapsule(self._session, fork.id) for fork in forks.items]
 
     async def history(self) -> list[CapsuleProcessCommand]:
         return await collect(self._session, commands.ListCommands(self.id))

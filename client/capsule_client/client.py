@@ -1,20 +1,24 @@
 """The connection to a daemon."""
 
 import contextlib
-from collections.abc import Mapping
+import os
+from collections.abc import Callable, Mapping
 from typing import Self, Unpack
+
+import msgspec
 
 from .capsule import AsyncCapsule
 from .command import AsyncCommand
 from .dial import Dialer
 from .io import Io
-from .options import Path, StartOptions, start_call
+from .options import Path, StartOptions, absolute_source, new_id, start_call
 from .paging import collect
-from .session import Session
+from .session import Exchange, Session
 from .wire import daemon, storage
 from .wire.base import Call, R
 from .wire.capsules import CapsuleStatus, CapsuleSummary, ListCapsules
 from .wire.errors import CapsuleError
+from .wire.images import DeleteImage, ImageInfo, ImportImage, ImportProgress, ListImages
 
 RECONNECT_SECONDS = 60
 
@@ -96,3 +100,25 @@ class AsyncClient:
 
     async def delete_volume(self, name: str) -> None:
         await self._session.remove(storage.DeleteVolume(name))
+
+    async def import_image(
+        self,
+        name: str,
+        source: Path,
+        *,
+        auth_file: Path | None = None,
+        progress: Callable[[ImportProgress], object] | None = None,
+    ) -> ImageInfo:
+        """From a root folder, a tar of one, or `oci:`, `oci-archive:`, `docker-archive:` or `docker://`."""
+        auth = None if auth_file is None else os.path.abspath(auth_file)
+        call = ImportImage(name, absolute_source(os.fspath(source)), auth, progress is not None, new_id())
+        exchange = Exchange(self._session, call)
+        if progress:
+            exchange.on_notification = lambda raw: progress(msgspec.json.decode(raw, type=ImportProgress))
+        return await exchange.complete()
+
+    async def images(self) -> list[ImageInfo]:
+        return await collect(self._session, ListImages())
+
+    async def delete_image(self, name: str) -> None:
+        await self._session.remove(DeleteImage(name))

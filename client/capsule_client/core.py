@@ -16,12 +16,13 @@ CALL_ID, PING_ID = 1, 0
 
 
 class Message(msgspec.Struct):
-    """An answer, or a notification of output."""
+    """An answer, or a notification."""
 
     id: int | None = None
     result: msgspec.Raw = msgspec.Raw(b"null")
     error: ErrorObject | None = None
-    params: OutputChunk | None = None
+    method: str | None = None
+    params: msgspec.Raw = msgspec.Raw(b"null")
 
 
 def _plain(value: object) -> object:
@@ -33,6 +34,7 @@ def _plain(value: object) -> object:
 
 
 _encode = msgspec.json.Encoder(enc_hook=_plain).encode
+decode_chunk = msgspec.json.Decoder(OutputChunk).decode
 _decode = msgspec.json.Decoder(Message).decode
 
 

@@ -100,6 +100,13 @@ def absolute(mount: Mount) -> Mount:
     return Mount(mount.mount_name, mount.volume, host_path, mount.mode, mount.target, mount.as_host_root)
 
 
+def absolute_source(source: str) -> str:
+    kind, _, path = source.partition(":")
+    if kind in ("oci", "oci-archive", "docker-archive"):
+        return f"{kind}:{os.path.join(os.getcwd(), os.path.expanduser(path))}"
+    return source if source.startswith("docker://") else os.path.abspath(source)
+
+
 def start_call(options: StartOptions) -> Start:
     fields: dict[str, Any] = {"id": new_id(), **options}
     fields["virtual_file_system_mounts"] = [absolute(mount) for mount in fields.pop("mounts", [])]

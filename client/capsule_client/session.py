@@ -5,9 +5,12 @@ import contextlib
 import os
 import socket
 import time
+from collections.abc import Callable
 from typing import Any, Generic
 
-from .core import PING_ID, Message, Messages, decode_answer, encode_call
+import msgspec
+
+from .core import PING_ID, Message, Messages, decode_answer, decode_chunk, encode_call
 from .dial import Dialer
 from .exceptions import ConnectionFailed
 from .io import Io
@@ -83,6 +86,7 @@ class Exchange(Generic[R]):
         self._interruption: BaseException | None = None
         self._final: Message | None = None
         self.repeated = False
+        self.on_notification: Callable[[msgspec.Raw], object] | None = None
 
     @property
     def sent(self) -> bool:
@@ -113,11 +117,14 @@ class Exchange(Generic[R]):
         while self._final is None:
             if not self._arrived:
                 await self._advance(deadline)
-            elif chunk := (message := self._arrived.popleft()).params:
+            elif (message := self._arrived.popleft()).method == "commands.output":
+                chunk = decode_chunk(message.params)
                 self._offset = chunk.offset + len(chunk.data)
                 return chunk
-            else:
+            elif message.method is None:
                 self._final = message
+            elif self.on_notification:
+                self.on_notification(message.params)
         return None
 
     def interrupt(self, reason: BaseException) -> None:

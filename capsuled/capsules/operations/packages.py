@@ -58,7 +58,12 @@ class PackageOperation(Process):
 
     async def perform(self) -> None:
         record = self.capsule.record
-        sources = record.package_sources if record.policy.allow_package_network else []
+        # Never from the capsule's own files, which it may have written.
+        host = self.capsule.services.images.host_layer
+        if record.base.on_host:
+            await host.current()
+        recorded = host.package_sources if record.base.on_host else record.base.package_sources
+        sources = recorded if record.policy.allow_package_network else []
         async with contextlib.AsyncExitStack() as stack:
             with contextlib.suppress(RpcError):
                 await stack.enter_async_context(self.capsule.wiring.package_proxy(sources))

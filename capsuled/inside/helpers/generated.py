@@ -1,5 +1,7 @@
 """Layers that we write ourselves, planned as data so that equal ones are made once."""
 
+import base64
+import hashlib
 import os
 import shutil
 import stat
@@ -9,7 +11,7 @@ from ..idmap import IdMap
 from ..init.setup import HOSTNAME
 
 # What every capsule needs, whatever its image has in these places.
-BASE_FOLDERS = ("/dev", "/proc", "/sys", "/mnt")
+BASE_FOLDERS = ("/dev", "/proc", "/sys")
 # With `full` networking, pasta answers name queries at this address.
 RESOLVER = "169.254.53.53"
 BASE_FILES = {
@@ -17,6 +19,11 @@ BASE_FILES = {
     "/etc/hosts": f"127.0.0.1 localhost\n::1 localhost ip6-localhost ip6-loopback\n127.0.1.1 {HOSTNAME}\n",
     "/etc/resolv.conf": f"nameserver {RESOLVER}\n",
 }
+
+
+def layer_name(content: object) -> str:
+    """Short, since mount options hold one page, yet too long for anyone to forge."""
+    return base64.urlsafe_b64encode(hashlib.sha256(ascii(content).encode()).digest()[:12]).decode()
 
 
 class Item(NamedTuple):

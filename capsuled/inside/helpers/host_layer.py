@@ -1,7 +1,6 @@
 """Generating the layer of the `host` image: all of a system but its programs, with none of the host's secrets."""
 
 import glob
-import hashlib
 import os
 import re
 import stat
@@ -10,7 +9,7 @@ from collections.abc import Iterator
 from ..accounts import number, read_rows
 from ..idmap import NOBODY, IdMap
 from ..link import Request
-from .generated import BASE_FILES, BASE_FOLDERS, Plan, write_plan
+from .generated import BASE_FILES, BASE_FOLDERS, Plan, layer_name, write_plan
 
 USER, UID = "capsule", 1000
 
@@ -41,7 +40,8 @@ PACKAGE_SETTINGS = ("/etc/apk/", "/etc/apt/apt.conf.d/", "/etc/apt/sources.list"
 PROXY_LINES = re.compile(rb"^.*(proxy|password|username).*$", re.IGNORECASE | re.MULTILINE)
 URL_CREDENTIALS = re.compile(rb"(?<=://)[^/@\s]+@")
 FOLDERS = """
-    /etc/profile.d /etc/sudoers.d /home /media /opt /run /run/lock /srv /var/backups /var/cache/apt/archives/partial
+    /etc/profile.d /etc/sudoers.d /home /media /mnt
+    /opt /run /run/lock /srv /var/backups /var/cache/apt/archives/partial
     /var/cache/debconf /var/lib/apt/lists/partial /var/lib/misc /var/local /var/log/apt /var/mail /var/opt /var/spool
 """.split()
 LINKS = {"/var/run": "/run", "/var/lock": "/run/lock", "/etc/mtab": "/proc/self/mounts"}
@@ -154,8 +154,10 @@ def build(request: Request) -> None:
     plans["root"] = _plan_root(folders, request["candidates"])
     # Without root only the caller's own rights reach further than everyone's.
     covered = os.fsencode("\0".join(path for path in hidden if os.access(path, os.R_OK)))
-    content = repr([request["ids"], covered, [(name, sorted(plan.items.items())) for name, plan in plans.items()]])
-    name = hashlib.sha256(content.encode()).hexdigest()[:12]
+    # The layer is not synced, so one from before a power cut may be torn: each boot makes its own.
+    name = layer_name(
+        [request["boot"], request["ids"], covered, [(part, sorted(plan.items.items())) for part, plan in plans.items()]]
+    )
     if not os.path.isdir(f"layers/{name}"):
         scratch = request["scratch"]
         os.mkdir(scratch)

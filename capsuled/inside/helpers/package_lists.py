@@ -3,7 +3,7 @@
 import contextlib
 import stat
 
-from ..link import Request, printable
+from ..link import Request
 from ..linux.paths import closing
 from .stacks import Folder, Layer, open_stack
 
@@ -21,15 +21,20 @@ def read_file(folder: Folder, name: str) -> str:
     if node is None or not stat.S_ISREG(node.stat.st_mode):
         return ""
     with closing(node.open()) as fd, open(fd, "rb", closefd=False) as file:
-        return printable(file.read(LARGEST).decode(errors="replace"))
+        return file.read(LARGEST).decode(errors="replace")
+
+
+def open_image(request: Request, stack: contextlib.ExitStack) -> Folder:
+    layers: list[tuple[Layer, str | int]] = [
+        (Layer(changed=False), f"layers/{name}/root") for name in request["layers"]
+    ]
+    return open_stack(layers, request["rootless"], stack)
 
 
 def read(request: Request) -> None:
     texts = []
     with contextlib.ExitStack() as stack:
-        top = open_stack(
-            [(Layer(changed=False), f"layers/{name}/root") for name in request["layers"]], request["rootless"], stack
-        )
+        top = open_image(request, stack)
         for path, endings in FILES.items():
             folder = top
             for name in path.split("/"):

@@ -7,7 +7,7 @@ import traceback
 from typing import NoReturn
 
 from ..link import Handler, Link
-from ..linux.process import PR_SET_PDEATHSIG, prctl
+from ..linux.process import die_with_parent
 
 
 def _find(name: str) -> Handler:
@@ -18,7 +18,7 @@ def _find(name: str) -> Handler:
 
 def serve_helper(fd: int) -> NoReturn:
     try:
-        prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+        die_with_parent()
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         link = Link(fd)
         while request := link.receive():

@@ -12,7 +12,7 @@ import signal
 import sys
 from typing import NoReturn
 
-from ..helpers import changes, entering, files, mounting, removal  # noqa: F401 - so that no fork has to
+from ..helpers import changes, copying, entering, files, mounting, removal  # noqa: F401 - so that no fork has to
 from ..helpers.serve import serve_helper
 from ..idmap import IdMap, write_maps
 from ..init.loop import Loop

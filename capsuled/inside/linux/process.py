@@ -49,6 +49,11 @@ def prctl(option: int, *arguments: int | bytes) -> None:
     check(libc.prctl(option, *widened), "prctl")
 
 
+def die_with_parent() -> None:
+    """A change of ids undoes this."""
+    prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
 def capset(capabilities: Iterable[int]) -> None:
     """Keep only these capabilities, effective and permitted."""
     high, low = divmod(sum(1 << number for number in capabilities), 1 << 32)

@@ -1,5 +1,5 @@
 """One module for each family of methods."""
 
-from . import audit, capsules, commands, daemon, files, network, storage
+from . import audit, capsules, commands, daemon, files, images, network, storage
 
-__all__ = ["audit", "capsules", "commands", "daemon", "files", "network", "storage"]
+__all__ = ["audit", "capsules", "commands", "daemon", "files", "images", "network", "storage"]

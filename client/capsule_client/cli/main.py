@@ -38,6 +38,9 @@ VERBS = {
     "port": ("changing", "reach a capsule's port from the host"),
     "secret": ("storage", "store secrets and mount them"),
     "volume": ("storage", "list or delete volumes"),
+    "image": ("images", "import, list or delete images"),
+    "snapshot": ("images", "make an image of a capsule's files"),
+    "fork": ("images", "start copies of a capsule and print their ids"),
     "doctor": ("doctor", "check what works on this host"),
 }
 EXAMPLES = """

@@ -20,6 +20,7 @@ def declare_environment(parser: Parser) -> None:
 
 def declare_capsule(parser: Parser) -> None:
     add = parser.add_argument_group("the capsule").add_argument
+    add("--image", default="host", help="an imported image or a snapshot; by default, the host's programs")
     add("--name", help="a name to use instead of its id")
     add("-l", "--label", metavar="KEY=VALUE", type=values.label, action="append", default=[], help="for `ls --label`")
     many = functools.partial(add, action="append", default=[])
@@ -38,6 +39,7 @@ def declare_capsule(parser: Parser) -> None:
 def start_options(arguments: Arguments) -> StartOptions:
     return {
         "name": arguments.name,
+        "image": arguments.image,
         "labels": dict(arguments.label),
         "default_user": arguments.user,
         "directory": arguments.workdir,

@@ -1,0 +1,105 @@
+"""Forks: capsules that start from one copy of another's files."""
+
+import contextlib
+import uuid
+
+import msgspec
+import trio
+
+from capsule_client.wire.capsules import Start
+from capsule_client.wire.images import Fork
+from capsule_client.wire.times import format_timespan
+
+from ..caller import Caller
+from ..commands.record import fingerprint
+from ..commands.requests import new_id
+from ..images.catalog import Image
+from ..sandbox.launcher import Helper
+from . import mounting, start
+from .capsule import Capsule
+from .record import CapsuleRecord
+from .registry import Registry
+from .snapshots import capture
+
+AT_ONCE = 4
+
+
+def _start_call(record: CapsuleRecord, variables: dict[str, str]) -> Start:
+    return Start(
+        labels=record.labels,
+        image=record.image,
+        variables=variables,
+        network=record.network,
+        limits=record.limits,
+        policy=record.policy,
+        maximum_duration=None if record.maximum_duration is None else format_timespan(record.maximum_duration),
+        idle_timeout=None if record.idle_timeout is None else format_timespan(record.idle_timeout),
+        ends_with_client=record.client is not None,
+        ephemeral=record.ephemeral,
+    )
+
+
+class Forking:
+    def __init__(self, registry: Registry, caller: Caller, parent: Capsule, call: Fork) -> None:
+        self._registry, self._caller, self._parent, self._services = registry, caller, parent, parent.services
+        id = new_id(call.id)
+        self._fingerprint = fingerprint(msgspec.structs.replace(call, capsule_id=parent.record.id, id=id))
+        # The first has the request's own id, so that another request under it is a conflict.
+        self._ids = [id, *(str(uuid.uuid5(uuid.UUID(id), str(number))) for number in range(1, call.count))]
+        self._made: dict[str, Capsule] = {}
+        self._failure: Exception | None = None
+
+    async def run(self) -> list[Capsule]:
+        async with self._parent.forking:
+            for id in self._ids:
+                if original := await start.repeated(self._registry, self._caller, id, self._fingerprint):
+                    self._made[id] = original
+            if len(self._made) < len(self._ids):
+                await self._parent.ready()
+                with contextlib.ExitStack() as stack:
+                    async with self._services.launcher.helper() as helper:
+                        await self._fork(helper, stack)
+        return [self._made[id] for id in self._ids]
+
+    async def _fork(self, helper: Helper, stack: contextlib.ExitStack) -> None:
+        parent, missing = self._parent, [id for id in self._ids if id not in self._made]
+        variables = (await parent.live_sandbox().channel.call("variables", changes={})).decode(dict[str, str])
+        self._services.check_room(self._caller, len(missing))
+        self._mounts, self._secrets = list(parent.record.mounts), list(parent.record.secrets)
+        self._overlays = f"layers/{self._services.layers.scratch(stack)}"
+
+        async def copy_overlays() -> None:
+            for mounted in self._mounts:
+                if mounted.mount.mode == "overlay":
+                    source = mounting.upper_folder(parent.record, mounted)
+                    await helper.call("copying.copy_overlay", source=source, target=f"{self._overlays}/{mounted.key}")
+
+        image = await capture(parent, helper, stack, copy_overlays)
+        call, waiting = _start_call(parent.record, variables), iter(missing)
+
+        async def work() -> None:
+            while self._failure is None and (id := next(waiting, None)):
+                try:
+                    self._made[id] = await self._start_one(helper, msgspec.structs.replace(call, id=id), image)
+                except Exception as error:
+                    self._failure = self._failure or error
+
+        async with trio.open_nursery() as nursery:
+            for _ in range(AT_ONCE):
+                nursery.start_soon(work)
+        if self._failure:
+            for id in set(missing) & set(self._made):
+                await self._registry.delete(self._made[id])
+            raise self._failure
+
+    async def _start_one(self, helper: Helper, call: Start, image: Image) -> Capsule:
+        record = start.new_record(self._registry, self._caller, call, image, self._fingerprint)
+        record.mounts = [msgspec.structs.replace(mounted) for mounted in self._mounts]
+
+        async def copy_overlays() -> None:
+            for mounted in record.mounts:
+                if mounted.mount.mode == "overlay":
+                    target = mounting.upper_folder(record, mounted)
+                    await helper.call("copying.copy_overlay", source=f"{self._overlays}/{mounted.key}", target=target)
+
+        return await start.launch(self._registry, self._caller, record, call, self._secrets, copy_overlays)

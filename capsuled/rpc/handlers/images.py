@@ -1,0 +1,67 @@
+"""`images.*`, snapshots and forks."""
+
+import contextlib
+
+import msgspec
+
+from capsule_client.wire import images as wire
+from capsule_client.wire.base import Page
+from capsule_client.wire.errors import Conflict, Denied
+
+from ...capsules import shapes, snapshots
+from ...capsules.forks import Forking
+from ...commands.record import fingerprint
+from ...commands.requests import new_id
+from ...images.catalog import HOST
+from ...images.importing import Import
+from ..methods import Context, method
+from ..paging import page_by_name
+
+
+@method()
+async def import_image(context: Context, call: wire.ImportImage) -> wire.ImageInfo:
+    def progress(update: wire.ImportProgress) -> None:
+        if call.observe and not context.stream.unsent:
+            notification = {"jsonrpc": "2.0", "method": "images.progress", "params": update}
+            context.stream.send(msgspec.json.encode(notification) + b"\n")
+
+    services, caller, id = context.services, context.caller, new_id(call.id)
+    services.check_disk(caller.uid)
+    essence = fingerprint(msgspec.structs.replace(call, id=id, observe=False))
+    with contextlib.ExitStack() as stack:
+        job = Import(services, caller, call, stack)
+        return (await services.images.create(caller.uid, call.name, id, essence, lambda: job.run(progress))).info()
+
+
+@method()
+async def list_images(context: Context, call: wire.ListImages) -> Page[wire.ImageInfo]:
+    found = context.services.images.all(context.caller.scope)
+    return await page_by_name(call, {f"{image.name} {image.owner}": image.info() for image in found})
+
+
+@method()
+async def delete_image(context: Context, call: wire.DeleteImage) -> None:
+    if call.name == HOST:
+        raise Denied("the built-in image cannot be deleted")
+    image = context.services.images.find(context.caller, call.name)
+    for capsule in context.registry.live.values():
+        if (capsule.record.base.id, capsule.record.base.owner) == (image.id, image.owner):
+            raise Conflict(f"capsule {capsule.record.id} uses the image {call.name!r}; end it first")
+    await context.services.images.delete(image)
+
+
+@method()
+async def snapshot(context: Context, call: wire.Snapshot) -> wire.ImageInfo:
+    capsule, id = context.capsule(call.capsule_id), new_id(call.id)
+    essence = fingerprint(msgspec.structs.replace(call, capsule_id=capsule.record.id, id=id))
+    with contextlib.ExitStack() as stack, capsule.in_use():
+        images, owner = context.services.images, context.caller.uid
+        return (await images.create(owner, call.name, id, essence, lambda: snapshots.snapshot(capsule, stack))).info()
+
+
+@method()
+async def fork(context: Context, call: wire.Fork) -> wire.Forks:
+    parent = context.capsule(call.capsule_id)
+    with parent.in_use():
+        forks = await Forking(context.registry, context.caller, parent, call).run()
+    return wire.Forks([shapes.process(capsule) for capsule in forks])

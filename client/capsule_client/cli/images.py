@@ -1,0 +1,69 @@
+"""`image`, `snapshot` and `fork`."""
+
+from ..blocking import Client
+from ..wire.images import ImportProgress
+from .display import amount, between, print_table, progress_bar
+from .verb import Arguments, Parser, Verb, by_action, for_each, print_json
+
+
+def _import(client: Client, arguments: Arguments) -> None:
+    shown = 0
+
+    def show(update: ImportProgress) -> None:
+        nonlocal shown
+        bar.expect(lambda: update.total)
+        bar.advance(update.done - shown)
+        shown = update.done
+
+    with progress_bar("importing", hidden=arguments.quiet) as bar:
+        image = client.import_image(arguments.name, arguments.source, auth_file=arguments.authfile, progress=show)
+    print_json(image) if arguments.json else print(image.digest)
+
+
+def _list(client: Client, arguments: Arguments) -> None:
+    found = client.images()
+    rows = ((image.name, image.digest[7:19], amount(image.size_bytes), between(image.date_created)) for image in found)
+    print_json(found) if arguments.json else print_table(("NAME", "DIGEST", "SIZE", "AGE"), rows)
+
+
+def _declare_image(parser: Parser) -> None:
+    add = parser.add_action("import", "import an image", _import)
+    add.add_argument("name", metavar="NAME")
+    add.add_argument(
+        "source", metavar="SOURCE", help="a folder, a tar, oci:…, oci-archive:…, docker-archive:… or docker://…"
+    )
+    add.add_argument("--authfile", metavar="FILE", help="a registry's credentials, as `skopeo login` writes them")
+    add.add_argument("-q", "--quiet", action="store_true", help="show no progress")
+    add.add_json()
+    parser.add_action("ls", "list images", _list).add_json()
+    remove = parser.add_action("rm", "delete images", lambda client, a: for_each(a.name, client.delete_image))
+    remove.add_argument("name", metavar="NAME", nargs="+")
+
+
+def _declare_snapshot(parser: Parser) -> None:
+    parser.add_capsule()
+    parser.add_argument("name", metavar="NAME", help="the new image's name")
+    parser.add_json()
+
+
+def _snapshot(client: Client, arguments: Arguments) -> None:
+    image = client.capsule(arguments.capsule).snapshot(arguments.name)
+    print_json(image) if arguments.json else print(image.digest)
+
+
+def _declare_fork(parser: Parser) -> None:
+    parser.add_capsule()
+    parser.add_argument("-n", "--count", type=int, default=1, help="how many")
+    parser.add_json()
+
+
+def _fork(client: Client, arguments: Arguments) -> None:
+    forks = client.capsule(arguments.capsule).fork(arguments.count)
+    print_json([fork.get() for fork in forks]) if arguments.json else print(*(fork.id for fork in forks), sep="\n")
+
+
+IMAGE = Verb(
+    _declare_image, by_action, ["image import debian docker://debian:12", "image import app docker-archive:app.tar"]
+)
+SNAPSHOT = Verb(_declare_snapshot, _snapshot, ["snapshot box prepared"])
+FORK = Verb(_declare_fork, _fork, ["fork -n 8 box"])
