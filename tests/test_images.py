@@ -96,7 +96,8 @@ def test_a_folder_and_its_tar_give_the_same_tree(any_daemon, any_client, scratch
     )
     any_client.import_image("folder", scratch / "root")
     any_client.import_image("tar", scratch / "source")
-    listing = "cd /; find bin é* sparse ! -type d | sort | while read f; do stat -c '%n %a %u %s %h' $f; done; cat sparse | busybox md5sum"
+    listing = "cd /; find bin é* sparse ! -type d | sort | while read f; do stat -c '%n %a %u %s %h' $f; done"
+    listing += "; busybox md5sum sparse"
     assert out(any_client.start(image="folder"), listing) == out(any_client.start(image="tar"), listing)
 
 

@@ -154,8 +154,8 @@ class Import:
             return known
         scratch = layers.scratch(self._stack)
         async with self._services.launcher.helper() as unpacker:
-            copied, opaque = await self._pipe(unpacker, index, scratch=scratch, ids=ids, vouched=diff_id is not None)
-        await self._ask("layers.mark_opaque", scratch=scratch, folders=opaque.decode(list[str]))
+            copied, marks = await self._pipe(unpacker, index, scratch=scratch, ids=ids, vouched=diff_id is not None)
+        await self._ask("layers.mark_folders", scratch=scratch, marks=marks.decode(list[tuple[str, str]]))
         self._unpublished[scratch] = layers.keep(layer_name([ids, self._count(copied)]), self._stack)
         return scratch
 

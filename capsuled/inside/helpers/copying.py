@@ -150,6 +150,7 @@ def write_layer(request: Request) -> None:
                 depth = len(split(part["target"]))
                 omitted = {split(path)[depth:] for path in request["omitted"] if path.startswith(part["target"])}
                 Copier(top, attribute_prefix(rootless), omitted).write_changes(folder, folder.unchanged(), top, ())
+                os.utime(top, (0, 0))
     request.reply()
 
 

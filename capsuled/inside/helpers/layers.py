@@ -20,15 +20,15 @@ from .stacks import FOLDER, attribute_prefix
 BLOCK = 1024 * 1024
 
 
-def mark_opaque(request: Request) -> None:
+def mark_folders(request: Request) -> None:
     with closing(os.open(f"layers/{request['scratch']}/root", FOLDER)) as root:
-        for path in request["folders"]:
-            if path == b"/".hex():
+        for path, mark in request["marks"]:
+            if (path, mark) == (b"/".hex(), "opaque"):
                 # The kernel ignores the mark on a layer's top, so the layers beneath are left out instead.
                 os.mknod(f"layers/{request['scratch']}/opaque")
                 continue
             with closing(openat2(os.fsdecode(bytes.fromhex(path)), FOLDER, root=root, links=False)) as fd:
-                os.setxattr(fd, f"{attribute_prefix(request['rootless'])}opaque", b"y")
+                os.setxattr(fd, f"{attribute_prefix(request['rootless'])}{mark}", b"y" if mark == "opaque" else b"")
     request.reply()
 
 

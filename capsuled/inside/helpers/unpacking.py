@@ -76,8 +76,8 @@ class Unpacker:
         self._whiteouts: list[str] = []
         self._since_check = CHECK_SPACE_EVERY
 
-    def unpack(self) -> list[str]:
-        """Gives the folders that hide those of lower layers, which only the launcher can mark."""
+    def unpack(self) -> list[tuple[str, str]]:
+        """Gives folders, in hex, and the overlay attribute that each needs, which only the launcher can set."""
         if self._stream.peek(1) or Member.needs_closing_blocks:
             self._archive = tarfile.TarFile(fileobj=self._stream, tarinfo=Member)
             while member := self._archive.next():
@@ -85,12 +85,12 @@ class Unpacker:
                 self._add(member)
         while self._stream.read(BLOCK):
             pass
-        opaque = [folder for path in self._whiteouts if (folder := self._white_out(path))]
+        marks = {mark for path in self._whiteouts if (mark := self._white_out(path))}
         # Making a folder's entries changes its time, and its mode may forbid them.
         for path, listed in self._folders.items():
             if stat.S_ISDIR(os.lstat(path).st_mode if os.path.lexists(path) else 0):
                 self._set_attributes(path, listed)
-        return opaque
+        return list(marks)
 
     def _add(self, member: tarfile.TarInfo) -> None:
         path = os.path.normpath("/" + member.name.lstrip("/"))
@@ -170,7 +170,7 @@ class Unpacker:
         with contextlib.suppress(OverflowError, ValueError):
             os.utime(target, (member.mtime, member.mtime), follow_symlinks=follow)
 
-    def _white_out(self, path: str) -> str | None:
+    def _white_out(self, path: str) -> tuple[str, str] | None:
         """A whiteout hides what lower layers have, never what its own has."""
         parent, name = os.path.split(path)
         if (
@@ -184,8 +184,10 @@ class Unpacker:
             os.makedirs(parent, 0o755, exist_ok=True)
             hidden = parent if name == OPAQUE else os.path.join(parent, name.removeprefix(WHITEOUT))
             if os.path.isdir(hidden) and not os.path.islink(hidden):
-                return os.fsencode(hidden).hex()
+                return os.fsencode(hidden).hex(), "opaque"
             os.mknod(hidden, stat.S_IFCHR, 0)
+            # Without this, a folder that no lower layer has would list its whiteouts.
+            return os.fsencode(parent).hex(), "origin"
         return None
 
 
@@ -204,11 +206,11 @@ def unpack(request: Request) -> None:
     Member.needs_closing_blocks = not request["vouched"]
     with Forward(io.FileIO(request.fds[0]), BLOCK) as stream:
         try:
-            opaque = Unpacker(stream, ids, request["floor"]).unpack()
+            marks = Unpacker(stream, ids, request["floor"]).unpack()
         except (tarfile.TarError, ValueError, RecursionError) as error:
             raise _damaged(error) from error
     tops = set(os.listdir("/"))
     if not request["vouched"] and tops & {"manifest.json", "oci-layout"} and not tops & {"bin", "usr"}:
         prefix = "docker-archive" if "manifest.json" in tops else "oci-archive"
         raise Failure(f"`source` is an archive of an image, not of a root; write {prefix}: before its path", "invalid")
-    request.reply(opaque)
+    request.reply(marks)
