@@ -44,8 +44,7 @@ def empty_root(bench):
 
 def without_hybrid_cgroups():
     """crun and podman refuse a hybrid host. Run in a child, this hides the v2 tree from that child alone."""
-    process.unshare(process.CLONE_NEWNS)
-    mounts.mount("none", "/", flags=mounts.MS_REC | mounts.MS_PRIVATE)
+    mounts.unshare_mounts()
     with contextlib.suppress(OSError):
         mounts.umount("/sys/fs/cgroup/unified")
 

@@ -1,4 +1,4 @@
-"""The config file."""
+"""The config file. docs/operating.md describes each key."""
 
 import tomllib
 from pathlib import Path
@@ -6,25 +6,51 @@ from typing import Annotated, Literal
 
 import msgspec
 
-from capsule_client.wire.base import Params
-from capsule_client.wire.settings import Policy
+from capsule_client.wire.base import MIB, Params
+from capsule_client.wire.messages import clarify
+from capsule_client.wire.settings import NetworkMode, Policy
+from capsule_client.wire.times import Timespan
 
 # Above the ranges that useradd and systemd-nspawn hand out.
 FIRST_CAPSULE_ID = 0x7000_0000
+Positive = Annotated[int, msgspec.Meta(ge=1, le=2**62)]
+Memory = Annotated[int, msgspec.Meta(ge=32 * MIB, le=2**62)]
 
 
 class StartupError(Exception):
     """The daemon cannot start; the message says why and what to do."""
 
 
+class PerUser(Params):
+    """Caps on each caller but root. None stands for a share of the host."""
+
+    capsules: Positive = 1024
+    queued_commands: Positive = 20_000
+    queued_bytes: Positive = 256 * MIB
+    connections: Positive = 256
+    requests_in_flight: Positive = 20_000
+    memory_bytes: Memory | None = None
+    disk_bytes: Positive | None = None
+
+
+class Retention(Params):
+    capsules: Timespan = "7.00:00:00"
+    audit: Timespan = "30.00:00:00"
+    output_bytes: Positive = 10 * 1024 * MIB
+
+
 class Config(Params):
     socket: str | None = None
     state_dir: str | None = None
-    log_level: Literal["debug", "info", "warning", "error"] = "info"
-    # A delegated cgroup v2 folder to keep capsules in, instead of the daemon's own cgroup.
     cgroup: str | None = None
+    log_level: Literal["debug", "info", "warning", "error"] = "info"
     first_id: Annotated[int, msgspec.Meta(ge=65536, le=2**31 - 65536)] = FIRST_CAPSULE_ID
+    memory_bytes: Memory | None = None
+    disk_floor_bytes: Annotated[int, msgspec.Meta(ge=0)] | None = None
+    network_modes: tuple[NetworkMode, ...] = ("none", "allowlist", "full")
     policy: Policy = msgspec.field(default_factory=Policy)
+    per_user: PerUser = msgspec.field(default_factory=PerUser)
+    retention: Retention = msgspec.field(default_factory=Retention)
 
 
 def load_config(path: str) -> Config:
@@ -35,4 +61,4 @@ def load_config(path: str) -> Config:
     except UnicodeDecodeError as error:
         raise StartupError(f"{path} is not UTF-8, as TOML must be; save it in that encoding") from error
     except (tomllib.TOMLDecodeError, msgspec.ValidationError) as error:
-        raise StartupError(f"{path}: {error}") from error
+        raise StartupError(f"{path}: {clarify(str(error))}") from error

@@ -17,8 +17,10 @@ import trio
 from capsule_client.locations import SOCKET_NAME
 from capsule_client.wire.errors import RpcError
 
+from .capsules.disk_guard import DiskGuard
 from .capsules.recovery import recover
 from .capsules.registry import Registry
+from .capsules.retention import serve_retention
 from .concurrency import Tasks
 from .config import Config, StartupError
 from .features import version
@@ -57,7 +59,7 @@ async def _warm_up(services: Services) -> None:
 async def _wait_until_idle(registry: Registry, server: Server, seconds: float, stop: trio.CancelScope) -> None:
     while True:
         await trio.sleep(seconds / 4)
-        if registry.live or server.connections.total():
+        if registry.live or registry.services.quotas.total("connections"):
             server.last_use = trio.current_time()
         elif trio.current_time() - server.last_use >= seconds:
             stop.cancel()
@@ -78,6 +80,8 @@ async def serve_daemon(config: Config, layout: Layout, path: str, idle_seconds: 
                 await recover(registry)
                 gc.freeze()
                 nursery.start_soon(server.serve)
+                nursery.start_soon(DiskGuard(registry).serve)
+                nursery.start_soon(serve_retention, registry)
                 services.tasks.start(_warm_up, services)
                 if idle_seconds:
                     nursery.start_soon(_wait_until_idle, registry, server, idle_seconds, stop)

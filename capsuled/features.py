@@ -7,7 +7,7 @@ import shutil
 from .images.importing import SKOPEO_REMEDY
 from .inside.identity import MORE_IDS
 from .network.wiring import FULL_REMEDY, full_programs
-from .sandbox.factory import CGROUP_REMEDY
+from .sandbox.factory import CGROUP_REMEDY, DISK_REMEDY
 from .services import Services
 
 AS_ROOT = "use the system service, which runs as root"
@@ -27,6 +27,7 @@ def features(services: Services) -> dict[str, str | None]:
         "fullNetwork": (full_programs() is not None, FULL_REMEDY),
         "registries": (shutil.which("skopeo") is not None, SKOPEO_REMEDY),
         "memoryLimit": (limits["memoryBytes"], CGROUP_REMEDY),
+        "diskLimit": (limits["diskBytes"], DISK_REMEDY),
         "cpuLimit": (limits["cpus"], CGROUP_REMEDY),
         "processLimit": (limits["processes"], CGROUP_REMEDY),
     }

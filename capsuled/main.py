@@ -22,6 +22,7 @@ def _parse() -> argparse.Namespace:
     parser.add_argument("--socket", metavar="PATH", help=f"where to listen (default: {own_socket()})")
     parser.add_argument("--state-dir", metavar="DIR", help=f"where to keep everything (default: {default_state()})")
     parser.add_argument("--config", metavar="FILE.toml", help="settings; the options above win over it")
+    parser.add_argument("--cgroup", metavar="DIR", help="a delegated cgroup for capsules, perhaps relative to our own")
     parser.add_argument("--idle-exit", metavar="SECONDS", type=float, help="leave after this long with nothing to do")
     parser.add_argument("--version", action="version", version=version())
     return parser.parse_args()
@@ -29,6 +30,7 @@ def _parse() -> argparse.Namespace:
 
 def _run(arguments: argparse.Namespace) -> None:
     config = load_config(arguments.config) if arguments.config else Config()
+    config.cgroup = arguments.cgroup or config.cgroup
     configure_logging(config.log_level)
     os.umask(0o022)
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)

@@ -1,8 +1,13 @@
 """The parts of the daemon that every capsule uses."""
 
+import collections
+import dataclasses
 import os
 from pathlib import Path
 
+import psutil
+
+from capsule_client.wire.errors import Denied
 from capsule_client.wire.settings import Network
 
 from .caller import Caller
@@ -13,6 +18,7 @@ from .images.layers import Layers
 from .mounts.secrets import Secrets
 from .mounts.volumes import Volumes
 from .network.wiring import check_network
+from .quotas import Quotas
 from .sandbox.cgroups import Cgroups, folder_name
 from .sandbox.factory import Factory, boot_id, host_folders
 from .sandbox.ids import Ids
@@ -20,6 +26,15 @@ from .sandbox.trash import Trash
 from .store.database import Database
 from .store.layout import Layout
 from .store.tables import CapsuleTable, EntryTable
+
+
+@dataclasses.dataclass
+class Counts:
+    """Of what has ended since the daemon started."""
+
+    commands: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
+    capsules: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
+    output_bytes: int = 0
 
 
 class Services:
@@ -32,7 +47,14 @@ class Services:
         self.database = Database(layout.path("capsuled.db"))
         self.capsule_table, self.entry_table = CapsuleTable(self.database), EntryTable(self.database)
         self.ids = self._check_ids(Ids(config.first_id))
-        self.cgroups = Cgroups(folder_name(layout.root), config.cgroup)
+        self.quotas, self.counts = Quotas(config, layout.root), Counts()
+        memory = psutil.virtual_memory().total
+        self.cgroups = Cgroups(
+            folder_name(layout.root),
+            config.cgroup,
+            total_memory=config.memory_bytes or memory * 9 // 10,
+            user_memory=config.per_user.memory_bytes or memory * 3 // 4,
+        )
         self.factory = Factory(tasks, layout, self.ids, self.cgroups)
         self.launcher = self.factory.launcher
         self.trash = Trash(layout, self.launcher)
@@ -45,16 +67,9 @@ class Services:
         """For a helper. A rootless one already has its only caller's."""
         return None if self.ids.rootless else (caller.uid, caller.gid, caller.groups)
 
-    def disk_floor(self) -> int:
-        return 0
-
-    def check_disk(self, owner: int) -> None:
-        pass
-
-    def check_room(self, caller: Caller, count: int) -> None:
-        pass
-
-    def check_network(self, caller: Caller, network: Network) -> None:
+    def check_network(self, network: Network) -> None:
+        if network.mode not in ("none", *self.config.network_modes):
+            raise Denied(f"this daemon's networkModes do not include {network.mode}")
         check_network(network)
 
     def _check_ids(self, ids: Ids) -> Ids:

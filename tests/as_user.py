@@ -5,7 +5,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from capsuled.inside.linux import mounts, process
+from capsuled.inside.linux import mounts
 
 NAME = "capsuled-test"
 
@@ -31,8 +31,7 @@ def make_reachable(paths):
 
 
 def main(uid, ids, *argv):
-    process.unshare(process.CLONE_NEWNS)
-    mounts.mount("none", "/", flags=mounts.MS_REC | mounts.MS_PRIVATE)
+    mounts.unshare_mounts()
     cover("/etc/passwd", Path("/etc/passwd").read_text() + f"{NAME}:x:{uid}:{uid}::/nonexistent:/bin/sh\n")
     for path in ("/etc/subuid", "/etc/subgid"):
         cover(path, f"{NAME}:1500000000:65536\n" if ids == "range" else "")

@@ -10,6 +10,7 @@ from capsule_client.wire.errors import CapsuleEnded, RpcError
 from capsule_client.wire.settings import Limits
 
 from ..sandbox.channel import Response
+from ..sandbox.factory import Shape
 from ..sandbox.launcher import Helper
 from ..sandbox.sandbox import Sandbox
 from ..services import Services
@@ -50,7 +51,8 @@ class FileAccess:
         record, services = self._record, self._services
         if record.started is None:
             raise CapsuleEnded(f"capsule {record.id} never started")
-        view = await services.factory.open(record.key, record.rootfs, services.factory.resolve_limits(Limits()))
+        limits = services.factory.resolve_limits(Limits(disk_bytes=record.limits.disk_bytes))
+        view = await services.factory.open(record.key, Shape(record.owner, record.rootfs, limits))
         view.channel.send("settings", {"user": str(record.account[0]), "directory": record.directory, "variables": {}})
         for mounted in record.mounts:
             # A host folder or a volume may be gone by now.

@@ -29,6 +29,8 @@ def _original(capsule: Capsule, record: Record) -> Entry | None:
     rows = capsule.services.entry_table.find(capsule.record.owner, record.id)
     if not rows:
         return None
+    if rows[0].record is None:
+        raise Conflict(f"id {record.id} has run, and its record has passed the retention of output")
     if rows[0].capsule == capsule.number:
         original = capsule.load_entry(rows[0].number, rows[0].record)
         if original.record.fingerprint == record.fingerprint:
@@ -39,6 +41,9 @@ def _original(capsule: Capsule, record: Record) -> Entry | None:
 def build(capsule: Capsule, record: Record, private: Private | None = None) -> Entry:
     entry = Process(capsule, record, 0, private) if private else KINDS[record.operation](capsule, record, 0)
     entry.check()
+    if record.operation != "Terminate":
+        capsule.services.quotas.check(capsule.record.owner, "queued_commands")
+        capsule.services.quotas.check(capsule.record.owner, "queued_bytes", entry.weight)
     return entry
 
 

@@ -3,11 +3,14 @@
 import time
 from collections.abc import Awaitable, Callable
 
+import trio
+
 from capsule_client.wire.capsules import Start
 from capsule_client.wire.errors import Denied, NotFound, StartFailed
 
 from ..commands.process import Process
 from ..network.wiring import full_programs
+from ..sandbox.factory import Shape
 from ..sandbox.sandbox import Sandbox
 from . import mounting
 from .capsule import Capsule
@@ -25,7 +28,7 @@ async def bring_up(
     if record.base.on_host:
         record.host_layer = await services.images.host_layer.current()
         services.layers.acquire([record.host_layer])
-    sandbox = await services.factory.open(record.key, record.rootfs, record.limits)
+    sandbox = await services.factory.open(record.key, Shape(record.owner, record.rootfs, record.limits))
     capsule.attach(sandbox)
     if prepare:
         await prepare()
@@ -81,7 +84,7 @@ def _open_queue(capsule: Capsule, sandbox: Sandbox) -> None:
     capsule.refuse_if_ending()
     capsule.record.status, capsule.record.started = "Running", time.time_ns()
     capsule.save()
-    capsule.starting = False
+    capsule.starting, capsule.last_use = False, trio.current_time()
     capsule.scheduler.open()
     for entry in capsule.entries.values():
         if isinstance(entry, Process):

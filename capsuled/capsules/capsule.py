@@ -58,6 +58,9 @@ class Capsule:
         self._outputs = services.layout.output_root(record.owner)
         self.output_folder = f"{self._outputs}/{record.key}"
         self._closing = False
+        self._trimming = False
+        # Of its finished entries' records and output.
+        self.stored_bytes = 0
 
     @property
     def policy(self) -> Policy:
@@ -66,6 +69,10 @@ class Capsule:
     @property
     def masking(self) -> bool:
         return self.record.masking
+
+    @property
+    def is_idle(self) -> bool:
+        return not (self.entries or self.users_of_files)
 
     @property
     def why_ended(self) -> str:
@@ -146,9 +153,17 @@ class Capsule:
         entry.number = self.services.entry_table.add(self.number, record.id, self._audit(entry), encode(record))
         self.enqueue(entry)
 
+    def keep(self, entry: Entry) -> None:
+        self.entries[entry.record.id] = entry
+        self._count(entry, 1)
+
+    def _count(self, entry: Entry, sign: int) -> None:
+        self.services.quotas.add(self.record.owner, "queued_commands", sign)
+        self.services.quotas.add(self.record.owner, "queued_bytes", sign * entry.weight)
+
     def enqueue(self, entry: Entry) -> None:
         record = entry.record
-        self.entries[record.id] = entry
+        self.keep(entry)
         if record.operation == "Command" and (rule := policy.broken_rule(self.policy, record)):
             entry.refuse(*outcome.blocked(record, rule))
             return
@@ -166,7 +181,9 @@ class Capsule:
         return encode(audit_entry(entry.record, self.record.id, self.record.default_user))
 
     def save_entry(self, entry: Entry) -> None:
-        self.services.entry_table.update(entry.number, entry.done, self._audit(entry), encode(entry.record))
+        if not self.deleted:
+            size = entry.stored_size if entry.done else 0
+            self.services.entry_table.update(entry.number, entry.done, size, self._audit(entry), encode(entry.record))
 
     def entry_ended(self, entry: Entry) -> None:
         if entry.record.essential and entry.record.exit_code != 0:
@@ -175,9 +192,31 @@ class Capsule:
 
     def entry_stored(self, entry: Entry) -> None:
         del self.entries[entry.record.id]
+        self._count(entry, -1)
+        self.services.counts.commands[entry.record.end_reason or ""] += 1
+        self.services.counts.output_bytes += entry.record.output.size
+        self.stored_bytes += entry.stored_size
+        if self.stored_bytes > self.services.config.retention.output_bytes and not (
+            self._trimming or self.record.ending
+        ):
+            self._trimming = True
+            self.tasks.start(self._trim_output)
         if not self.entries:
             self.last_use = trio.current_time()
             self.changed.fire()
+
+    async def _trim_output(self) -> None:
+        """The oldest records go with their files, down to nine tenths of the size. The newest always stays."""
+        table, target = self.services.entry_table, self.services.config.retention.output_bytes * 0.9
+        try:
+            while self.stored_bytes > target and not self.deleted and (rows := table.oldest_finished(self.number)):
+                for number, id, size in rows:
+                    if self.stored_bytes > target:
+                        table.forget(number)
+                        self.stored_bytes -= size
+                        await trio.to_thread.run_sync(self.output_files(id).remove)
+        finally:
+            self._trimming = False
 
     def end(self, status: CapsuleStatus, why: str) -> None:
         """Begin to end it. The first reason stands, though a kill still cuts a grace short."""
@@ -192,7 +231,7 @@ class Capsule:
             self.scheduler.close()
             self.changed.fire()
             self.tasks.start(self._close)
-        elif status == "Killed":
+        elif status != "Finished":
             self.tasks.start(self._stop_processes, True)
 
     def save_if_possible(self) -> None:
@@ -212,13 +251,14 @@ class Capsule:
         for entry in entries:
             entry.stop("capsuleEnded", self.why_ended)
         await self.changed.until(lambda: not self.starting)
-        await self._stop_processes(record.ending.status == "Killed")
+        await self._stop_processes(record.ending.status != "Finished")
         for entry in entries:
             await entry.wait()
         if self._wiring:
             self._wiring.close()
         await self.files.release()
         if self.sandbox:
+            record.cpu_ms = self.sandbox.cgroup.cpu_ms()
             self.sandbox.destroy()
         record.status, record.ended, record.discarded = record.ending.status, time.time_ns(), record.ephemeral
         self.save_if_possible()

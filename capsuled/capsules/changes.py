@@ -39,6 +39,7 @@ async def diff(capsule: Capsule, path: str, after: str, limit: int) -> Page[Chan
             covered=[SECRETS, *(each.mount.target for each in record.mounts)],
             within=posixpath.normpath(posixpath.join(record.directory, path)),
             after=after,
+            disks=record.disks,
             limit=limit,
             rootless=services.ids.rootless,
         )
@@ -58,7 +59,11 @@ async def apply(capsule: Capsule, name: str) -> Applied:
     await capsule.ready()
     capsule.files.require_files()
     record, services, mounted = capsule.record, capsule.services, _find_overlay(capsule, name)
-    fields: Json = {"part": mounting.overlay_part(services, record, mounted), "rootless": services.ids.rootless}
+    fields: Json = {
+        "part": mounting.overlay_part(services, record, mounted),
+        "rootless": services.ids.rootless,
+        "disks": record.disks,
+    }
     async with capsule.copying, services.launcher.helper() as helper:
         renamed = (await helper.call("applying.check", **fields)).decode(list[str])
         # Once their old names are gone from the host, the capsule would lose the files of renamed folders.

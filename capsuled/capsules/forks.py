@@ -64,7 +64,7 @@ class Forking:
     async def _fork(self, helper: Helper, stack: contextlib.ExitStack) -> None:
         parent, missing = self._parent, [id for id in self._ids if id not in self._made]
         variables = (await parent.live_sandbox().channel.call("variables", changes={})).decode(dict[str, str])
-        self._services.check_room(self._caller, len(missing))
+        self._services.quotas.check(self._caller.uid, "capsules", len(missing))
         self._mounts, self._secrets = list(parent.record.mounts), list(parent.record.secrets)
         self._overlays = f"layers/{self._services.layers.scratch(stack)}"
 
@@ -72,7 +72,12 @@ class Forking:
             for mounted in self._mounts:
                 if mounted.mount.mode == "overlay":
                     source = mounting.upper_folder(parent.record, mounted)
-                    await helper.call("copying.copy_overlay", source=source, target=f"{self._overlays}/{mounted.key}")
+                    await helper.call(
+                        "copying.copy_overlay",
+                        source=source,
+                        target=f"{self._overlays}/{mounted.key}",
+                        disks=parent.record.disks,
+                    )
 
         image = await capture(parent, helper, stack, copy_overlays)
         call, waiting = _start_call(parent.record, variables), iter(missing)
@@ -100,6 +105,11 @@ class Forking:
             for mounted in record.mounts:
                 if mounted.mount.mode == "overlay":
                     target = mounting.upper_folder(record, mounted)
-                    await helper.call("copying.copy_overlay", source=f"{self._overlays}/{mounted.key}", target=target)
+                    await helper.call(
+                        "copying.copy_overlay",
+                        source=f"{self._overlays}/{mounted.key}",
+                        target=target,
+                        disks=record.disks,
+                    )
 
         return await start.launch(self._registry, self._caller, record, call, self._secrets, copy_overlays)

@@ -70,6 +70,7 @@ async def build(services: Services, record: CapsuleRecord, mounted: Mounted) -> 
             hidden=[services.layout.root, services.socket_path],
             folder=upper_folder(record, mounted),
             since=mounted.since,
+            disks=record.disks if mount.mode == "overlay" else [],
             **common,
         )
     mounted.inode = mounted.inode or built.decode(int)

@@ -21,7 +21,7 @@ class Client(Struct):
     """A process, told from a later one with its pid by when it started."""
 
     pid: int
-    created: float
+    started: int
 
 
 class Mounted(Struct):
@@ -78,12 +78,19 @@ class CapsuleRecord(Struct, omit_defaults=True):
     unmounted: list[Mounted] = []
     secrets: list[MountedSecret] = []
     masking: bool = False
+    # What it had used when it ended.
+    cpu_ms: int | None = None
     users: list[str] = []
     packages: list[str] = []
 
     @property
     def layers(self) -> tuple[str, ...]:
         return (*self.base.layers, self.host_layer) if self.host_layer else tuple(self.base.layers)
+
+    @property
+    def disks(self) -> list[tuple[str, int]]:
+        """What a helper must mount to see its files."""
+        return [(f"capsules/{self.key}", self.limits.disk_bytes)] if self.limits.disk_bytes else []
 
     @property
     def rootfs(self) -> Rootfs:

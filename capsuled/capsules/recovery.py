@@ -13,7 +13,7 @@ from ..sandbox.cgroups import Cgroup
 from ..sandbox.sandbox import Sandbox
 from ..services import Services
 from ..store.tables import EntryRow
-from . import admission
+from . import admission, lifetime
 from .capsule import Capsule
 from .registry import Registry
 
@@ -34,8 +34,14 @@ async def recover(registry: Registry) -> None:
     # A deletion that was cut short leaves entries with no capsule.
     for number in unfinished:
         await registry.strip_entries(number)
-    folders = [folder for capsule in registry.live.values() for folder in capsule.record.cgroup.folders.values()]
-    services.cgroups.sweep(set(map(os.path.basename, folders)))
+    used = {folder for capsule in registry.live.values() for folder in capsule.record.cgroup.folders.values()}
+    async with trio.open_nursery() as nursery:
+        for cgroup in services.cgroups.existing():
+            if used.isdisjoint(cgroup.folders.values()):
+                nursery.start_soon(cgroup.remove_when_empty)
+    for number, size in services.entry_table.sizes():
+        if number in registry.live:
+            registry.live[number].stored_bytes = size
     if capsules:
         log.info("capsules recovered", count=len(registry.live))
 
@@ -85,6 +91,7 @@ async def _recover_capsule(registry: Registry, capsule: Capsule, rows: list[Entr
         if record.network.mode == "allowlist":
             services.tasks.start(capsule.wiring.set, record.network)
         capsule.scheduler.open()
+        lifetime.watch(capsule)
     if sandbox:
         sandbox.discard_unclaimed()
 
@@ -92,7 +99,7 @@ async def _recover_capsule(registry: Registry, capsule: Capsule, rows: list[Entr
 def _restore_queue(capsule: Capsule, rows: list[EntryRow]) -> None:
     sandbox = capsule.sandbox if capsule.sandbox and not capsule.sandbox.dead.is_set() else None
     for row in rows:
-        record = decode_record(row.record)
+        record = decode_record(row.record or b"")
         entry = admission.KINDS[record.operation](capsule, record, row.number)
         if not (isinstance(entry, Process) and sandbox):
             entry.output.recover()
@@ -102,7 +109,7 @@ def _restore_queue(capsule: Capsule, rows: list[EntryRow]) -> None:
         if (isinstance(entry, Process) and entry.spawned) or (
             record.operation == "Terminate" and capsule.record.ending
         ):
-            capsule.entries[record.id] = entry
+            capsule.keep(entry)
             capsule.scheduler.adopt(entry)
             entry.start()
         else:

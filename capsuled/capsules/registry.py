@@ -1,6 +1,7 @@
 """Finding capsules and entries for a caller, and forgetting them."""
 
 import re
+import sqlite3
 import time
 import weakref
 from collections.abc import Iterator
@@ -11,12 +12,14 @@ from capsule_client.wire.errors import Conflict, NotFound
 
 from ..caller import Caller
 from ..commands.entry import Entry
+from ..concurrency import Pulse
 from ..services import Services
 from ..store.tables import Row
 from .capsule import Capsule
 from .record import CapsuleRecord, decode_capsule
 
 ID_LENGTH = 36
+FULL_DISK_SECONDS = 0.5
 ID_PREFIX = re.compile(r"[0-9a-f][0-9a-f-]{3,}")
 
 
@@ -24,6 +27,8 @@ class Registry:
     def __init__(self, services: Services) -> None:
         self.services = services
         self.live: dict[int, Capsule] = {}
+        self.changed = Pulse()
+        self.newest_owner = 0
         self._by_key: dict[tuple[int, str], Capsule] = {}
         # An ended capsule is one object for as long as anyone uses it.
         self._known: weakref.WeakValueDictionary[int, Capsule] = weakref.WeakValueDictionary()
@@ -34,12 +39,16 @@ class Registry:
     def add(self, record: CapsuleRecord, number: int) -> Capsule:
         capsule = self._known[number] = Capsule(self.services, record, number, self._ended)
         if not record.ended:
-            self.live[number] = capsule
+            self.live[number], self.newest_owner = capsule, record.owner
+            self.services.quotas.add(record.owner, "capsules")
+            self.changed.fire()
             self._by_key.update(dict.fromkeys(self._keys(record), capsule))
         return capsule
 
     def _ended(self, capsule: Capsule) -> None:
         del self.live[capsule.number]
+        self.services.quotas.add(capsule.record.owner, "capsules", -1)
+        self.services.counts.capsules[capsule.record.status] += 1
         for key in self._keys(capsule.record):
             self._by_key.pop(key, None)
 
@@ -68,7 +77,7 @@ class Registry:
         partial = len(id) < ID_LENGTH and bool(ID_PREFIX.fullmatch(id))
         found = []
         for row in self.services.entry_table.find(caller.scope, id.lower(), prefix=partial):
-            if within in (None, capsule := self._capsule(row.capsule)) and capsule:
+            if within in (None, capsule := self._capsule(row.capsule)) and capsule and row.record:
                 found.append((capsule, capsule.load_entry(row.number, row.record)))
         if not found:
             raise NotFound(f"no command {id!r}; `capsule history` lists a capsule's")
@@ -98,7 +107,12 @@ class Registry:
         if not capsule.record.discarded:
             capsule.record.discarded = True
             self.services.tasks.start(capsule.discard_files)
-        self.services.capsule_table.update(capsule.number, time.time_ns(), None)
+        try:
+            self.services.capsule_table.update(capsule.number, time.time_ns(), None)
+        except sqlite3.OperationalError:
+            await trio.sleep(FULL_DISK_SECONDS)
+            await self.services.trash.emptied()
+            self.services.capsule_table.update(capsule.number, time.time_ns(), None)
         capsule.deleted = True
         await self.strip_entries(capsule.number)
 

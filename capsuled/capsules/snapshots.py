@@ -28,7 +28,7 @@ async def capture(
     record, services, base = capsule.record, capsule.services, capsule.record.base
     if record.started is None:
         raise CapsuleEnded(f"capsule {record.id} never started")
-    services.check_disk(record.owner)
+    services.quotas.check_disk(record.owner)
     merged = base.layers[: base.depth - 1] if base.depth >= MOST_SNAPSHOT_LAYERS else []
     scratch = services.layers.scratch(stack)
     async with capsule.copying:
@@ -39,6 +39,7 @@ async def capture(
             await helper.call(
                 "copying.write_layer",
                 scratch=scratch,
+                disks=record.disks,
                 parts=root_parts(capsule),
                 merged=merged,
                 omitted=[SECRETS, *(mounted.mount.target for mounted in record.mounts)],

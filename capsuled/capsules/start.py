@@ -21,7 +21,7 @@ from ..images.catalog import Image
 from ..inside.link import explain
 from ..sandbox.channel import LinkClosed
 from ..store.layout import new_key
-from . import admission, mounting
+from . import admission, lifetime, mounting
 from .bring_up import NO_ROOT, bring_up
 from .capsule import Capsule
 from .record import CapsuleRecord, Mounted, MountedSecret
@@ -50,11 +50,12 @@ def new_record(registry: Registry, caller: Caller, call: Start, image: Image, es
         ephemeral=call.ephemeral,
         maximum_duration=parse_timespan(call.maximum_duration) if call.maximum_duration else None,
         idle_timeout=parse_timespan(call.idle_timeout) if call.idle_timeout else None,
+        client=lifetime.client_of(caller) if call.ends_with_client else None,
         boot_id=services.boot_id,
         users=list(image.users),
         packages=list(image.packages),
     )
-    services.check_network(caller, record.network)
+    services.check_network(record.network)
     if not record.policy.allow_elevated and policy.is_root(record.default_user):
         raise Denied(NO_ROOT)
     record.mounts = _mounts(registry, caller, call, record)
@@ -111,7 +112,8 @@ async def launch(
 ) -> Capsule:
     """A capsule that fails to start is deleted."""
     services = registry.services
-    services.check_room(caller, 1)
+    services.quotas.check(caller.uid, "capsules")
+    services.quotas.check_own_disk(caller.uid)
     capsule = registry.add(record, services.capsule_table.add(record.owner, record.id, record.name, encode(record)))
     services.layers.acquire(record.layers)
     capsule.starting = True
@@ -132,5 +134,6 @@ async def launch(
                 f"cannot start the capsule: {error if isinstance(error, RpcError) else explain(error)}"
             ) from None
         raise
+    lifetime.watch(capsule)
     log.info("capsule started", capsule=record.id, name=record.name, owner=record.owner, image=record.image)
     return capsule

@@ -21,6 +21,8 @@ from .record import Record
 
 log = structlog.get_logger()
 STORE_RETRY_SECONDS = 1
+# A record and the first block of its output.
+RECORD_BYTES = 5000
 
 
 class Home(Protocol):
@@ -50,6 +52,8 @@ class Entry:
         self.output = Output(home.tasks, home.output_files(record.id), record.output if self.done else None)
         self.changed = Pulse()
         self.active = False
+        # Roughly, what it holds in memory until it ends.
+        self.weight = len(record.command) + sum(map(len, record.arguments))
         # The first reason to stop that was given, and its explanation.
         self.stopping: tuple[StopReason, str] | None = None
 
@@ -60,6 +64,11 @@ class Entry:
     @property
     def lane(self) -> str | None:
         return self.record.options.shell
+
+    @property
+    def stored_size(self) -> int:
+        output = self.record.output
+        return RECORD_BYTES + 2 * len(self.record.command) + output.size * (2 if output.split else 1)
 
     async def wait(self) -> None:
         while not self.done:
@@ -130,19 +139,19 @@ class Entry:
             self.conclude("outputLimit", f"its output could not be stored: {self.output.failure.strerror}")
         record.ended = record.ended or time.time_ns()
         self.done = True
-        stored = self._store()
+        stored = self.store()
         self.changed.fire()
         self.home.entry_ended(self)
         while not stored:
             await trio.sleep(STORE_RETRY_SECONDS)
-            stored = self._store()
+            stored = self.store()
         self.home.entry_stored(self)
         # Whoever waits for the result goes first.
         await trio.lowlevel.checkpoint()
         self.after_storing()
         log.debug("command ended", command=record.id, reason=record.end_reason, exit_code=record.exit_code)
 
-    def _store(self) -> bool:
+    def store(self) -> bool:
         """On a full disk the result is still given, and the init keeps its copy until we have ours."""
         try:
             self.home.save_entry(self)

@@ -28,13 +28,14 @@ class Process(Entry):
     def __init__(self, home: Home, record: Record, number: int = 0, private: Private | None = None) -> None:
         super().__init__(home, record, number)
         self._private = private
+        if private:
+            self.weight += len(private.stdin) + sum(map(len, private.variables.values()))
         self._held = False
         self._pipes = Pipes(home.tasks.watcher, self.output, record.options.output_limit, self._pipes_changed)
         self._sandbox: Sandbox | None = None
         self._relayed = False
         self._exited = False
         self._end: events.Ended | None = None
-        self._oom_kills_before: int | None = None
         self._alone = True
 
     def secure(self, sandbox: Sandbox) -> None:
@@ -95,7 +96,9 @@ class Process(Entry):
             self.conclude("spawnFailed", f"the daemon cannot start it: {error.strerror}")
             return
         self._private, self._relayed = None, self.home.masking or bool(self.record.options.terminal)
-        self._oom_kills_before = sandbox.cgroup.oom_kills()
+        if kills := sandbox.cgroup.oom_kills():
+            self.record.oom_kills_before = kills
+            self.store()
 
     def _send_with_pipes(self, sandbox: Sandbox, op: str, fields: Json, data: str = "") -> None:
         fds = open_pipes()
@@ -134,7 +137,9 @@ class Process(Entry):
             self.changed.fire()
 
     def _pipes_changed(self) -> None:
-        if self._pipes.overflow:
+        if self._pipes.overflow and not self.record.overflow:
+            self.record.overflow = self._pipes.overflow
+            self.store()
             self.stop("outputLimit", self._pipes.overflow)
         if self._exited:
             self.changed.fire()
@@ -178,13 +183,13 @@ class Process(Entry):
             record.signal = "SIGKILL" if record.pid else None
             self.conclude("capsuleEnded", self.home.why_ended)
             return
-        before, after = self._oom_kills_before, sandbox.cgroup.oom_kills()
-        killed = None if before is None or after is None else after > before
+        kills = sandbox.oom_kills_at_death if sandbox.dead.is_set() else sandbox.cgroup.oom_kills()
+        killed = None if kills is None else kills > record.oom_kills_before
         reason, details = outcome.judge(record, self._end, bool(killed))
         # The kernel counts for the capsule, so beside other commands the victim is not known.
         record.oom_killed = None if killed and not self._alone and reason != "outOfMemory" else killed
-        if self._pipes.overflow and reason in ("exited", "signaled", "outputLimit"):
-            record.exit_code, reason, details = None, "outputLimit", self._pipes.overflow
+        if record.overflow and reason in ("exited", "signaled", "outputLimit"):
+            record.exit_code, reason, details = None, "outputLimit", record.overflow
         elif self._end.stopped:
             explanations = {"deadline": self.overdue(), "capsuleEnded": self.home.why_ended}
             details = explanations.get(reason) or (self.stopping[1] if self.stopping else CANCELLED)

@@ -84,6 +84,9 @@ class Record(Struct, omit_defaults=True):
     cpu_ms: int | None = None
     peak_bytes: int | None = None
     cleanup: ProcessCleanup | None = None
+    # Stored early, when there is something to store, so that a later daemon judges it the same.
+    oom_kills_before: int = 0
+    overflow: str | None = None
     output: Summary = Summary()
 
     @property

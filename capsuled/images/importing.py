@@ -170,7 +170,7 @@ class Import:
             with contextlib.suppress(OSError):
                 fcntl.fcntl(reading, fcntl.F_SETPIPE_SZ, PIPE_BYTES)
             copying = self._reader.channel.request("sources.copy_layer", fds=[writing], index=index)
-            floor = self._services.disk_floor()
+            floor = self._services.quotas.disk_floor
             unpacking = unpacker.channel.request("unpacking.unpack", fds=[reading], floor=floor, **fields)
         finally:
             close_all([reading, writing])

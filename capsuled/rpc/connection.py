@@ -14,8 +14,9 @@ from msgspec import UNSET, Raw, Struct, UnsetType
 from capsule_client.wire import errors
 from capsule_client.wire.base import MIB
 from capsule_client.wire.framing import LONGEST_REQUEST, Lines
+from capsule_client.wire.messages import clarify
 
-from .failures import Id, as_rpc_error, clarify, failure, invalid, unreadable
+from .failures import Id, as_rpc_error, failure, invalid, unreadable
 from .methods import METHODS, Context, Method
 
 # Past either of these, nothing more is read until the client has caught up.
@@ -44,9 +45,9 @@ class Batch:
 
 
 class Connection:
-    def __init__(self, context: Context, refusal: errors.RpcError | None, most_in_flight: int) -> None:
+    def __init__(self, context: Context, refusal: errors.RpcError | None) -> None:
         self._context, self._stream, self._refusal = context, context.stream, refusal
-        self._most_in_flight = most_in_flight
+        self._quotas, self._uid = context.services.quotas, context.caller.uid
         self._lines = Lines(LONGEST_REQUEST)
         self._unread: collections.deque[tuple[bytes | Raw | None, Batch | None]] = collections.deque()
         self._at_end = False
@@ -132,8 +133,7 @@ class Connection:
     def _parse(self, request: Request) -> tuple[Method, Any]:
         if self._refusal:
             raise self._refusal.with_traceback(None)
-        if self._in_flight > self._most_in_flight:
-            raise errors.LimitExceeded(f"{self._most_in_flight} requests are in flight on this connection; await some")
+        self._quotas.check(self._uid, "requests_in_flight")
         method = METHODS.get(request.method)
         if method is None:
             raise errors.MethodNotFound(f"no method {request.method!r}; rpc.discover lists them")
@@ -148,12 +148,14 @@ class Connection:
         method, call = self._parse(request)
         weight = len(request.params) if method.bulk else 0
         self._bulk_bytes += weight
+        self._quotas.add(self._uid, "requests_in_flight")
         try:
             if method.only_waits:
                 return await method.handler(self._context, call)
             with trio.CancelScope(shield=True):
                 return await method.handler(self._context, call)
         finally:
+            self._quotas.add(self._uid, "requests_in_flight", -1)
             if weight:
                 self._bulk_bytes -= weight
                 self._stream.changed.fire()

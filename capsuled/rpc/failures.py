@@ -14,10 +14,6 @@ from ..inside.link import explain
 log = structlog.get_logger()
 LONGEST_MESSAGE = 2000
 FULL = (errno.ENOSPC, errno.EDQUOT)
-PATTERNS = {
-    r"'^[^\\x00]*$'": "with no NUL character",
-    r"'^[A-Za-z_][A-Za-z0-9_]*$(?!\\n)'": "that is a shell identifier",
-}
 
 Id = str | int | float | None
 
@@ -50,12 +46,6 @@ def invalid(message: bytes | Raw, error: msgspec.ValidationError) -> bytes:
     except (msgspec.DecodeError, RecursionError, UnicodeError) as worse:
         return failure(None, unreadable(worse))
     return failure(id, errors.InvalidRequest(f"not a JSON-RPC 2.0 request: {error}"))
-
-
-def clarify(message: str) -> str:
-    for pattern, words in PATTERNS.items():
-        message = message.replace(f"matching regex {pattern}", words)
-    return message if message != "Expected `object`, got `array`" else "parameters go by name, in an object"
 
 
 def as_rpc_error(error: Exception, method: str) -> errors.RpcError:

@@ -1,6 +1,5 @@
 """The listening socket."""
 
-import collections
 import contextlib
 import os
 import socket
@@ -11,18 +10,19 @@ import structlog
 import trio
 
 from capsule_client.unix import short_address
+from capsule_client.wire.errors import LimitExceeded
 
 from ..capsules.registry import Registry
 from ..config import StartupError
 from . import handlers  # noqa: F401 - importing them fills the method table
 from .connection import Connection
+from .failures import failure
 from .methods import Context
 from .peer import identify, refusal
 from .stream import Stream
 
 log = structlog.get_logger()
 FIRST_ACTIVATED_FD = 3
-MOST_IN_FLIGHT = 20_000
 
 
 def activated_socket() -> socket.socket | None:
@@ -59,7 +59,6 @@ class Server:
         listener.setblocking(False)
         self._registry, self._listener = registry, listener
         self._services = registry.services
-        self.connections: collections.Counter[int] = collections.Counter()
         self.last_use = trio.current_time()
         self._accepting = trio.CancelScope()
 
@@ -85,10 +84,15 @@ class Server:
         services = self._services
         with contextlib.closing(Stream(services.tasks.watcher, connection)) as stream:
             caller = identify(connection)
-            refused = refusal(caller, services.ids, os.geteuid())
-            self.connections[caller.uid] += 1
             try:
-                await Connection(Context(self._registry, services, caller, stream), refused, MOST_IN_FLIGHT).serve()
+                services.quotas.check(caller.uid, "connections")
+            except LimitExceeded as error:
+                stream.send(failure(None, error) + b"\n")
+                return
+            refused = refusal(caller, services.ids, os.geteuid())
+            services.quotas.add(caller.uid, "connections")
+            try:
+                await Connection(Context(self._registry, services, caller, stream), refused).serve()
             finally:
-                self.connections[caller.uid] -= 1
+                services.quotas.add(caller.uid, "connections", -1)
                 self.last_use = trio.current_time()

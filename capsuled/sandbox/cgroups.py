@@ -9,6 +9,7 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
+import trio
 from msgspec import Struct
 
 from capsule_client.wire.settings import Limits
@@ -20,6 +21,7 @@ from ..inside.linux.paths import closing, write_setting
 CONTROLLERS = ("memory", "pids", "cpu")
 UNIFIED = ""
 PERIOD_US = 100_000
+REMOVAL_TRIES = 100
 
 
 def _read(path: str) -> str:
@@ -62,17 +64,27 @@ class Cgroup(Struct):
             return f"{self.folders[controller]}/{legacy}"
         return f"{self.folders.get(UNIFIED, '/nonexistent')}/{unified}"
 
-    def limit(self, limits: Limits) -> None:
-        if limits.memory_bytes:
-            write_setting(self._path("memory", "memory.limit_in_bytes", "memory.max"), str(limits.memory_bytes))
-            swap = limits.memory_bytes if "memory" in self.folders else 0
-            with contextlib.suppress(FileNotFoundError):
-                write_setting(self._path("memory", "memory.memsw.limit_in_bytes", "memory.swap.max"), str(swap))
-        if limits.processes:
-            # The init is not one of the capsule's processes.
-            write_setting(self._path("pids", "pids.max", "pids.max"), str(limits.processes + 1))
-        if limits.cpus:
-            write_setting(self._path("cpu", "cpu.cfs_quota_us", "cpu.max"), str(round(limits.cpus * PERIOD_US)))
+    def limit_memory(self, limit: int) -> None:
+        swap = self._path("memory", "memory.memsw.limit_in_bytes", "memory.swap.max")
+        legacy, has_swap = "memory" in self.folders, os.path.exists(swap)
+        if legacy and has_swap:
+            # On v1 this limit counts memory too, and may never be below the other.
+            write_setting(swap, "-1")
+        write_setting(self._path("memory", "memory.limit_in_bytes", "memory.max"), str(limit))
+        if has_swap:
+            write_setting(swap, str(limit if legacy else 0))
+
+    def limit_processes(self, limit: int) -> None:
+        # The init is not one of the capsule's processes.
+        write_setting(self._path("pids", "pids.max", "pids.max"), str(limit + 1))
+
+    def limit_cpus(self, limit: float) -> None:
+        write_setting(self._path("cpu", "cpu.cfs_quota_us", "cpu.max"), str(round(limit * PERIOD_US)))
+
+    def pids(self) -> list[int] | None:
+        if not self.folders:
+            return None
+        return list(map(int, Path(next(iter(self.folders.values())), "cgroup.procs").read_bytes().split()))
 
     def tasks_files(self) -> list[str]:
         """Where a process writes 0 to join on v1. Moving one thread spares the kernel a global lock."""
@@ -105,6 +117,14 @@ class Cgroup(Struct):
     def is_frozen(self) -> bool:
         return _field(f"{self.folders[UNIFIED]}/cgroup.events", "frozen") != 0
 
+    async def remove_when_empty(self) -> None:
+        """A process that was killed, or a helper that joined, may take a moment to leave."""
+        for attempt in range(REMOVAL_TRIES):
+            with contextlib.suppress(OSError):
+                self.remove()
+                return
+            await trio.sleep(0.002 * attempt)
+
     def remove(self) -> None:
         for folder in self.folders.values():
             with contextlib.suppress(FileNotFoundError):
@@ -112,16 +132,21 @@ class Cgroup(Struct):
 
 
 class Cgroups:
-    def __init__(self, name: str, delegated: str | None) -> None:
+    """The top folder limits all capsules together, and one beneath it for each owner limits that owner's."""
+
+    def __init__(self, name: str, delegated: str | None, total_memory: int, user_memory: int) -> None:
         self.top = Cgroup({})
         self.controllers: set[str] = set()
-        parents = dict(own_cgroups()) | ({UNIFIED: delegated} if delegated else {})
-        for controller, parent in parents.items():
+        self._user_memory = user_memory
+        self._owners: dict[int, Cgroup] = {}
+        for controller, own in own_cgroups():
+            parent = os.path.normpath(os.path.join(own, delegated or ""))
             try:
                 self._claim(controller, parent, f"{parent}/{name}", bool(delegated))
             except OSError as error:
                 if delegated and controller == UNIFIED:
-                    raise StartupError(f"cannot use the cgroup {delegated}: {error.strerror}") from error
+                    raise StartupError(f"cannot use the cgroup {parent}: {error.strerror}") from error
+        self._limit_memory(self.top, total_memory)
 
     def _claim(self, controller: str, parent: str, folder: str, delegated: bool) -> None:
         Path(folder).mkdir(exist_ok=True)
@@ -136,34 +161,58 @@ class Cgroups:
             Path(f"{folder}-keeper").mkdir(exist_ok=True)
             for pid in residents:
                 write_setting(f"{folder}-keeper/cgroup.procs", pid)
-        # Memory goes first: beside resident processes it is refused, where the others would spoil the subtree.
+        elif residents and os.path.exists(f"{parent}/cgroup.type"):
+            return
         for name in wanted:
             for path in (parent, folder):
                 write_setting(f"{path}/cgroup.subtree_control", f"+{name}")
             self.controllers.add(name)
 
-    def create(self, key: str, limits: Limits) -> Cgroup:
+    def _limit_memory(self, cgroup: Cgroup, limit: int) -> None:
+        if "memory" in self.controllers:
+            # Capsules that are already there may be using more, and v1 then refuses.
+            with contextlib.suppress(OSError):
+                cgroup.limit_memory(limit)
+
+    def _of_owner(self, owner: int) -> Cgroup:
+        if owner not in self._owners:
+            cgroup = Cgroup({name: f"{folder}/{owner}" for name, folder in self.top.folders.items()})
+            for folder in cgroup.folders.values():
+                os.makedirs(folder, exist_ok=True)
+            for name in self.controllers - cgroup.folders.keys():
+                write_setting(f"{cgroup.folders[UNIFIED]}/cgroup.subtree_control", f"+{name}")
+            if owner:
+                self._limit_memory(cgroup, self._user_memory)
+            self._owners[owner] = cgroup
+        return self._owners[owner]
+
+    def create(self, owner: int, key: str, limits: Limits) -> Cgroup:
         # A v1 cpu cgroup costs time to make and serves only the limit.
-        names = [name for name in self.top.folders if name != "cpu" or limits.cpus]
-        cgroup = Cgroup({name: f"{self.top.folders[name]}/{key}" for name in names})
+        parents = {
+            name: folder for name, folder in self._of_owner(owner).folders.items() if name != "cpu" or limits.cpus
+        }
+        cgroup = Cgroup({name: f"{folder}/{key}" for name, folder in parents.items()})
         try:
             for folder in cgroup.folders.values():
                 os.mkdir(folder)
-            cgroup.limit(limits)
+            if limits.memory_bytes:
+                cgroup.limit_memory(limits.memory_bytes)
+            if limits.processes and "pids" in self.controllers:
+                cgroup.limit_processes(limits.processes)
+            if limits.cpus:
+                cgroup.limit_cpus(limits.cpus)
         except OSError:
             cgroup.remove()
             raise
         return cgroup
 
-    def sweep(self, keep: set[str]) -> None:
-        """Remove the empty cgroups that no capsule has."""
-        for folder in self.top.folders.values():
-            for child in Path(folder).iterdir():
-                if child.name not in keep and child.is_dir():
-                    with contextlib.suppress(OSError):
-                        child.rmdir()
+    def existing(self) -> list[Cgroup]:
+        """Each folder that was made for a capsule, by itself."""
+        tops = self.top.folders.items()
+        return [Cgroup({name: str(path)}) for name, top in tops for path in Path(top).glob("*/*/")]
 
     def close(self) -> None:
-        for folder in self.top.folders.values():
-            with contextlib.suppress(OSError):
-                os.rmdir(folder)
+        for top in self.top.folders.values():
+            for folder in (*Path(top).glob("*/"), top):
+                with contextlib.suppress(OSError):
+                    os.rmdir(folder)

@@ -3,10 +3,12 @@
 import contextlib
 import functools
 import os
+import shutil
 import socket
 import urllib.parse
 import weakref
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 from msgspec import Struct
@@ -16,6 +18,7 @@ from capsule_client.wire.errors import RpcError, Unsupported
 from capsule_client.wire.settings import Limits
 
 from ..concurrency import Tasks
+from ..inside.disks import TOOLS_PATH
 from ..inside.launcher.stage import STAGE
 from ..inside.link import Json, explain
 from ..inside.linux.mountinfo import mount_table
@@ -30,6 +33,7 @@ from .sandbox import Sandbox, link_path, reconnect
 ROOT_PART = "root"
 HOST_FOLDERS = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32")
 DEFAULT_PROCESSES = 4096
+DISK_REMEDY = "run it as root, on a host with loop devices and the system package e2fsprogs"
 CGROUP_REMEDY = "run the daemon as the systemd service, or in a delegated cgroup of its own"
 
 
@@ -44,9 +48,24 @@ class Rootfs(Struct, frozen=True):
     anchor: int
 
 
+class Shape(NamedTuple):
+    """All that is fixed once a sandbox is made."""
+
+    owner: int
+    rootfs: Rootfs
+    limits: Limits
+
+
 @functools.cache
 def boot_id() -> str:
     return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+
+
+@functools.cache
+def _has_disk_tools() -> bool:
+    return os.path.exists("/dev/loop-control") and all(
+        shutil.which(name, path=TOOLS_PATH) for name in ("mke2fs", "mount")
+    )
 
 
 def host_folders() -> list[str]:
@@ -90,6 +109,7 @@ class Factory:
             # RLIMIT_NPROC counts for each id, which is the whole capsule only when it has one.
             "processes": "pids" in controllers or self.ids.mode == "single",
             "cpus": "cpu" in controllers,
+            "diskBytes": not self.ids.rootless and _has_disk_tools(),
         }
 
     def resolve_limits(self, asked: Limits) -> Limits:
@@ -97,6 +117,8 @@ class Factory:
         for name, value in (("memoryBytes", asked.memory_bytes), ("processes", asked.processes), ("cpus", asked.cpus)):
             if value and not possible[name]:
                 raise Unsupported(f"limits.{name} needs a cgroup controller that this daemon lacks; {CGROUP_REMEDY}")
+        if asked.disk_bytes and not possible["diskBytes"]:
+            raise Unsupported(f"this daemon cannot enforce limits.diskBytes; {DISK_REMEDY}")
         return Limits(
             asked.memory_bytes or (self.host_memory // 2 if possible["memoryBytes"] else None),
             asked.cpus,
@@ -114,30 +136,29 @@ class Factory:
             parts.append({"name": name, "target": target, "lower": lower})
         return parts
 
-    async def open(self, key: str, rootfs: Rootfs, limits: Limits) -> Sandbox:
+    async def open(self, key: str, shape: Shape) -> Sandbox:
         """A sandbox on the files under `key`, which are made if there are none."""
         try:
             try:
-                return await self._open(key, rootfs, limits)
+                return await self._open(key, shape)
             except LinkClosed:
                 # The launcher had died, and we had not yet seen it.
-                return await self._open(key, rootfs, limits)
+                return await self._open(key, shape)
         except OSError as error:
             raise refusal(explain(error)) from error
         except RpcError as error:
             raise error if error.kind == "startFailed" else refusal(str(error)) from None
 
-    async def _open(self, key: str, rootfs: Rootfs, limits: Limits) -> Sandbox:
-        by_rlimit = "pids" not in self.cgroups.controllers
+    async def _open(self, key: str, shape: Shape) -> Sandbox:
         with contextlib.ExitStack() as always, contextlib.ExitStack() as on_failure:
-            cgroup = self.cgroups.create(new_key(), Limits(limits.memory_bytes, limits.cpus) if by_rlimit else limits)
+            cgroup = self.cgroups.create(shape.owner, new_key(), shape.limits)
             on_failure.callback(cgroup.remove)
             ours, theirs = socket_pair()
             on_failure.enter_context(ours)
             fds = [always.enter_context(theirs).fileno(), always.enter_context(self._listen(key)).fileno()]
             if UNIFIED in cgroup.folders:
                 fds.append(always.enter_context(closing(os.open(cgroup.folders[UNIFIED], os.O_PATH))))
-            pid, pidfd = await self.launcher.fork("init", fds, plan=self._plan(key, rootfs, limits, cgroup))
+            pid, pidfd = await self.launcher.fork("init", fds, plan=self._plan(key, shape, cgroup))
             on_failure.pop_all()
         sandbox = Sandbox(self._tasks, ours, pid, pidfd, cgroup)
         self._sandboxes.add(sandbox)
@@ -165,9 +186,11 @@ class Factory:
             on_failure.pop_all()
         return listener
 
-    def _plan(self, key: str, rootfs: Rootfs, limits: Limits, cgroup: Cgroup) -> Json:
+    def _plan(self, key: str, shape: Shape, cgroup: Cgroup) -> Json:
+        _, rootfs, limits = shape
         return {
             "folder": f"capsules/{key}",
+            "disk_bytes": limits.disk_bytes,
             "rootless": self.ids.rootless,
             "ids": self.ids.rows(rootfs.anchor),
             "parts": self.parts(rootfs),

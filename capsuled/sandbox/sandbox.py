@@ -1,6 +1,5 @@
 """One running sandbox, as the daemon sees it: a link to its init, a pidfd and a cgroup."""
 
-import contextlib
 import os
 import socket
 import struct
@@ -17,8 +16,6 @@ from . import events
 from .cgroups import Cgroup
 from .channel import Channel
 from .launcher import kill
-
-CGROUP_REMOVAL_TRIES = 50
 
 
 class Listener(Protocol):
@@ -110,12 +107,7 @@ class Sandbox:
         self._tasks.start(self._clear)
 
     async def _clear(self) -> None:
-        # A helper that joined the cgroup may take a moment longer to leave it.
-        for attempt in range(CGROUP_REMOVAL_TRIES):
-            with contextlib.suppress(OSError):
-                self.cgroup.remove()
-                break
-            await trio.sleep(0.002 * attempt)
+        await self.cgroup.remove_when_empty()
         self.cleared.set()
 
 

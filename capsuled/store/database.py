@@ -3,7 +3,7 @@
 import contextlib
 import os
 import sqlite3
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import trio
@@ -25,7 +25,7 @@ CREATE INDEX capsules_by_id ON capsules (id);
 CREATE INDEX capsules_by_name ON capsules (name) WHERE name IS NOT NULL;
 CREATE TABLE entries (
     number INTEGER PRIMARY KEY, capsule INTEGER NOT NULL, id TEXT NOT NULL,
-    finished INTEGER NOT NULL, audit BLOB NOT NULL, record BLOB
+    finished INTEGER NOT NULL, size INTEGER NOT NULL, audit BLOB NOT NULL, record BLOB
 );
 CREATE INDEX entries_by_id ON entries (id);
 CREATE INDEX entries_by_capsule ON entries (capsule);
@@ -72,13 +72,6 @@ class Database:
 
     def rows(self, statement: str, *values: object) -> Sequence[Any]:
         return self._cursor.execute(statement, values).fetchall()
-
-    @contextlib.contextmanager
-    def transaction(self) -> Iterator[None]:
-        """The block must not await."""
-        self._cursor.execute("BEGIN IMMEDIATE")
-        with self._connection:
-            yield
 
     def remember(self, name: str, value: object) -> Any:
         """The value that was first given under this name."""

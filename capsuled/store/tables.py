@@ -16,7 +16,8 @@ class Row(NamedTuple):
 class EntryRow(NamedTuple):
     number: int
     capsule: int
-    record: bytes
+    # None once retention has removed it.
+    record: bytes | None
 
 
 class CapsuleTable:
@@ -72,18 +73,19 @@ class CapsuleTable:
 
 
 class EntryTable:
+    _RECORDS = "SELECT number, record FROM entries WHERE capsule = ? AND record IS NOT NULL"
     _JOINED = "FROM entries e JOIN capsules c ON c.number = e.capsule WHERE (?2 IS NULL OR c.owner = ?2)"
 
     def __init__(self, database: Database) -> None:
         self._database = database
 
     def add(self, capsule: int, id: str, audit: bytes, record: bytes) -> int:
-        statement = "INSERT INTO entries VALUES (NULL, ?, ?, 0, ?, ?)"
+        statement = "INSERT INTO entries VALUES (NULL, ?, ?, 0, 0, ?, ?)"
         return self._database.write(statement, capsule, id, audit, record).lastrowid or 0
 
-    def update(self, number: int, finished: bool, audit: bytes, record: bytes) -> None:
-        statement = "UPDATE entries SET finished = ?, audit = ?, record = ? WHERE number = ?"
-        self._database.write(statement, finished, audit, record, number)
+    def update(self, number: int, finished: bool, size: int, audit: bytes, record: bytes) -> None:
+        statement = "UPDATE entries SET finished = ?, size = ?, audit = ?, record = ? WHERE number = ?"
+        self._database.write(statement, finished, size, audit, record, number)
 
     def remove(self, number: int) -> None:
         self._database.write("DELETE FROM entries WHERE number = ?", number)
@@ -94,16 +96,28 @@ class EntryTable:
         return [EntryRow(*row) for row in self._database.rows(statement, id, owner)]
 
     def after(self, capsule: int, number: int) -> list[Row]:
-        statement = f"SELECT number, record FROM entries WHERE capsule = ? AND number > ? ORDER BY number LIMIT {BATCH}"
+        statement = f"{self._RECORDS} AND number > ? ORDER BY number LIMIT {BATCH}"
         return [Row(*row) for row in self._database.rows(statement, capsule, number)]
 
     def newest(self, capsule: int, count: int) -> list[Row]:
-        statement = "SELECT number, record FROM entries WHERE capsule = ? ORDER BY number DESC LIMIT ?"
+        statement = f"{self._RECORDS} ORDER BY number DESC LIMIT ?"
         return [Row(*row) for row in reversed(self._database.rows(statement, capsule, count))]
 
     def unfinished(self) -> list[EntryRow]:
         statement = "SELECT number, capsule, record FROM entries WHERE NOT finished AND record IS NOT NULL ORDER BY 1"
         return [EntryRow(*row) for row in self._database.rows(statement)]
+
+    def sizes(self) -> Sequence[tuple[int, int]]:
+        return self._database.rows("SELECT capsule, sum(size) FROM entries NOT INDEXED GROUP BY capsule")
+
+    def oldest_finished(self, capsule: int) -> Sequence[tuple[int, str, int]]:
+        """Never the newest of them."""
+        statement = f"SELECT number, id, size FROM entries WHERE capsule = ? AND size > 0 ORDER BY 1 LIMIT {BATCH}"
+        return self._database.rows(statement, capsule)[:-1]
+
+    def forget(self, number: int) -> None:
+        """Its audit entry stays."""
+        self._database.write("UPDATE entries SET record = NULL, size = 0 WHERE number = ?", number)
 
     def audit(self, owner: int | None, id: str) -> Sequence[tuple[bytes]]:
         return self._database.rows(f"SELECT audit {self._JOINED} AND e.id = ?1 ORDER BY e.number DESC", id, owner)

@@ -95,6 +95,7 @@ class Capsule:
     terminate = _blocking(AsyncCapsule.terminate)
     kill = _blocking(AsyncCapsule.kill)
     delete = _blocking(AsyncCapsule.delete)
+    stats = _blocking(AsyncCapsule.stats)
     snapshot = _blocking(AsyncCapsule.snapshot)
     set_network = _blocking(AsyncCapsule.set_network)
     forward_port = _blocking(AsyncCapsule.forward_port)
@@ -149,6 +150,7 @@ class Client:
         return Command(self._inner.command(id))
 
     info = _blocking(AsyncClient.info)
+    metrics = _blocking(AsyncClient.metrics)
     start = _wrapping(AsyncClient.start, Capsule)
     capsules = _blocking(AsyncClient.capsules)
     set_secret = _blocking(AsyncClient.set_secret)

@@ -79,6 +79,9 @@ class AsyncCapsule(FileMethods, OperationMethods):
         forks = await self._session.call(images.Fork(self.id, count, new_id()))
         return [AsyncCapsule(self._session, fork.id) for fork in forks.items]
 
+    async def stats(self) -> capsules.Stats:
+        return await self._session.call(capsules.GetStats(self.id))
+
     async def history(self) -> list[CapsuleProcessCommand]:
         return await collect(self._session, commands.ListCommands(self.id))
 

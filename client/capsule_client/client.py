@@ -60,6 +60,9 @@ class AsyncClient:
     async def info(self) -> daemon.DaemonInfo:
         return await self.call(daemon.Info())
 
+    async def metrics(self) -> str:
+        return (await self.call(daemon.Metrics())).text
+
     async def start(self, **options: Unpack[StartOptions]) -> AsyncCapsule:
         """Start a capsule."""
         call = start_call(options)

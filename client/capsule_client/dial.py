@@ -42,7 +42,10 @@ def start_daemon() -> tuple[socket.socket, str]:
     os.makedirs(default_state(), exist_ok=True)
     with open(os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600), "ab") as output:
         start = output.tell()
-        argv = [sys.executable, "-P", "-m", "capsuled", "--idle-exit", str(IDLE_SECONDS)]
+        # An AppArmor profile goes by the program's path.
+        program = os.path.join(os.path.dirname(sys.executable), "capsuled")
+        argv = [program] if os.access(program, os.X_OK) else [sys.executable, "-P", "-m", "capsuled"]
+        argv += ["--idle-exit", str(IDLE_SECONDS)]
         daemon = subprocess.Popen(argv, stdin=subprocess.DEVNULL, stdout=output, stderr=output, start_new_session=True)
     threading.Thread(target=daemon.wait, daemon=True).start()
     deadline = time.monotonic() + START_SECONDS

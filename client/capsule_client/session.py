@@ -152,9 +152,9 @@ class Exchange(Generic[R]):
             return
         self._lost_at, self._read_size = None, LARGE_READ if len(data) >= SMALL_READ else SMALL_READ
         for message in self._messages.feed(data):
-            if message.id == PING_ID:
+            if message.id == PING_ID or (message.id is None and message.error):
                 self._awaits_ping = False
-            else:
+            if message.id != PING_ID:
                 self._arrived.append(message)
 
     async def _send(self) -> socket.socket:
@@ -163,7 +163,12 @@ class Exchange(Generic[R]):
             call = Attach((call.id if isinstance(call, Run) else call.command_id) or "", self._offset)
         data = encode_call(call) + (encode_call(Info(), PING_ID) if self._awaits_ping else b"")
         self._connection = await self._session.take()
-        await self._io.send(self._connection, data)
+        try:
+            await self._io.send(self._connection, data)
+        except BrokenPipeError:
+            # A daemon that turns a connection away says why before it closes.
+            if not self._connection.recv(1, socket.MSG_PEEK | socket.MSG_DONTWAIT):
+                raise
         return self._connection
 
     async def _recover(self, error: OSError, sent: bool) -> None:
@@ -197,7 +202,7 @@ class Exchange(Generic[R]):
                 self._connection.send(parting, socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
 
     def close(self) -> None:
-        if self._connection and self._final and not self._interruption:
+        if self._connection and self._final and self._final.id is not None and not self._interruption:
             self._session.give_back(self._connection)
             self._connection = None
         else:

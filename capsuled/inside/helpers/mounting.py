@@ -10,7 +10,6 @@ from ..launcher.stage import STAGE
 from ..link import Failure, Request
 from ..linux import mounts
 from ..linux.paths import closing, openat2
-from ..linux.process import CLONE_NEWNS, unshare
 from ..overlay import make_upper, mount_overlay
 from .rights import Rights, acting_in, open_as, rights_of
 
@@ -58,13 +57,8 @@ def _beneath(folder: int, paths: list[str]) -> list[str]:
     return [path.removeprefix(top) for path in paths if path.startswith(top)]
 
 
-def _enter_own_namespace() -> None:
-    unshare(CLONE_NEWNS)
-    mounts.mount("none", "/", flags=mounts.MS_REC | mounts.MS_PRIVATE)
-
-
 def _cover(tree: int, hidden: list[str]) -> int:
-    _enter_own_namespace()
+    mounts.unshare_mounts()
     mounts.move_mount(tree, PLACE)
     for path in hidden:
         with contextlib.suppress(FileNotFoundError, PermissionError):
@@ -76,7 +70,7 @@ def _cover(tree: int, hidden: list[str]) -> int:
 def _overlay(request: Request, tree: int, mode: int) -> int:
     ids, folder = IdMap(request["ids"]), request["folder"]
     uid, gid = map(ids.outside, request["account"])
-    _enter_own_namespace()
+    mounts.unshare_mounts()
     mounts.move_mount(tree, PLACE)
     make_upper(f"{folder}/upper", f"{folder}/work", uid, gid, stat.S_IMODE(mode) | 0o700)
     mount_overlay(PLACE, [PLACE], f"{folder}/upper", f"{folder}/work", rootless=request["rootless"])

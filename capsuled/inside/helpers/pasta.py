@@ -43,8 +43,7 @@ def _filter(nft: str, namespace: int) -> None:
 def _show_own_tun() -> None:
     """Where the host's node is root's alone, pasta gets one in a mount namespace of its own."""
     device = os.stat(TUN).st_rdev
-    process.unshare(process.CLONE_NEWNS)
-    mounts.mount("none", "/", flags=mounts.MS_REC | mounts.MS_PRIVATE)
+    mounts.unshare_mounts()
     mounts.mount("tmpfs", os.path.dirname(TUN), "tmpfs", options="mode=755")
     os.mknod(TUN, stat.S_IFCHR, device)
     os.chmod(TUN, 0o666)

@@ -6,14 +6,16 @@ import signal
 import traceback
 from typing import NoReturn
 
-from ..link import Handler, Link
+from ..disks import enter_disk
+from ..link import Link, Request
 from ..linux.process import die_with_parent
 
 
-def _find(name: str) -> Handler:
-    module, _, function = name.partition(".")
-    handler: Handler = getattr(importlib.import_module(f"{__package__}.{module}"), function)
-    return handler
+def _handle(request: Request) -> None:
+    for folder, size in request.fields.get("disks", ()):
+        enter_disk(folder, size)
+    module, _, function = request["op"].partition(".")
+    getattr(importlib.import_module(f"{__package__}.{module}"), function)(request)
 
 
 def serve_helper(fd: int) -> NoReturn:
@@ -22,7 +24,7 @@ def serve_helper(fd: int) -> NoReturn:
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         link = Link(fd)
         while request := link.receive():
-            request.serve(_find(request["op"]))
+            request.serve(_handle)
     except BaseException:
         traceback.print_exc()
     finally:

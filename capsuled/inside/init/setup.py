@@ -10,6 +10,7 @@ import signal
 import socket
 from typing import NamedTuple, NoReturn
 
+from ..disks import enter_disk
 from ..identity import Identities
 from ..idmap import IdMap
 from ..launcher.stage import STAGE
@@ -76,6 +77,8 @@ def _enter(plan: Json, inherited: Inheritance, handshake: tuple[int, int]) -> In
 def _mount_root(plan: Json, ids: IdMap) -> None:
     """What needs the launcher's privileges. The next mount namespace locks these mounts in place."""
     mount("none", "/", flags=mounts.MS_REC | mounts.MS_PRIVATE)
+    if plan["disk_bytes"]:
+        enter_disk(plan["folder"], plan["disk_bytes"])
     # Mount options hold one page, so the layers' paths are kept short.
     os.chdir("layers")
     root, folder = f"../{STAGE}/root", f"../{plan['folder']}"

@@ -4,6 +4,7 @@ import os
 import struct
 
 from .libc import check, libc, syscall
+from .process import CLONE_NEWNS, unshare
 
 MS_RDONLY = 1
 MS_NOSUID = 2
@@ -29,6 +30,12 @@ MNT_DETACH = 2
 def mount(source: str, target: str, kind: str = "", flags: int = 0, options: str = "") -> None:
     encoded = map(os.fsencode, (source, target, kind))
     check(libc.mount(*encoded, flags, os.fsencode(options) or None), f"mount {kind or source}")
+
+
+def unshare_mounts() -> None:
+    """Take a mount namespace that neither gives nor gets later mounts."""
+    unshare(CLONE_NEWNS)
+    mount("none", "/", flags=MS_REC | MS_PRIVATE)
 
 
 def umount(target: str) -> None:

@@ -8,6 +8,7 @@ from capsule_client.wire.results import CapsuleProcessCommand
 from ...capsules import admission, shapes
 from ...capsules.capsule import Capsule
 from ...capsules.start import start
+from ...capsules.stats import stats
 from ...commands.requests import from_queued
 from ...commands.shapes import queue_entry
 from ...concurrency import within
@@ -47,6 +48,11 @@ async def wait(context: Context, call: wire.WaitCapsule) -> wire.CapsuleProcess:
     with within(call.wait_ms):
         await capsule.settled()
     return shapes.process(capsule)
+
+
+@method()
+async def get_stats(context: Context, call: wire.GetStats) -> wire.Stats:
+    return await stats(context.capsule(call.capsule_id))
 
 
 @method()

@@ -7,6 +7,7 @@ from capsule_client.wire import daemon as wire
 
 from ...features import features, version
 from ..methods import Context, method
+from ..metrics import render
 from ..schemas import openrpc
 
 
@@ -21,3 +22,8 @@ async def info(context: Context, call: wire.Info) -> wire.DaemonInfo:
 @method()
 async def discover(context: Context, call: wire.Discover) -> dict[str, Any]:
     return openrpc()
+
+
+@method()
+async def metrics(context: Context, call: wire.Metrics) -> wire.MetricsText:
+    return wire.MetricsText(render(context.registry))

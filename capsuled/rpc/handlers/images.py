@@ -26,7 +26,7 @@ async def import_image(context: Context, call: wire.ImportImage) -> wire.ImageIn
             context.stream.send(msgspec.json.encode(notification) + b"\n")
 
     services, caller, id = context.services, context.caller, new_id(call.id)
-    services.check_disk(caller.uid)
+    services.quotas.check_disk(caller.uid)
     essence = fingerprint(msgspec.structs.replace(call, id=id, observe=False))
     with contextlib.ExitStack() as stack:
         job = Import(services, caller, call, stack)

@@ -13,7 +13,7 @@ async def set_network(context: Context, call: wire.SetNetwork) -> CapsuleProcess
     capsule = context.capsule(call.capsule_id)
     if (call.network.mode == "full") != (capsule.record.network.mode == "full"):
         raise Unsupported("only a start can choose the mode full, or leave it; start or fork another capsule")
-    context.services.check_network(context.caller, call.network)
+    context.services.check_network(call.network)
     await capsule.ready()
     capsule.refuse_if_ending()
     capsule.record.network = call.network

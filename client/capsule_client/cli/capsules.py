@@ -12,6 +12,8 @@ def _declare_start(parser: Parser) -> None:
     add = parser.add_argument
     add("-c", "--command", metavar="TEXT", action="append", default=[], help="shell text to queue")
     add("--auto-terminate", action="store_true", help="end it once those commands have ended")
+    add("--max-duration", metavar="DURATION", type=values.duration, help="end it after this long")
+    add("--idle-timeout", metavar="DURATION", type=values.duration, help="end it after this long with nothing to do")
     add("--ephemeral", "--rm", action="store_true", help="remove its files when it ends")
     parser.add_json()
 
@@ -19,6 +21,7 @@ def _declare_start(parser: Parser) -> None:
 def _start(client: Client, arguments: Arguments) -> None:
     options = settings.start_options(arguments)
     options["commands"], options["auto_terminate"] = arguments.command, arguments.auto_terminate
+    options["maximum_duration"], options["idle_timeout"] = arguments.max_duration, arguments.idle_timeout
     options["ephemeral"] = arguments.ephemeral
     capsule = settings.start_capsule(client, arguments, options)
     print_json(capsule.get()) if arguments.json else print(capsule.id)

@@ -13,6 +13,10 @@ LONGEST_CELL = 200
 
 
 def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    sys.stdout.writelines(f"{line}\n" for line in format_table(headers, rows))
+
+
+def format_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> Iterator[str]:
     """On a terminal the last column is cut to fit."""
     from rich.cells import cell_len, set_cell_size
     from rich.console import Console
@@ -25,7 +29,7 @@ def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> Non
     width = Console().width if sys.stdout.isatty() else sys.maxsize
     for row in table:
         line = "  ".join([*map(set_cell_size, row[:-1], widths), row[-1]]).rstrip()
-        print(line if cell_len(line) <= width else set_cell_size(line, width - 1) + "…")
+        yield line if cell_len(line) <= width else set_cell_size(line, width - 1) + "…"
 
 
 def span(seconds: float) -> str:

@@ -41,6 +41,9 @@ VERBS = {
     "image": ("images", "import, list or delete images"),
     "snapshot": ("images", "make an image of a capsule's files"),
     "fork": ("images", "start copies of a capsule and print their ids"),
+    "stats": ("usage", "show what capsules are using"),
+    "top": ("usage", "watch what capsules are using"),
+    "metrics": ("usage", "print the daemon's figures for Prometheus"),
     "doctor": ("doctor", "check what works on this host"),
 }
 EXAMPLES = """

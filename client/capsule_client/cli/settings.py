@@ -6,7 +6,7 @@ import sys
 from ..blocking import Capsule, Client
 from ..exceptions import OperationFailed
 from ..options import StartOptions
-from ..wire.settings import Network, Policy
+from ..wire.settings import Limits, Network, Policy
 from . import specs, values
 from .verb import Arguments, Parser
 
@@ -32,6 +32,10 @@ def declare_capsule(parser: Parser) -> None:
     many("-p", "--publish", metavar="[HOST_PORT:]PORT", type=specs.port, help="reach this port from the host")
     many("--add-user", metavar="NAME[:SUDO_AS,...]", type=specs.user, help="add a user")
     many("--install", metavar="PACKAGE", help="install a package first")
+    add("-m", "--memory", metavar="SIZE", type=values.size, help="its memory limit; by default, half the host's")
+    add("--cpus", metavar="COUNT", type=float, help="how many cores' time it may use")
+    add("--pids-limit", metavar="COUNT", type=int, help="how many processes it may have (4096)")
+    add("--disk", metavar="SIZE", type=values.size, help="how much it may write to its own files")
     add("--deny", metavar="PATTERN", action="append", default=[], help="refuse command lines that match")
     add("--no-root", action="store_true", help="refuse commands that ask for root")
 
@@ -49,6 +53,7 @@ def start_options(arguments: Arguments) -> StartOptions:
         "network": Network(arguments.network or ("allowlist" if arguments.allow else "none"), arguments.allow),
         "users": arguments.add_user,
         "packages": arguments.install,
+        "limits": Limits(arguments.memory, arguments.cpus, arguments.pids_limit, arguments.disk),
         "policy": Policy(arguments.deny, not arguments.no_root),
     }
 

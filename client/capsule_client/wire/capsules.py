@@ -105,3 +105,24 @@ class GetCommand(OnCapsule[CapsuleProcessCommand]):
     method = "capsuleRuns.getCommand"
     command_id: Word
     wait_ms: Milliseconds = 0
+
+
+class ProcessStats(Answer):
+    pid: int
+    command: str
+    cpu_ms: int
+    memory_bytes: int
+
+
+class Stats(Answer):
+    cpu_ms: int | None
+    memory_bytes: int
+    process_count: int
+    disk_bytes: int
+    processes: list[ProcessStats]
+
+
+class GetStats(OnCapsule[Stats]):
+    """Answer what a capsule is using, and its processes."""
+
+    method = "capsuleRuns.stats"

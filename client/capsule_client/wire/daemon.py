@@ -25,3 +25,13 @@ class Discover(Call[dict[str, Any]]):
     """Answer the OpenRPC document."""
 
     method = "rpc.discover"
+
+
+class MetricsText(Answer):
+    text: str
+
+
+class Metrics(Call[MetricsText]):
+    """Answer the daemon's figures in Prometheus' text format."""
+
+    method = "daemon.metrics"

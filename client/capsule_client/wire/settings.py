@@ -15,11 +15,11 @@ NetworkMode = Literal["none", "allowlist", "full"]
 MountMode = Literal["readOnly", "readWrite", "overlay"]
 
 
-class Limits(Struct, rename="camel", forbid_unknown_fields=True):
+class Limits(Struct, rename="camel", forbid_unknown_fields=True, frozen=True):
     memory_bytes: Annotated[int, Meta(ge=8 * MIB, le=2**53)] | None = None
     cpus: Annotated[float, Meta(ge=0.01, le=4096)] | None = None
     processes: Annotated[int, Meta(ge=1, le=4_000_000)] | None = None
-    disk_bytes: Annotated[int, Meta(ge=MIB, le=2**53)] | None = None
+    disk_bytes: Annotated[int, Meta(ge=4 * MIB, le=2**43)] | None = None
 
 
 class Policy(Params):

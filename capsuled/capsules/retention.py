@@ -1,0 +1,39 @@
+"""Removing what has been kept long enough."""
+
+import sqlite3
+import time
+from typing import NoReturn
+
+import structlog
+import trio
+
+from capsule_client.wire.times import parse_timespan
+
+from .registry import Registry
+
+log = structlog.get_logger()
+SHORTEST_WAIT, LONGEST_WAIT = 0.1, 3600
+
+
+async def serve_retention(registry: Registry) -> NoReturn:
+    settings = registry.services.config.retention
+    capsules_ns, audit_ns = (parse_timespan(span) * 100 for span in (settings.capsules, settings.audit))
+    while True:
+        try:
+            await _expire(registry, max(0, time.time_ns() - capsules_ns), max(0, time.time_ns() - audit_ns))
+        except sqlite3.OperationalError as error:
+            log.error("cannot remove what has expired", error=str(error))
+        await trio.sleep(min(LONGEST_WAIT, max(SHORTEST_WAIT, min(capsules_ns, audit_ns) / 4e9)))
+
+
+async def _expire(registry: Registry, capsules_before: int, audit_before: int) -> None:
+    capsules, entries = registry.services.capsule_table, registry.services.entry_table
+    while rows := capsules.ended_before(capsules_before):
+        for row in rows:
+            await registry.delete(registry.load(row))
+            await trio.lowlevel.checkpoint()
+    for number in capsules.deleted(audit_before):
+        while entries.purge(number):
+            await trio.lowlevel.checkpoint()
+        capsules.remove(number)
+        await trio.lowlevel.checkpoint()

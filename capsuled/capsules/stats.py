@@ -1,0 +1,69 @@
+"""What a capsule is using."""
+
+import contextlib
+from pathlib import Path
+
+import psutil
+import trio
+
+from capsule_client.wire.capsules import ProcessStats, Stats
+
+from ..inside.link import printable
+from ..sandbox.sandbox import Sandbox
+from .capsule import Capsule
+
+LONGEST_COMMAND = 1000
+
+
+def host_pids(sandbox: Sandbox | None) -> list[int]:
+    """Of the capsule's own processes, and perhaps helpers of ours. Without a cgroup it reads all of `/proc`."""
+    if sandbox is None or sandbox.channel.closed:
+        return []
+    with contextlib.suppress(OSError, psutil.Error):
+        pids = sandbox.cgroup.pids()
+        if pids is None:
+            return [child.pid for child in psutil.Process(sandbox.pid).children(recursive=True)]
+        return [pid for pid in pids if pid != sandbox.pid]
+    return []
+
+
+def _inner_pids(pid: int) -> list[bytes]:
+    return Path(f"/proc/{pid}/status").read_bytes().rpartition(b"\nNSpid:")[2].partition(b"\n")[0].split()
+
+
+def _processes(sandbox: Sandbox) -> list[ProcessStats]:
+    found = []
+    for pid in host_pids(sandbox):
+        with contextlib.suppress(OSError, psutil.Error), (process := psutil.Process(pid)).oneshot():
+            if len(pids := _inner_pids(pid)) == len(_inner_pids(sandbox.pid)):
+                command = printable(" ".join(process.cmdline()) or process.name())[:LONGEST_COMMAND]
+                found.append(ProcessStats(int(pids[-1]), command, _cpu_ms(process), process.memory_info().rss))
+    return sorted(found, key=lambda process: process.pid)
+
+
+def _cpu_ms(process: psutil.Process) -> int:
+    """With that of the children that it has reaped."""
+    return round(1000 * sum(process.cpu_times()[:4]))
+
+
+def _live(sandbox: Sandbox) -> Stats:
+    processes, cpu, memory = _processes(sandbox), sandbox.cgroup.cpu_ms(), sandbox.cgroup.memory_bytes()
+    if cpu is None:
+        with contextlib.suppress(psutil.Error):
+            cpu = _cpu_ms(psutil.Process(sandbox.pid)) + sum(process.cpu_ms for process in processes)
+    memory = sum(process.memory_bytes for process in processes) if memory is None else memory
+    return Stats(cpu, memory, len(processes), 0, processes)
+
+
+async def stats(capsule: Capsule) -> Stats:
+    await capsule.ready()
+    record, sandbox = capsule.record, capsule.sandbox
+    found = Stats(record.cpu_ms, 0, 0, 0, [])
+    if sandbox and not sandbox.channel.closed:
+        found = await trio.to_thread.run_sync(_live, sandbox)
+    if not record.discarded:
+        folders = [f"capsules/{record.key}/{name}" for name in ("files", "mounts")]
+        async with capsule.services.launcher.helper() as helper:
+            sizes = await helper.call("usage.measure", groups=[(folders, [])], since=0, disks=record.disks)
+        found.disk_bytes = sizes.decode(list[tuple[int, int]])[0][0]
+    return found

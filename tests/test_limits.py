@@ -1,0 +1,208 @@
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+from capsule_client import LimitExceeded, Limits, Mount, Unsupported
+from support import Daemon, eventually, marker, needs_root, out, processes, running_daemon
+
+MIB = 2**20
+HOG = ["python3", "-c", "b = b'x' * 400_000_000"]
+
+
+def test_running_out_of_memory_ends_the_command_alone(client, feature):
+    feature("memoryLimit")
+    capsule = client.start(limits=Limits(memory_bytes=48 * MIB))
+    results = [capsule.run(HOG), capsule.run(["sh", "-c", '"$@"; exit 0', "sh", *HOG]), capsule.run("kill -KILL $$")]
+    described = [client.command(result.command_id).describe() for result in results]
+    assert [(each.result.status, each.end_reason, each.oom_killed) for each in described] == [
+        ("killed", "outOfMemory", True),
+        ("completed", "exited", True),
+        ("completed", "signaled", False),
+    ]
+    assert "No space left" in capsule.run("cat /dev/zero >/dev/shm/full").stderr
+    assert out(capsule, "echo alive") == "alive\n"
+
+
+def test_a_full_process_table_can_be_cleared(any_daemon, any_client):
+    if not any_daemon.info.features["processLimit"]:
+        with pytest.raises(Unsupported, match="delegated cgroup"):
+            any_client.start(limits=Limits(processes=20))
+        assert any_client.start().get().limits == Limits()
+        return
+    capsule, name = any_client.start(limits=Limits(processes=20)), marker()
+    command = capsule.spawn(f"for i in $(seq 99); do sleep {name} & done; wait")
+    command.expect("Resource temporarily unavailable")
+    assert len(processes("sleep", name)) == 19
+    assert capsule.run(["true"]).status == "spawn_failed"
+    capsule.write_file("still", "possible")
+    assert command.cancel().process_cleanup.reaped_child_count == 19
+    assert capsule.run(["true"]).exit_code == 0
+
+
+def test_cpus(client, feature):
+    feature("cpuLimit")
+    spin = "import time\nwhile time.process_time() < 0.1: pass"
+    assert client.start(limits=Limits(cpus=0.1)).run(["python3", "-c", spin]).duration_ms > 500
+
+
+def test_a_disk_limit_is_a_full_disk_for_that_capsule_alone(client, feature, scratch):
+    feature("diskLimit")
+    capsule = client.start(limits=Limits(disk_bytes=32 * MIB), mounts=[Mount("m", host_path=scratch, mode="overlay")])
+    for path in ("big", "/tmp/big", "/mnt/m/big"):
+        assert "No space left" in capsule.run(f"head -c 40M /dev/zero >{path}").stderr
+        assert 20 * MIB < capsule.stats().disk_bytes < 32 * MIB
+        out(capsule, f"echo small >{path}")
+    assert out(capsule.fork()[0], "cat big /mnt/m/big; ! head -c 40M /dev/zero >more") == "small\nsmall\n"
+    capsule.terminate()
+    assert (capsule.read_file("big"), len(capsule.diff()), capsule.apply_changes("m").added) == (b"small\n", 5, 1)
+    key = os.path.basename(os.path.dirname(client.command(capsule.history()[0].id).wait().output_path))
+    capsule.delete()
+    eventually(lambda: key not in subprocess.run(["losetup", "-a"], capture_output=True, text=True).stdout)
+
+
+def test_stats(any_daemon, any_capsule):
+    script = "import time; b = b'x' * 50_000_000; sum(range(5_000_000)); print(flush=True); time.sleep(99)"
+    any_capsule.write_file("f", bytes(3 * MIB))
+    command = any_capsule.spawn(["python3", "-c", script])
+    command.expect("\n")
+    stats = any_capsule.stats()
+    assert [(each.pid, each.command) for each in stats.processes] == [(command.wait(0).pid, f"python3 -c {script}")]
+    assert (
+        stats.process_count == 1
+        and stats.cpu_ms > 0
+        and stats.memory_bytes > 50e6
+        and 3 * MIB <= stats.disk_bytes < 4 * MIB
+    )
+    assert "python3 -c" in any_daemon.cli("stats", any_capsule.id).stdout
+    assert "\ncapsuled_capsules 1.0\n" in any_daemon.cli("metrics").stdout
+
+
+def test_time_limits_act_as_terminate(client):
+    old, idle = client.start(maximum_duration=0.3, commands=["sleep 99"]), client.start(idle_timeout=0.5)
+    busy = idle.spawn("cat", input=True)
+    assert (old.wait().status, old.get().commands[0].status) == ("Finished", "AbortedOnTermination")
+    assert "maximumDuration" in old.get().commands[0].failure_details
+    assert idle.wait(700).status == "Running"
+    busy.write(close=True)
+    assert idle.wait().status == "Finished"
+
+
+@pytest.mark.parametrize("restart", [False, True])
+def test_a_capsule_ends_with_its_client(own_daemon, restart):
+    script = "import sys, capsule_client as c; print(c.Client(sys.argv[1]).start(ends_with_client=True).id, flush=True); input()"
+    with (
+        own_daemon.client() as client,
+        subprocess.Popen([sys.executable, "-c", script, own_daemon.socket], stdin=-1, stdout=-1) as owner,
+    ):
+        capsule = client.capsule(owner.stdout.readline().decode().strip())
+        if restart:
+            own_daemon.restart()
+        assert capsule.wait(50).status == "Running"
+        owner.kill()
+        assert capsule.wait().status == "Finished"
+
+
+def test_memory_is_limited_over_all_capsules(feature):
+    feature("memoryLimit")
+    with running_daemon(config=f"memoryBytes = {200 * MIB}") as daemon, daemon.client() as client:
+        assert client.start().run(HOG).status == "killed"
+
+
+def test_retention_removes_only_what_has_ended_and_old_output():
+    config = '[retention]\ncapsules = "00:00:00.5"\naudit = "00:00:01"\noutputBytes = 1000000'
+    with running_daemon(config=config) as daemon, daemon.client() as client:
+        live = client.start()
+        with client.start() as ended:
+            gone = ended.run("echo x")
+        results = [live.run("head -c 400000 /dev/zero") for _ in range(4)]
+        eventually(lambda: [capsule.id for capsule in client.capsules()] == [live.id])
+        assert [os.path.exists(result.output_path) for result in (gone, *results)] == [False, False, False, True, True]
+        assert (len(live.history()), len(live.audit())) == (2, 4)
+        with daemon.raw() as raw:
+            eventually(lambda: "error" in raw.ask("audit.get", auditId=gone.audit_id))
+            assert (
+                raw.ask("commands.run", capsuleId=live.id, id=results[0].command_id, command="true")["error"]["data"][
+                    "kind"
+                ]
+                == "conflict"
+            )
+
+
+@pytest.fixture
+def small_disk(request, scratch, feature):
+    """A daemon whose state folder is a filesystem of 256 MiB, in a mount namespace of its own."""
+    feature("diskLimit")
+    daemon = Daemon(scratch, config=request.param)
+    subprocess.run(["mke2fs", "-qt", "ext4", "-m", "0", scratch / "image", "256M"], check=True, capture_output=True)
+    daemon.state.mkdir()
+    daemon.prefix = [
+        "unshare",
+        "--mount",
+        "sh",
+        "-c",
+        f'mount -o loop {scratch}/image {daemon.state} && exec "$@"',
+        "sh",
+    ]
+    daemon.errors_expected = True
+    daemon.start()
+    (daemon.state / "capsules").mkdir()
+    yield daemon
+    daemon.stop()
+
+
+SLOW_FILL = "while head -c 2M /dev/zero; do sleep 0.01; done"
+
+
+@needs_root
+@pytest.mark.parametrize("small_disk", [f"diskFloorBytes = {120 * MIB}"], indirect=True)
+@pytest.mark.parametrize("filling", [f"{SLOW_FILL} >f", SLOW_FILL, f"exec >f; rm f; {SLOW_FILL}"])
+def test_the_capsule_that_fills_the_disk_is_stopped(small_disk, filling):
+    with small_disk.client() as client:
+        large, filler = client.start(), client.start()
+        out(large, "head -c 40M /dev/zero >f")
+        filler.spawn(filling)
+        assert "diskFloorBytes" in filler.wait().failure_details
+        assert out(large, "echo alive") == "alive\n"
+
+
+@needs_root
+@pytest.mark.parametrize("small_disk", [f"perUser.diskBytes = {40 * MIB}"], indirect=True)
+def test_a_users_share_of_the_disk(small_disk):
+    with small_disk.client(4400) as client, small_disk.client(4401) as other:
+        filler = client.start(commands=[f"{SLOW_FILL} >f"])
+        assert "perUser.diskBytes" in filler.wait().failure_details
+        with pytest.raises(LimitExceeded, match="delete capsules"):
+            client.start()
+        other.start()
+        filler.delete()
+        eventually(lambda: small_disk.cli("ls").returncode == 0 and starts(client))
+
+
+def starts(client):
+    try:
+        return client.start()
+    except LimitExceeded:
+        return None
+
+
+@needs_root
+@pytest.mark.parametrize("small_disk", ["diskFloorBytes = 0"], indirect=True)
+def test_a_full_disk_gives_clear_errors_and_a_whole_store(small_disk):
+    with small_disk.client() as client:
+        kept, filler = client.start(), client.start()
+        earlier = kept.run("echo earlier")
+        talker = kept.spawn("read; seq 1000000", input=True)
+        filler.run("cat /dev/zero >f; for i in $(seq 999); do echo >$i; done 2>/dev/null")
+        talker.write("\n")
+        assert talker.wait().status == "killed" and "No space left" in talker.describe().command.failure_details
+        with pytest.raises(LimitExceeded, match="disk"):
+            for _ in range(5000):
+                kept.run(["true", "x" * 10_000])
+        filler.delete()
+        eventually(lambda: json.loads(small_disk.cli("doctor", "--json").stdout)["problem"] is None)
+        small_disk.restart()
+        assert (client.command(earlier.command_id).wait(), talker.wait().status) == (earlier, "killed")
+        assert out(kept, "echo later") == "later\n"
