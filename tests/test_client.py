@@ -7,6 +7,8 @@ import itertools
 import os
 import re
 import signal
+import subprocess
+import sys
 import threading
 
 import pytest
@@ -196,3 +198,22 @@ def test_errors_say_what_is_wrong(client, capsule, scratch):
         capsule.run(["echo", os.fsdecode(b"\xff")])
     with pytest.raises(TypeError, match="deadline"):
         capsule.run("true", deadline=5)
+
+
+def test_a_program_exits_cleanly_with_its_buffered_input_still_open(daemon, capsule):
+    script = "import sys, capsule_client as c; sys.stdin.buffer.readline()"
+    script += "; capsule = c.Client(sys.argv[1]).capsule(sys.argv[2])"
+    script += "; print(capsule.run('head -n 1', input=sys.stdin).stdout, end='')"
+    with subprocess.Popen(
+        [sys.executable, "-c", script, daemon.socket, capsule.id], stdin=-1, stdout=-1, bufsize=0
+    ) as program:
+        program.stdin.write(b"own\nbuffered\n")
+        assert (program.stdout.read(), program.wait()) == (b"buffered\n", 0)
+
+
+def test_deleting_a_capsule_ends_its_observers(client, capsule):
+    chunks = client.command(capsule.run("head -c 20000000 /dev/zero").command_id).chunks()
+    next(chunks)
+    capsule.delete()
+    with pytest.raises(NotFound):
+        list(chunks)

@@ -1,14 +1,15 @@
 import base64
 import io
+import json
 import os
 import stat
 
 import pytest
 
-from capsule_client import CapsuleEnded, FileError
+from capsule_client import CapsuleEnded, FileError, Mount, OperationFailed
 from capsule_client.wire import tree
 from capsule_client.wire.files import ListFiles
-from support import out, tree_of
+from support import USER_ID, make_tree, out, tree_of
 
 
 def errno_of(attempt, *arguments, **options):
@@ -152,3 +153,46 @@ def test_a_failed_copy_names_the_file(capsule, scratch):
         capsule.download("d", scratch)
     with pytest.raises(FileNotFoundError):
         capsule.upload(scratch / "absent")
+
+
+def test_a_client_that_does_not_read_holds_up_nobody(daemon, capsule):
+    result = capsule.run("head -c 4000000 /dev/zero | tee f")
+    with daemon.raw() as reads, daemon.raw() as mixed:
+        for _ in range(10):
+            reads.send("files.read", capsuleId=capsule.id, path="f")
+        mixed.send("commands.attach", commandId=result.command_id)
+        mixed.send("files.upload", 2, capsuleId=capsule.id, path="x")
+        assert all(capsule.stat("f").size == 4_000_000 for _ in range(20))
+        capsule.kill()
+        while "id" not in (answer := mixed.receive()):
+            pass
+        assert (answer["id"], answer["error"]["code"]) == (2, -32600)
+        assert all("result" in reads.receive() for _ in range(10))
+
+
+def test_a_batch_cannot_pile_up_answers(daemon, capsule):
+    out(capsule, "head -c 4000000 /dev/zero >f")
+    read = {"jsonrpc": "2.0", "id": 1, "method": "files.read", "params": {"capsuleId": capsule.id, "path": "f"}}
+    with daemon.raw() as raw:
+        kinds = [answer.get("error", {}).get("code") for answer in raw.say(json.dumps([read] * 14).encode())]
+    assert kinds == [None] * 12 + [-32005] * 2
+
+
+def test_a_move_that_cannot_work_changes_nothing(capsule, scratch):
+    folder = make_tree(scratch / "f", {"file": "host"}, USER_ID)
+    capsule.mount(Mount("ro", host_path=folder))
+    capsule.mount(Mount("rw", host_path=folder, mode="readWrite"))
+    capsule.write_file("kept", "kept")
+    assert [errno_of(capsule.move, path, "kept") for path in ("/mnt/ro/file", "/mnt/rw", "/dev/zero")] == [
+        "EROFS",
+        "EACCES",
+        "EBUSY",
+    ]
+    assert out(capsule, "ls -A; cat kept /mnt/rw/file") == "kept\nkepthost"
+
+
+def test_an_absurd_path_is_an_error_and_no_more(capsule):
+    assert errno_of(capsule.mkdir, "d/" * 1500) == "ENAMETOOLONG"
+    with pytest.raises(OperationFailed, match="deep"):
+        capsule.mount(Mount("m", "v", target="d/" * 1500))
+    assert errno_of(capsule.read_file, f"/proc/{capsule.spawn('sleep 99').wait(0).pid}/environ") == "EACCES"

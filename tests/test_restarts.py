@@ -213,3 +213,14 @@ def test_random_kills_lose_nothing_and_repeat_nothing(daemon, client):
         each.result()
     assert {capsule.id for capsule in client.capsules()} == {load.capsule.id for load in loads}
     print(f"{kills} kills, {sum(load.count for load in loads)} commands")
+
+
+def test_a_restart_changes_neither_order_nor_outcomes(daemon, capsule):
+    out(capsule, "mkfifo f")
+    first = capsule.spawn("read", shell="x", input=True)
+    capsule.spawn("echo second >f", shell="x")
+    third = capsule.spawn("cat f", schedule="sequential")
+    unmount = capsule.unmount("absent", wait=False)
+    daemon.restart()
+    first.write("\n")
+    assert (third.wait().stdout, capsule.get_command(unmount.id).status) == ("second\n", "Error")

@@ -73,3 +73,10 @@ def test_masking_can_be_turned_off_and_a_missing_secret_is_named(any_client, cap
     assert out(capsule, "cat /mnt/secrets/k") == VALUE
     with pytest.raises(NotFound, match="absent"):
         any_client.start(secret_mounts=[SecretMount("k", "absent")])
+
+
+def test_a_fork_masks_what_its_parent_does(capsule):
+    capsule.mount_secret(SecretMount("k", "key"))
+    out(capsule, "cp /mnt/secrets/k copy")
+    capsule.unmount_secret("k")
+    assert out(capsule.fork()[0], "tail -n 1 copy") == "***\n"

@@ -95,3 +95,13 @@ def test_each_cap_refuses_one_user_and_not_the_next():
         assert other.start().run("true").exit_code == 0
         for stream in streams:
             stream.close()
+
+
+def test_roots_mount_in_anothers_capsule_gives_that_user_none_of_roots_rights(daemon, client, scratch):
+    with daemon.client(ONE) as owner:
+        capsule = owner.start()
+        client.capsule(capsule.id).mount(Mount("m", host_path=scratch, mode="overlay"))
+        capsule.run("touch /mnt/m/x", check=True)
+        for attempt in (capsule.fork, lambda: capsule.apply_changes("m")):
+            with pytest.raises(Denied):
+                attempt()

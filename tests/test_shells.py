@@ -54,8 +54,8 @@ def test_a_stopped_command_changes_nothing(sh):
 
 def test_a_commands_own_variables_are_for_it_alone(sh):
     sh("A=saved")
-    assert sh("echo $A $B", variables={"A": "own", "B": "own"}).stdout == "own own\n"
-    assert sh("echo $A ${B-unset}").stdout == "saved unset\n"
+    assert sh("echo $A $B", variables={"A": "own", "B": "own"}, directory="/tmp").stdout == "own own\n"
+    assert sh("echo $A ${B-unset} $PWD").stdout == "saved unset /workspace\n"
 
 
 def test_tracing_shows_none_of_the_bookkeeping(sh):

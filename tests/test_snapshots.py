@@ -5,7 +5,7 @@ import uuid
 import pytest
 
 from archives import busybox
-from capsule_client import CapsuleEnded, Conflict, Mount, NotFound, Policy, SecretMount
+from capsule_client import CapsuleEnded, Conflict, Mount, Policy, SecretMount
 from capsule_client.wire.images import Fork
 from support import USER_ID, eventually, make_tree, out
 
@@ -105,10 +105,8 @@ def test_forks_have_its_settings_and_their_own_files(any_client, scratch):
         secret_mounts=[SecretMount("s", "s", variable="S")],
     )
     out(parent, "echo parent >f; cd /mnt/m; mv a b; rm gone")
-    forks = parent.fork(3)
     any_client.delete_secret("s")
-    with pytest.raises(NotFound):
-        parent.fork(2)
+    forks = parent.fork(3)
     parent.delete()
     for fork in forks:
         shown = fork.get()

@@ -9,7 +9,7 @@ import trio
 from capsule_client.wire.errors import CapsuleEnded, RpcError
 from capsule_client.wire.settings import Limits
 
-from ..sandbox.channel import Response
+from ..sandbox.channel import CapsuleGone, LinkClosed, Response
 from ..sandbox.factory import Shape
 from ..sandbox.launcher import Helper
 from ..sandbox.sandbox import Sandbox
@@ -65,7 +65,7 @@ class FileAccess:
         helper = await services.launcher.open_helper()
         try:
             if sandbox.channel.closed:
-                raise CapsuleEnded(f"capsule {self._record.id} ended during the call; repeat it")
+                raise CapsuleGone(f"capsule {self._record.id} ended during the call")
             ids, cgroups = services.ids.rows(self._record.rootfs.anchor), sandbox.cgroup.joining_files()
             await helper.call("entering.enter", fds=[sandbox.pidfd], ids=ids, cgroups=cgroups)
         except BaseException:
@@ -73,17 +73,20 @@ class FileAccess:
             raise
         return helper
 
-    async def call(self, op: str, data: bytes = b"", ready: Callable[[], Any] | None = None, **fields: Any) -> Response:
-        """Calls are carried out in the order made. `ready` is awaited in that order too."""
+    async def call(self, op: str, data: bytes = b"", **fields: Any) -> Response:
+        """Calls are carried out in the order made."""
         async with self._turns:
-            if ready:
-                await ready()
             self._keep()
             if self._helper and self._helper.channel.closed:
                 await self._helper.aclose()
                 self._helper = None
             self._helper = self._helper or await self._enter()
-            return await self._helper.call(op, data, **fields)
+            try:
+                return await self._helper.call(op, data, **fields)
+            except LinkClosed:
+                if self._record.ending:
+                    raise CapsuleGone(f"capsule {self._record.id} ended during the call") from None
+                raise
 
     @contextlib.asynccontextmanager
     async def own_helper(self) -> AsyncIterator[Helper]:

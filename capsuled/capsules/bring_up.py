@@ -2,11 +2,13 @@
 
 import time
 from collections.abc import Awaitable, Callable
+from typing import NamedTuple
 
 import trio
 
 from capsule_client.wire.capsules import Start
 from capsule_client.wire.errors import Denied, NotFound, StartFailed
+from capsule_client.wire.settings import SecretMount
 
 from ..commands.process import Process
 from ..network.wiring import full_programs
@@ -14,24 +16,30 @@ from ..sandbox.factory import Shape
 from ..sandbox.sandbox import Sandbox
 from . import mounting
 from .capsule import Capsule
-from .operations.secrets import mount_secret
+from .operations.secrets import mount_secret, start_masking
 from .operations.users import add_user
-from .record import MountedSecret
 
 NO_ROOT = "the policy has allowElevated false, and the default user is root; set defaultUser"
 
 
-async def bring_up(
-    capsule: Capsule, call: Start, secrets: list[MountedSecret], prepare: Callable[[], Awaitable[None]] | None
-) -> None:
+class Supplies(NamedTuple):
+    """What a new capsule gets beside its request."""
+
+    secrets: list[tuple[SecretMount, bytes]]
+    # For a fork: the lines that its parent masks, and a step that copies its overlays' changes.
+    masked: bytes = b""
+    prepare: Callable[[], Awaitable[None]] | None = None
+
+
+async def bring_up(capsule: Capsule, call: Start, supplies: Supplies) -> None:
     record, services = capsule.record, capsule.services
     if record.base.on_host:
         record.host_layer = await services.images.host_layer.current()
         services.layers.acquire([record.host_layer])
     sandbox = await services.factory.open(record.key, Shape(record.owner, record.rootfs, record.limits))
     capsule.attach(sandbox)
-    if prepare:
-        await prepare()
+    if supplies.prepare:
+        await supplies.prepare()
     # These users are needed before their turn in the queue.
     needed = {record.default_user, *(mount.user for mount in call.secret_mounts)}
     for name in dict.fromkeys(user.username for user in call.users if user.username in needed):
@@ -42,8 +50,11 @@ async def bring_up(
             await mounting.mount_into(services, record, sandbox, mounted)
         # The directory may lie within a mount.
         await sandbox.channel.call("directory")
-    for secret in secrets:
-        await mount_secret(capsule, sandbox, secret.caller, secret.mount)
+    if supplies.masked:
+        start_masking(capsule)
+        sandbox.channel.send("mask", {}, supplies.masked)
+    for mount, value in supplies.secrets:
+        await mount_secret(capsule, sandbox, mount, value)
     await _connect(capsule, sandbox)
     _open_queue(capsule, sandbox)
 

@@ -21,7 +21,7 @@ from ..commands.record import decode_record, encode
 from ..commands.shapes import audit_entry
 from ..concurrency import Pulse
 from ..network.wiring import Wiring
-from ..sandbox.channel import LinkClosed
+from ..sandbox.channel import Response
 from ..sandbox.sandbox import Sandbox
 from ..services import Services
 from ..store.layout import output_mode
@@ -161,13 +161,13 @@ class Capsule:
         self.services.quotas.add(self.record.owner, "queued_commands", sign)
         self.services.quotas.add(self.record.owner, "queued_bytes", sign * entry.weight)
 
-    def enqueue(self, entry: Entry) -> None:
+    def enqueue(self, entry: Entry, *, had_its_turn: bool = False) -> None:
         record = entry.record
         self.keep(entry)
         if record.operation == "Command" and (rule := policy.broken_rule(self.policy, record)):
             entry.refuse(*outcome.blocked(record, rule))
             return
-        self.scheduler.submit(entry)
+        self.scheduler.submit(entry, had_its_turn=had_its_turn)
         if self.sandbox and isinstance(entry, Process):
             entry.secure(self.sandbox)
 
@@ -274,10 +274,14 @@ class Capsule:
         if sandbox is None:
             return
         grace = max([DEFAULT_GRACE_MS, *(entry.record.options.grace_ms for entry in self.entries.values())]) / 1000
-        with trio.move_on_after(KILL_SECONDS if at_once else grace + UNRESPONSIVE_SECONDS):
-            with contextlib.suppress(LinkClosed):
-                await sandbox.channel.call("shutdown", grace=None if at_once else DEFAULT_GRACE_MS / 1000)
-                return
+        pending = sandbox.channel.request("shutdown", grace=None if at_once else DEFAULT_GRACE_MS / 1000)
+        if at_once:
+            with trio.move_on_after(KILL_SECONDS):
+                await pending.arrived.wait()
+        else:
+            await sandbox.in_time(grace + UNRESPONSIVE_SECONDS, pending.arrived.wait)
+        if isinstance(pending.outcome, Response):
+            return
         sandbox.destroy()
         await sandbox.dead.wait()
 

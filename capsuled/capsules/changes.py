@@ -7,6 +7,7 @@ from capsule_client.wire.base import Page
 from capsule_client.wire.errors import InvalidParams, NotFound
 from capsule_client.wire.files import Applied, Change
 
+from ..caller import Caller
 from ..inside.init.attachments import SECRETS
 from ..inside.link import Json
 from . import mounting
@@ -55,10 +56,11 @@ def _find_overlay(capsule: Capsule, name: str) -> Mounted:
     raise NotFound(f"the capsule has no mount {name!r}")
 
 
-async def apply(capsule: Capsule, name: str) -> Applied:
+async def apply(capsule: Capsule, caller: Caller, name: str) -> Applied:
     await capsule.ready()
     capsule.files.require_files()
     record, services, mounted = capsule.record, capsule.services, _find_overlay(capsule, name)
+    mounting.require_rights(caller, mounted)
     fields: Json = {
         "part": mounting.overlay_part(services, record, mounted),
         "rootless": services.ids.rootless,

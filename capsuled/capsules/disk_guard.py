@@ -72,6 +72,7 @@ class DiskGuard:
         if low and self._fallen >= NOTICEABLE:
             await self._stop_the_filler(list(self._registry.live.values()), "the host's disk (diskFloorBytes)")
         suspects = [owner for owner in self._owners() if self._bounds[owner] > self._quotas.disk_cap]
+        suspects += self._quotas.over_disk_cap.difference(suspects)
         if suspects and (self._fallen >= NOTICEABLE or trio.current_time() > self._recounted + RECOUNT_SECONDS):
             self._recounted = trio.current_time()
             for owner in suspects:

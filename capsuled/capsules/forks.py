@@ -16,6 +16,7 @@ from ..commands.requests import new_id
 from ..images.catalog import Image
 from ..sandbox.launcher import Helper
 from . import mounting, start
+from .bring_up import Supplies
 from .capsule import Capsule
 from .record import CapsuleRecord
 from .registry import Registry
@@ -37,6 +38,14 @@ def _start_call(record: CapsuleRecord, variables: dict[str, str]) -> Start:
         ends_with_client=record.client is not None,
         ephemeral=record.ephemeral,
     )
+
+
+async def _secrets_of(parent: Capsule) -> Supplies:
+    """From its init, since the stored ones may have changed."""
+    found = await parent.live_sandbox().channel.call("secrets")
+    values = {name: bytes.fromhex(value) for name, value in found.decode(dict[str, str]).items()}
+    mounts = [mount for mount in parent.record.secrets if mount.mount_name in values]
+    return Supplies([(mount, values[mount.mount_name]) for mount in mounts], found.data)
 
 
 class Forking:
@@ -65,7 +74,9 @@ class Forking:
         parent, missing = self._parent, [id for id in self._ids if id not in self._made]
         variables = (await parent.live_sandbox().channel.call("variables", changes={})).decode(dict[str, str])
         self._services.quotas.check(self._caller.uid, "capsules", len(missing))
-        self._mounts, self._secrets = list(parent.record.mounts), list(parent.record.secrets)
+        self._supplies, self._mounts = await _secrets_of(parent), list(parent.record.mounts)
+        for mounted in self._mounts:
+            mounting.require_rights(self._caller, mounted)
         self._overlays = f"layers/{self._services.layers.scratch(stack)}"
 
         async def copy_overlays() -> None:
@@ -112,4 +123,6 @@ class Forking:
                         disks=record.disks,
                     )
 
-        return await start.launch(self._registry, self._caller, record, call, self._secrets, copy_overlays)
+        return await start.launch(
+            self._registry, self._caller, record, call, self._supplies._replace(prepare=copy_overlays)
+        )

@@ -42,6 +42,12 @@ def new_mount(mount: Mount, caller: Caller, key: str) -> Mounted:
     return Mounted(mount, caller, key, time.time_ns())
 
 
+def require_rights(caller: Caller, mounted: Mounted) -> None:
+    """Root may mount into another's capsule, which must not hand that user root's rights."""
+    if caller.uid not in (0, mounted.caller.uid):
+        raise Denied(f"the mount {mounted.mount.mount_name!r} was made by another user, who alone can apply or fork it")
+
+
 def upper_folder(record: CapsuleRecord, mounted: Mounted) -> str:
     """Relative to the state folder."""
     return f"capsules/{record.key}/mounts/{mounted.key}"
@@ -82,7 +88,7 @@ def attach(sandbox: Sandbox, mounted: Mounted, tree: int) -> Pending:
     try:
         mount = mounted.mount
         return sandbox.channel.request(
-            "attach", fds=[tree], name=mount.mount_name, target=mount.target, key=mounted.key
+            "attach", fds=[tree], name=mount.mount_name, target=mount.target, key=mounted.key, note=mounted
         )
     finally:
         close_all([tree])

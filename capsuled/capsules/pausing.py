@@ -20,12 +20,14 @@ async def paused(capsule: Capsule) -> AsyncIterator[None]:
         yield
     elif UNIFIED in sandbox.cgroup.folders:
         try:
+            sandbox.pauses += 1
             sandbox.cgroup.freeze(True)
             with trio.move_on_after(FREEZE_SECONDS):
                 while not sandbox.cgroup.is_frozen():  # noqa: ASYNC110 - it takes microseconds
                     await trio.sleep(0.0002)
             yield
         finally:
+            sandbox.pauses += 1
             with contextlib.suppress(OSError):
                 sandbox.cgroup.freeze(False)
     else:

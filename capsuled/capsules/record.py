@@ -34,11 +34,6 @@ class Mounted(Struct):
     inode: int = 0
 
 
-class MountedSecret(Struct):
-    mount: SecretMount
-    caller: Caller
-
-
 class CapsuleRecord(Struct, omit_defaults=True):
     id: str
     owner: int
@@ -76,7 +71,7 @@ class CapsuleRecord(Struct, omit_defaults=True):
     mounts: list[Mounted] = []
     # Overlays whose changes can still be applied.
     unmounted: list[Mounted] = []
-    secrets: list[MountedSecret] = []
+    secrets: list[SecretMount] = []
     masking: bool = False
     # What it had used when it ended.
     cpu_ms: int | None = None

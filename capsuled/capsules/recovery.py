@@ -98,11 +98,18 @@ async def _recover_capsule(registry: Registry, capsule: Capsule, rows: list[Entr
 
 def _restore_queue(capsule: Capsule, rows: list[EntryRow]) -> None:
     sandbox = capsule.sandbox if capsule.sandbox and not capsule.sandbox.dead.is_set() else None
+    found = sandbox.found if sandbox else {}
+    records = {row.number: decode_record(row.record or b"") for row in rows}
+    begun = [
+        n for n, record in records.items() if record.schedule != "immediate" and (record.id in found or record.started)
+    ]
+    last_begun = max(begun, default=0)
     for row in rows:
-        record = decode_record(row.record or b"")
+        record = records[row.number]
         entry = admission.KINDS[record.operation](capsule, record, row.number)
         if not (isinstance(entry, Process) and sandbox):
             entry.output.recover()
+            record.signal = "SIGKILL" if record.pid else None
         elif not entry.recover(sandbox):
             capsule.services.entry_table.remove(row.number)
             continue
@@ -113,7 +120,8 @@ def _restore_queue(capsule: Capsule, rows: list[EntryRow]) -> None:
             capsule.scheduler.adopt(entry)
             entry.start()
         else:
-            capsule.enqueue(entry)
+            # One that is older than an entry that has begun was only waiting for its shell.
+            capsule.enqueue(entry, had_its_turn=row.number < last_begun)
 
 
 async def _clear_strays(registry: Registry) -> None:

@@ -28,21 +28,22 @@ class Scheduler:
         self._open = False
         self._waiting: collections.deque[Job] = collections.deque()
         self._holder: Job | None = None
+        self._due: list[Job] = []
         # The first job of each lane is the one that runs.
         self._lanes: dict[str, collections.deque[Job]] = {}
 
     def open(self) -> None:
         self._open = True
-        jobs, self._waiting = self._waiting, collections.deque()
-        for job in jobs:
-            self.submit(job)
+        while self._due:
+            self._release(self._due.pop(0))
+        self._advance()
 
     def close(self) -> None:
         self._open = False
 
-    def submit(self, job: Job) -> None:
-        if self._open and job.schedule == "immediate":
-            self._release(job)
+    def submit(self, job: Job, *, had_its_turn: bool = False) -> None:
+        if job.schedule == "immediate" or had_its_turn:
+            self._release(job) if self._open else self._due.append(job)
         else:
             self._waiting.append(job)
             self._advance()

@@ -3,7 +3,6 @@
 import os
 import posixpath
 import time
-from collections.abc import Awaitable, Callable
 
 import msgspec
 import structlog
@@ -22,9 +21,9 @@ from ..inside.link import explain
 from ..sandbox.channel import LinkClosed
 from ..store.layout import new_key
 from . import admission, lifetime, mounting
-from .bring_up import NO_ROOT, bring_up
+from .bring_up import NO_ROOT, Supplies, bring_up
 from .capsule import Capsule
-from .record import CapsuleRecord, Mounted, MountedSecret
+from .record import CapsuleRecord, Mounted
 from .registry import Registry
 
 log = structlog.get_logger()
@@ -99,17 +98,11 @@ async def start(registry: Registry, caller: Caller, call: Start) -> Capsule:
         return original
     registry.check_name(caller.uid, call.name)
     record = new_record(registry, caller, call, registry.services.images.find(caller, call.image), essence)
-    return await launch(registry, caller, record, call, [MountedSecret(mount, caller) for mount in call.secret_mounts])
+    values = [registry.services.secrets.path(caller, mount.secret_name).read_bytes() for mount in call.secret_mounts]
+    return await launch(registry, caller, record, call, Supplies(list(zip(call.secret_mounts, values, strict=True))))
 
 
-async def launch(
-    registry: Registry,
-    caller: Caller,
-    record: CapsuleRecord,
-    call: Start,
-    secrets: list[MountedSecret],
-    prepare: Callable[[], Awaitable[None]] | None = None,
-) -> Capsule:
+async def launch(registry: Registry, caller: Caller, record: CapsuleRecord, call: Start, supplies: Supplies) -> Capsule:
     """A capsule that fails to start is deleted."""
     services = registry.services
     services.quotas.check(caller.uid, "capsules")
@@ -123,7 +116,7 @@ async def launch(
             entry = requests.from_queued(first, caller)
             entry.essential = isinstance(first, AddUser | InstallPackage)
             capsule.admit(admission.build(capsule, entry))
-        await bring_up(capsule, call, secrets, prepare)
+        await bring_up(capsule, call, supplies)
     except Exception as error:
         capsule.starting = False
         capsule.end("Error", f"it could not start: {error}")

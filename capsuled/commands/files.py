@@ -12,6 +12,8 @@ import os
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from capsule_client.wire.errors import NotFound
+
 from ..inside.linux.paths import closing
 from .record import Summary
 
@@ -32,8 +34,11 @@ def segments(switches: "array.array[int]", start: int, end: int) -> Iterator[tup
 def read_range(path: str, offset: int, length: int) -> bytes:
     if length <= 0:
         return b""
-    with closing(os.open(path, os.O_RDONLY)) as fd:
-        return os.pread(fd, length, offset)
+    try:
+        with closing(os.open(path, os.O_RDONLY)) as fd:
+            return os.pread(fd, length, offset)
+    except FileNotFoundError:
+        raise NotFound("the command's output has been deleted") from None
 
 
 class OutputFiles(NamedTuple):
@@ -86,7 +91,7 @@ class OutputFiles(NamedTuple):
         start = max(0, size - LONGEST_CHARACTER * (characters + 2))
         try:
             data = read_range(self.stream_path(summary, stream), start, size - start)
-        except FileNotFoundError:
+        except NotFound:
             # The capsule is being deleted, or the host lost power before the file was written.
             return ""
         return codecs.utf_8_decode(data, "replace", final)[0][-characters:]

@@ -21,6 +21,8 @@ from .record import Private, Record, encode
 LINGER_SECONDS = 0.25
 # How long past the grace an init may take to stop a command, before the capsule is given up.
 UNRESPONSIVE_SECONDS = 20
+# Only if the init is lost does the store need to know of a start, so a short command skips that write.
+NOTED_AFTER_SECONDS = 0.05
 CANCELLED = "it was cancelled"
 
 
@@ -58,7 +60,7 @@ class Process(Entry):
             if end := sandbox.found_ended.get(self.record.id):
                 self.ended(end)
             return True
-        self.record.started = None
+        self.record.started = self.record.pid = None
         return self._private is not None or not self.record.has_private
 
     @property
@@ -163,16 +165,18 @@ class Process(Entry):
         self._judge(sandbox)
 
     async def _await_exit(self, sandbox: Sandbox) -> None:
-        with trio.move_on_at(self.deadline()):
-            await self.changed.until(lambda: self._exited or self.stopping)
-        if self._exited:
-            return
+        deadline = self.deadline()
+        for until in (min(deadline, trio.current_time() + NOTED_AFTER_SECONDS), deadline):
+            with trio.move_on_at(until):
+                await self.changed.until(lambda: self._exited or self.stopping)
+            if self._exited:
+                return
+            self.store()
         self.stopping = self.stopping or ("deadline", self.overdue())
         if self.stopping[0] != "capsuleEnded":
             sandbox.channel.send("stop", {"id": self.record.id, "reason": self.stopping[0]})
-        with trio.move_on_after(self.record.options.grace_ms / 1000 + UNRESPONSIVE_SECONDS):
-            await self.changed.until(lambda: self._exited)
-        if not self._exited:
+        patience = self.record.options.grace_ms / 1000 + UNRESPONSIVE_SECONDS
+        if not await sandbox.in_time(patience, lambda: self.changed.until(lambda: self._exited)):
             sandbox.failure = "its init stopped answering, and was killed so that a command would stop"
             sandbox.destroy()
             await self.changed.until(lambda: self._exited)

@@ -126,12 +126,15 @@ class Request:
         """Run a handler, which replies now or later. Its failure becomes the reply."""
         try:
             handler(self)
-        except (Failure, OSError) as error:
+        except Exception as caught:
             if "n" not in self.fields:
                 raise
+            error = (
+                OSError(errno.ENAMETOOLONG, "Too many folders deep") if isinstance(caught, RecursionError) else caught
+            )
             problem = {
                 "message": printable(explain(error)),
-                "kind": getattr(error, "kind", None),
+                "kind": getattr(error, "kind", None if isinstance(error, OSError) else "internal"),
                 "errno": errno_name(error),
             }
             self.link.send({"op": "reply", "n": self["n"], "error": problem})

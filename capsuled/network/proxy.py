@@ -1,6 +1,7 @@
 """The HTTP proxy through which a capsule reaches its allowlist. It runs in the daemon; its clients are untrusted."""
 
 import contextlib
+import functools
 import os
 import socket
 from collections.abc import Iterator
@@ -15,6 +16,7 @@ from .relay import CHUNK, relay, serve_connections
 
 log = structlog.get_logger()
 CONNECT_SECONDS = 10
+MOST_LOOK_UPS = 8
 HOP_HEADERS = {b"connection", b"keep-alive", b"proxy-connection", b"proxy-authorization", b"te", b"upgrade", b"host"}
 
 
@@ -66,6 +68,8 @@ def _parse_target(request: h11.Request) -> tuple[Destination, str, str]:
 class Proxy:
     def __init__(self, capsule: str, owner: int | None, allowlist: Allowlist) -> None:
         self._capsule, self._owner, self._allowlist = capsule, owner, allowlist
+        # Slow look-ups must not take the threads that the rest of the daemon shares.
+        self._look_ups = trio.CapacityLimiter(MOST_LOOK_UPS)
         self._open: dict[trio.CancelScope, tuple[Destination, str]] = {}
 
     def allow(self, allowlist: Allowlist) -> None:
@@ -157,8 +161,11 @@ class Proxy:
         """The name is looked up once, so the address that was checked is the address used."""
         # A look-up would itself carry data out, so the name is checked first.
         self._check(destination, self._allowlist.names(destination))
+        look_up = functools.partial(
+            socket.getaddrinfo, destination.host.encode(), destination.port, type=socket.SOCK_STREAM
+        )
         try:
-            found = await trio.socket.getaddrinfo(destination.host, destination.port, type=socket.SOCK_STREAM)
+            found = await trio.to_thread.run_sync(look_up, abandon_on_cancel=True, limiter=self._look_ups)
         except OSError as error:
             raise Refusal(502, "Bad Gateway", f"cannot look up {destination.host}: {error.strerror}") from None
         permitted = [

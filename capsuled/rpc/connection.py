@@ -22,6 +22,7 @@ from .methods import METHODS, Context, Method
 # Past either of these, nothing more is read until the client has caught up.
 MOST_UNSENT_BYTES = 64 * MIB
 MOST_BULK_BYTES = 8 * MIB
+SMALL_ANSWER = 4096
 LARGEST_BATCH = 10_000
 NO_PARAMS = (Raw(b"[]"), Raw(b"null"))
 
@@ -42,6 +43,16 @@ class Batch:
     def __init__(self, size: int) -> None:
         self.remaining = size
         self.answers: list[bytes] = []
+        self.size = 0
+
+    def fit(self, id: Id, answer: bytes) -> bytes:
+        """A batch is answered at once, so all of its answers wait in memory."""
+        if self.size + len(answer) > MOST_UNSENT_BYTES and len(answer) > SMALL_ANSWER:
+            return failure(
+                id, errors.LimitExceeded("a batch's answers hold at most 64 MiB; ask for this one by itself")
+            )
+        self.size += len(answer)
+        return answer
 
 
 class Connection:
@@ -51,7 +62,6 @@ class Connection:
         self._lines = Lines(LONGEST_REQUEST)
         self._unread: collections.deque[tuple[bytes | Raw | None, Batch | None]] = collections.deque()
         self._at_end = False
-        self._in_flight = 0
         self._bulk_bytes = 0
 
     async def serve(self) -> None:
@@ -70,12 +80,12 @@ class Connection:
                 await self._read()
         message, batch = self._unread.popleft()
         self._nursery.start_soon(self._take_turn, name="request")
-        self._in_flight += 1
+        self._stream.in_flight += 1
         try:
             self._deliver(await self._answer(message, batch), batch)
         finally:
-            self._in_flight -= 1
-            if self._at_end and not (self._in_flight or self._unread):
+            self._stream.in_flight -= 1
+            if self._at_end and not (self._stream.in_flight or self._unread):
                 self._nursery.cancel_scope.cancel()
 
     def _overloaded(self) -> bool:
@@ -91,7 +101,7 @@ class Connection:
 
     async def _wind_down(self) -> None:
         """A client that has only stopped sending still gets its answers."""
-        if self._in_flight:
+        if self._stream.in_flight:
             await self._stream.hung_up()
             self._nursery.cancel_scope.cancel()
 
@@ -116,7 +126,9 @@ class Connection:
             return failure(None, unreadable(error))
         try:
             answer = {"jsonrpc": "2.0", "id": request.id, "result": await self._call(request)}
-            return None if request.id is UNSET else _encode(answer)
+            if request.id is UNSET:
+                return None
+            return batch.fit(request.id, _encode(answer)) if batch else _encode(answer)
         except Exception as error:
             problem = as_rpc_error(error, request.method)
             return None if request.id is UNSET else failure(request.id, problem)

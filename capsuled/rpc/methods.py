@@ -2,10 +2,12 @@
 
 import dataclasses
 import typing
+import weakref
 from collections.abc import Awaitable, Callable
 from typing import Any, NamedTuple, TypeVar
 
 import msgspec
+import trio
 
 from capsule_client.wire.base import Call
 
@@ -24,6 +26,10 @@ class Context:
     services: Services
     caller: Caller
     stream: Stream
+    # By capsule: this connection's file calls take turns, so that they keep their order.
+    file_turns: weakref.WeakValueDictionary[int, trio.StrictFIFOLock] = dataclasses.field(
+        default_factory=weakref.WeakValueDictionary
+    )
 
     def capsule(self, key: str) -> Capsule:
         return self.registry.find(self.caller, key)

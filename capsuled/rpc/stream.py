@@ -7,8 +7,12 @@ from collections.abc import Iterator
 
 import trio
 
+from capsule_client.wire.errors import InvalidRequest
+
 from ..concurrency import HANGUP, WRITABLE, Pulse, Watcher
 
+# A helper that borrows the socket makes it blocking for us too.
+DONT_WAIT = int(socket.MSG_DONTWAIT)
 READ_BYTES = 1024 * 1024
 SMALL_READ_BYTES = 32 * 1024
 # Whoever has much to send waits while more than this is unsent.
@@ -23,6 +27,7 @@ class Stream:
         self._read_bytes = SMALL_READ_BYTES
         self._awaiting_hangup = False
         self.unsent = 0
+        self.in_flight = 0
         self.gone = False
         self.on_loan = False
         self._spent = False
@@ -31,18 +36,19 @@ class Stream:
     @contextlib.contextmanager
     def lent(self) -> Iterator[int]:
         """Let another process use the socket. Nobody knows how far it has read, so no request can follow."""
+        if self.in_flight > 1:
+            raise InvalidRequest("an upload or a download needs a connection with no other request in flight")
         self.on_loan = True
         try:
             yield self.socket.fileno()
         finally:
-            self.socket.setblocking(False)
             self.on_loan, self._spent = False, True
             self.changed.fire()
 
     async def receive(self) -> bytes:
         while not self._spent:
             try:
-                data = self.socket.recv(self._read_bytes)
+                data = self.socket.recv(self._read_bytes, DONT_WAIT)
             except BlockingIOError:
                 await trio.lowlevel.wait_readable(self.socket)
             except ConnectionError:
@@ -75,7 +81,7 @@ class Stream:
     def _flush(self) -> None:
         try:
             while self._outbox:
-                sent = self.socket.send(self._outbox[0])
+                sent = self.socket.send(self._outbox[0], DONT_WAIT)
                 self.unsent -= sent
                 if sent == len(self._outbox[0]):
                     self._outbox.popleft()

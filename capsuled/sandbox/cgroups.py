@@ -213,6 +213,6 @@ class Cgroups:
 
     def close(self) -> None:
         for top in self.top.folders.values():
-            for folder in (*Path(top).glob("*/"), top):
+            for folder in (*Path(top).glob("*/"), Path(top)):
                 with contextlib.suppress(OSError):
                     os.rmdir(folder)

@@ -29,6 +29,10 @@ class LinkClosed(errors.RpcError):
     """The process at the other end is gone."""
 
 
+class CapsuleGone(LinkClosed):
+    code, kind = errors.CapsuleEnded.code, errors.CapsuleEnded.kind
+
+
 class Response(NamedTuple):
     value: msgspec.Raw
     data: bytes
@@ -43,7 +47,10 @@ def socket_pair() -> tuple[socket.socket, socket.socket]:
 
 
 def _to_error(problem: Problem) -> errors.RpcError:
-    if problem.kind == "invalid":
+    if problem.kind == "internal":
+        log.error("request failed inside", error=problem.message)
+        return errors.RpcError(f"the daemon failed: {problem.message}")
+    if problem.kind == "invalid" or not (problem.kind or problem.errno):
         return errors.InvalidParams(problem.message)
     return errors.BY_KIND.get(problem.kind or "", errors.FileError)(problem.message, problem.errno)
 
@@ -78,9 +85,10 @@ class Pending:
 
 
 class Channel:
-    def __init__(self, watcher: Watcher, link: socket.socket, peer: str) -> None:
+    def __init__(self, watcher: Watcher, link: socket.socket, peer: str, gone: type[LinkClosed] = LinkClosed) -> None:
         link.setblocking(False)
         self._watcher, self._socket, self._peer = watcher, link, peer
+        self._gone_error = gone
         self._numbers = itertools.count()
         self._pending: dict[int, Pending] = {}
         self._outbox: collections.deque[tuple[bytes, list[int]]] = collections.deque()
@@ -163,7 +171,7 @@ class Channel:
             close_all(fds)
 
     def _gone(self) -> LinkClosed:
-        return LinkClosed(f"{self._peer} ended before it answered")
+        return self._gone_error(f"{self._peer} ended before it answered")
 
     def close(self) -> None:
         if self.closed:

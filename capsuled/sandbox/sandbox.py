@@ -3,7 +3,7 @@
 import os
 import socket
 import struct
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import Protocol
 
 import trio
@@ -14,7 +14,7 @@ from ..concurrency import READABLE, Tasks
 from ..inside.link import VERSION, close_all
 from . import events
 from .cgroups import Cgroup
-from .channel import Channel
+from .channel import CapsuleGone, Channel
 from .launcher import kill
 
 
@@ -28,7 +28,7 @@ class Sandbox:
     def __init__(self, tasks: Tasks, link: socket.socket, pid: int, pidfd: int, cgroup: Cgroup) -> None:
         self.pid, self.pidfd, self.cgroup = pid, pidfd, cgroup
         self._tasks = tasks
-        self.channel = Channel(tasks.watcher, link, "the capsule")
+        self.channel = Channel(tasks.watcher, link, "the capsule", CapsuleGone)
         self.channel.on_event, self.channel.on_close = self._dispatch, self._link_closed
         self.listeners: dict[str, Listener] = {}
         # What the init kept for us from an earlier daemon. Whoever takes an item owns its descriptors.
@@ -41,6 +41,8 @@ class Sandbox:
         self.dead = trio.Event()
         self.cleared = trio.Event()
         self.oom_kills_at_death: int | None = None
+        # Counts each beginning and each end of a pause, so it is odd during one.
+        self.pauses = 0
         self.on_death: Callable[[], None] = lambda: None
 
     def _dispatch(self, event: events.AnyEvent, fds: list[int]) -> None:
@@ -69,6 +71,16 @@ class Sandbox:
             case events.Ready():
                 self.greeted.set()
         return False
+
+    async def in_time(self, seconds: float, wait: Callable[[], Awaitable[object]]) -> bool:
+        """Whether a wait on the init ends in time. A pause stops the init too, so the time starts over after one."""
+        while True:
+            before = self.pauses
+            with trio.move_on_after(seconds):
+                await wait()
+                return True
+            if self.pauses == before and before % 2 == 0:
+                return False
 
     def hold(self, key: str, fd: int) -> None:
         """Have the init keep a descriptor for the next daemon."""

@@ -7,7 +7,7 @@ import struct
 
 from ..config import StartupError
 
-PRIVATE = ("capsules", "trash", "volumes", "secrets", "layers")
+PRIVATE = ("capsules", "trash", "volumes", "secrets", "layers", "stage")
 ACL_VERSION, ACL_NO_ID = 2, 0xFFFFFFFF
 ACL_OWNER, ACL_USER, ACL_GROUP, ACL_MASK, ACL_OTHER = 0x01, 0x02, 0x04, 0x10, 0x20
 

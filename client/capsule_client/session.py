@@ -85,12 +85,13 @@ class Exchange(Generic[R]):
         self._awaits_ping = False
         self._interruption: BaseException | None = None
         self._final: Message | None = None
+        self._gave_up = False
         self.repeated = False
         self.on_notification: Callable[[msgspec.Raw], object] | None = None
 
     @property
     def sent(self) -> bool:
-        return self._connection is not None or (self.repeated and self._interruption is not None)
+        return self._connection is not None or (self.repeated and not self._gave_up)
 
     @property
     def answer(self) -> R:
@@ -182,6 +183,7 @@ class Exchange(Generic[R]):
         self._lost_at = self._lost_at or time.monotonic()
         away = time.monotonic() - self._lost_at
         if away > self._session.reconnect_seconds:
+            self._gave_up = True
             raise dialer.explain(error) from None
         if away > REVIVE_AFTER_SECONDS:
             await self._io.offload(dialer.revive)

@@ -11,20 +11,30 @@ from typing import IO, Any
 
 from .io import Io
 from .options import Source
-from .terminal import Terminal, terminal_fd
+from .terminal import Terminal
 from .wire.commands import Channel
 
 CHUNK = 1024 * 1024
 
 
-def _waitable_fd(source: object) -> int | None:
-    """Waiting before each read lets us stop without swallowing what is typed after the command's end."""
-    if isinstance(source, io.FileIO) and stat.S_IFMT(os.fstat(source.fileno()).st_mode) in (
-        stat.S_IFIFO,
-        stat.S_IFSOCK,
-    ):
-        return source.fileno()
-    return terminal_fd(source)
+def _waitable(source: object) -> io.FileIO | io.BufferedReader | None:
+    """Waiting before each read lets us stop without swallowing what comes after the command's end."""
+    binary = source.buffer if isinstance(source, io.TextIOWrapper) else source
+    if isinstance(binary, io.FileIO | io.BufferedReader) and isinstance(getattr(binary, "raw", binary), io.FileIO):
+        is_stream = stat.S_IFMT(os.fstat(binary.fileno()).st_mode) in (stat.S_IFIFO, stat.S_IFSOCK)
+        return binary if is_stream or binary.isatty() else None
+    return None
+
+
+def _already_read(source: io.FileIO | io.BufferedReader) -> bytes:
+    if isinstance(source, io.FileIO):
+        return b""
+    blocking = os.get_blocking(source.fileno())
+    os.set_blocking(source.fileno(), False)
+    try:
+        return source.read1(CHUNK)
+    finally:
+        os.set_blocking(source.fileno(), blocking)
 
 
 def _reader(source: Any) -> Callable[[], bytes | str | None]:
@@ -42,7 +52,9 @@ async def read_source(source: Source, waiting: Io) -> AsyncGenerator[bytes | str
     elif isinstance(source, AsyncIterable):
         async for item in source:
             yield item
-    elif (fd := _waitable_fd(source)) is not None:
+    elif (binary := _waitable(source)) is not None:
+        fd = binary.fileno()
+        yield _already_read(binary)
         while True:
             await waiting.readable(fd)
             if not (data := os.read(fd, CHUNK)):

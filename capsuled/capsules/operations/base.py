@@ -27,7 +27,7 @@ class Operation(Entry, Generic[Q]):
         self.capsule = capsule
         self.call: Q = msgspec.convert(record.params, self.takes)  # type: ignore[assignment]
         # An earlier daemon may have carried it out, in part or whole.
-        self.recovered = number != 0
+        self.recovered = record.started is not None
         self._scope = trio.CancelScope()
 
     async def act(self) -> None:
@@ -43,6 +43,7 @@ class Operation(Entry, Generic[Q]):
         self._scope.cancel()
 
     async def perform(self) -> None:
+        self.store()
         self._scope.deadline = self.deadline()
         with self._scope, trio.CancelScope() as self._committed:
             try:

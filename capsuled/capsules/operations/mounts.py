@@ -1,10 +1,13 @@
 """MountVfs and UnmountVfs."""
 
+import msgspec
+
 from capsule_client.wire import operations
 from capsule_client.wire.errors import Conflict, NotFound
 from capsule_client.wire.settings import Mount
 
 from .. import mounting
+from ..record import Mounted
 from .base import Operation
 
 
@@ -26,11 +29,16 @@ class MountVfs(Operation[operations.MountVfs]):
                 return
             if other.mount.mount_name == name:
                 raise Conflict(f"there is already a mount named {name!r}")
-        mounted = mounting.new_mount(self._mount(), self.record.caller, self.record.id)
-        sandbox = capsule.live_sandbox()
-        tree = await mounting.build(capsule.services, record, mounted)
-        self.commit()
-        await mounting.attach(sandbox, mounted, tree).get()
+        sandbox, mounted = capsule.live_sandbox(), None
+        if self.recovered:
+            # Mounting an overlay's folders a second time would break the first mount.
+            found = await sandbox.channel.call("attached", key=self.record.id)
+            mounted = msgspec.json.decode(found.value, type=Mounted | None)
+        if mounted is None:
+            mounted = mounting.new_mount(self._mount(), self.record.caller, self.record.id)
+            tree = await mounting.build(capsule.services, record, mounted)
+            self.commit()
+            await mounting.attach(sandbox, mounted, tree).get()
         record.mounts.append(mounted)
         capsule.forget_unmounted(name)
 

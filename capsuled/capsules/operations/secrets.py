@@ -4,28 +4,28 @@ from capsule_client.wire import operations
 from capsule_client.wire.errors import Conflict, NotFound
 from capsule_client.wire.settings import SecretMount
 
-from ...caller import Caller
 from ...commands.process import Process
 from ...sandbox.sandbox import Sandbox
 from ..capsule import Capsule
-from ..record import MountedSecret
 from .base import Operation
 
 
-async def mount_secret(capsule: Capsule, sandbox: Sandbox, caller: Caller, mount: SecretMount) -> None:
-    record = capsule.record
-    if any(other.mount.mount_name == mount.mount_name for other in record.secrets):
+def start_masking(capsule: Capsule) -> None:
+    capsule.record.masking = True
+    capsule.save()
+    for entry in capsule.entries.values():
+        if isinstance(entry, Process):
+            entry.start_masking()
+
+
+async def mount_secret(capsule: Capsule, sandbox: Sandbox, mount: SecretMount, value: bytes) -> None:
+    if any(other.mount_name == mount.mount_name for other in capsule.record.secrets):
         raise Conflict(f"a secret is already mounted as {mount.mount_name!r}")
-    value = capsule.services.secrets.path(caller, mount.secret_name).read_bytes()
     if mount.redact:
-        record.masking = True
-        capsule.save()
-        for entry in capsule.entries.values():
-            if isinstance(entry, Process):
-                entry.start_masking()
+        start_masking(capsule)
     fields = {"name": mount.mount_name, "user": mount.user, "variable": mount.variable, "redact": mount.redact}
     await sandbox.channel.call("secret", value, (), **fields)
-    record.secrets.append(MountedSecret(mount, caller))
+    capsule.record.secrets.append(mount)
 
 
 class MountSecret(Operation[operations.MountSecret]):
@@ -38,8 +38,9 @@ class MountSecret(Operation[operations.MountSecret]):
         self.commit()
         call, capsule = self.call, self.capsule
         mount = SecretMount(call.mount_name, call.secret_name, call.user, call.variable, call.redact)
-        if not (self.recovered and MountedSecret(mount, self.record.caller) in capsule.record.secrets):
-            await mount_secret(capsule, capsule.live_sandbox(), self.record.caller, mount)
+        if not (self.recovered and mount in capsule.record.secrets):
+            value = capsule.services.secrets.path(self.record.caller, call.secret_name).read_bytes()
+            await mount_secret(capsule, capsule.live_sandbox(), mount, value)
             capsule.save()
 
 
@@ -49,7 +50,7 @@ class UnmountSecret(Operation[operations.UnmountSecret]):
     async def act(self) -> None:
         self.commit()
         record, name = self.capsule.record, self.call.mount_name
-        others = [mounted for mounted in record.secrets if mounted.mount.mount_name != name]
+        others = [mounted for mounted in record.secrets if mounted.mount_name != name]
         if others == record.secrets and not self.recovered:
             raise NotFound(f"no secret is mounted as {name!r}")
         await self.capsule.live_sandbox().channel.call("forget", name=name)

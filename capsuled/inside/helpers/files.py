@@ -30,9 +30,9 @@ def file_call(function: Callable[[Request, str], None]) -> Handler:
     return handle
 
 
-def _secrets_device() -> int | None:
-    """No call gives a secret back."""
-    return os.stat(SECRETS).st_dev if os.path.ismount(SECRETS) else None
+def _guarded_devices() -> set[int]:
+    """No call gives a secret back, from its file or from the environment of a process."""
+    return {os.stat(path).st_dev for path in (SECRETS, "/proc") if os.path.ismount(path)}
 
 
 def _itself(path: str) -> str:
@@ -44,7 +44,8 @@ def _itself(path: str) -> str:
 def read(request: Request, path: str) -> None:
     with closing(open_regular(path, os.O_RDONLY)) as fd:
         found, offset, length = os.fstat(fd), request["offset"], request["length"]
-        if found.st_dev == _secrets_device():
+        name = os.path.basename(os.path.realpath(path)) if found.st_dev == os.stat("/proc").st_dev else "mem"
+        if found.st_dev in _guarded_devices() and name in ("environ", "mem"):
             raise PermissionError(errno.EACCES, "A secret can be read only by commands", path)
         # Files of /proc claim to be empty, and give a page at a time.
         data = os.pread(fd, min(length, max(found.st_size - offset, 4096)), offset)
@@ -149,14 +150,25 @@ def move(request: Request, path: str) -> None:
     request.reply()
 
 
+def _copy_one(path: str, target: str) -> None:
+    found = os.lstat(path)
+    if found.st_dev in _guarded_devices() or stat.S_IFMT(found.st_mode) not in (stat.S_IFREG, stat.S_IFLNK):
+        raise PermissionError(errno.EACCES, "Only files, links and folders can move to another mount", path)
+    shutil.copy2(path, target, follow_symlinks=False)
+
+
 def _move_across_mounts(path: str, destination: str) -> None:
     """The copy takes its place by a rename, so the destination is treated as on one mount."""
-    if os.lstat(path).st_dev == _secrets_device():
-        raise PermissionError(errno.EACCES, "A secret can be read only by commands", path)
+    parent = os.path.dirname(path)
+    if os.path.ismount(path):
+        raise OSError(errno.EBUSY, "Something is mounted there", path)
+    if not os.access(parent, os.W_OK):
+        number = errno.EROFS if os.statvfs(parent).f_flag & os.ST_RDONLY else errno.EACCES
+        raise OSError(number, os.strerror(number), path)
     beside = f"{os.path.dirname(destination)}/.moving-{os.urandom(6).hex()}"
     is_folder = stat.S_ISDIR(os.lstat(path).st_mode)
     try:
-        shutil.copytree(path, beside, symlinks=True) if is_folder else shutil.copy2(path, beside, follow_symlinks=False)
+        shutil.copytree(path, beside, True, copy_function=_copy_one) if is_folder else _copy_one(path, beside)
         os.rename(beside, destination)
     except OSError:
         with contextlib.suppress(OSError):
@@ -194,7 +206,7 @@ def upload(request: Request, path: str) -> None:
 @file_call
 def download(request: Request, path: str) -> None:
     with io.BufferedWriter(_client(request, "w"), BUFFER_BYTES) as stream:
-        tree.Sender(stream, lambda _: None, _secrets_device()).send(os.fsencode(path))
+        tree.Sender(stream, lambda _: None, _guarded_devices()).send(os.fsencode(path))
     request.reply()
 
 

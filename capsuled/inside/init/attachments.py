@@ -21,6 +21,8 @@ class Attached(NamedTuple):
     key: str
     mount_id: int
     made_point: bool
+    # The daemon's own record of it.
+    note: object
 
 
 class Attachments:
@@ -28,11 +30,15 @@ class Attachments:
         self._spawner, self._masks = spawner, masks
         self._attached: dict[str, Attached] = {}
         self._secrets: int | None = None
+        self._values: dict[str, bytes] = {}
         self.handlers: dict[str, Handler] = {
             "directory": self._make_directory,
             "attach": self._attach,
             "detach": self._detach,
             "secret": self._add_secret,
+            "secrets": self._list_secrets,
+            "mask": lambda request: self._masks.add(request.data),
+            "attached": self._find_attached,
             "forget": self._remove_secret,
         }
 
@@ -62,8 +68,11 @@ class Attachments:
                 self.make_for_default_user(real)
                 with closing(openat2(real, os.O_PATH | os.O_DIRECTORY, links=False)) as point:
                     mounts.move_mount(tree, point)
-                self._attached[name] = Attached(request["key"], mount_id(tree), made)
+                self._attached[name] = Attached(request["key"], mount_id(tree), made, request["note"])
         request.reply()
+
+    def _find_attached(self, request: Request) -> None:
+        request.reply(next((each.note for each in self._attached.values() if each.key == request["key"]), None))
 
     def _check_target(self, real: str) -> str:
         if f"{real}/".startswith(RESERVED) or f"{SECRETS}/".startswith(f"{real.rstrip('/')}/"):
@@ -110,11 +119,17 @@ class Attachments:
         with open(os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o400, dir_fd=folder), "wb") as file:
             os.fchown(file.fileno(), account.uid, account.gid)
             file.write(value)
+        self._values[name] = value
         if variable:
             self._spawner.secrets[name] = account.uid, variable, os.fsdecode(value)
         request.reply()
 
+    def _list_secrets(self, request: Request) -> None:
+        """For a fork: the values that are mounted, and all that is masked."""
+        request.reply({name: value.hex() for name, value in self._values.items()}, b"\n".join(self._masks.lines))
+
     def _remove_secret(self, request: Request) -> None:
+        self._values.pop(request["name"], None)
         self._spawner.secrets.pop(request["name"], None)
         with contextlib.suppress(FileNotFoundError):
             os.unlink(request["name"], dir_fd=self._secrets_folder())

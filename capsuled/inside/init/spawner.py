@@ -83,7 +83,9 @@ class Launch:
         if request["directory"] is None and self._shell and self._shell.directory:
             self._directory = self._shell.directory
         else:
-            self._directory = os.path.join(spawner.directory, request["directory"] or "").rstrip("/") or "/"
+            self._directory = (
+                os.path.join(spawner.directory, request["directory"] or "").removesuffix("/.").rstrip("/") or "/"
+            )
         self._environment = self._build_environment()
         self._argv: list[str]
         self._program, self._argv = self._build_shell_line() if request["argv"] is None else ("", request["argv"])
@@ -140,7 +142,10 @@ class Launch:
 
     def finish(self, *, keep_state: bool) -> None:
         if self._shell and keep_state:
-            own = self._request["variables"]
+            own, before = self._request["variables"], self._shell.directory
             self._shell.load(self._files[0], self._environment, own, bash=self._argv[0] == "bash")
+            if self._request["directory"] and self._shell.directory == self._directory:
+                # Like its variables, a command's directory is for it alone.
+                self._shell.directory = before
         if self._files:
             scratch.remove(self._files)

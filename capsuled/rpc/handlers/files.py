@@ -1,22 +1,25 @@
 """`files.*`, and the methods about what a capsule has changed."""
 
+import functools
 import posixpath
 from typing import Any
 
 import msgspec
+import trio
 
 from capsule_client.wire import files as wire
-from capsule_client.wire.base import Listing, Page
+from capsule_client.wire.base import MIB, Listing, Page
 from capsule_client.wire.errors import InvalidParams
 from capsule_client.wire.times import format_date
 
 from ...capsules import changes
 from ...capsules.capsule import Capsule
 from ...inside.link import Json
-from ...sandbox.channel import Response
+from ...sandbox.channel import CapsuleGone, Response
 from ..methods import Context, method
 
 READY = b'{"jsonrpc":"2.0","method":"files.ready"}\n'
+MOST_UNSENT_BYTES = 16 * MIB
 LAST_TIME = 253_402_300_799 * 10**9
 AnyFileCall = (
     wire.ReadFile | wire.WriteFile | wire.StatFile | wire.ListFiles | wire.MakeFolder
@@ -34,16 +37,20 @@ async def _ask(
     context: Context, call: AnyFileCall, op: str, *, writes: bool, data: bytes = b"", **fields: Any
 ) -> Response:
     capsule = context.capsule(call.capsule_id)
-
-    async def ready() -> None:
-        await capsule.ready()
-        if writes:
-            capsule.refuse_if_ending()
-        elif op == "read":
-            await context.stream.drained()
-
+    ask = functools.partial(capsule.files.call, f"files.{op}", data, **_common(capsule, call), **fields)
     with capsule.in_use():
-        return await capsule.files.call(f"files.{op}", data, ready, **_common(capsule, call), **fields)
+        async with context.file_turns.setdefault(capsule.number, trio.StrictFIFOLock()):
+            await capsule.ready()
+            if writes:
+                capsule.refuse_if_ending()
+                return await ask()
+            await context.stream.drained(MOST_UNSENT_BYTES)
+            try:
+                return await ask()
+            except CapsuleGone:
+                # Its files can be read once it has ended.
+                await capsule.wait()
+                return await ask()
 
 
 def _hex_position(call: Listing[Any]) -> str:
@@ -129,4 +136,4 @@ async def diff(context: Context, call: wire.Diff) -> Page[wire.Change]:
 
 @method()
 async def apply_changes(context: Context, call: wire.ApplyChanges) -> wire.Applied:
-    return await changes.apply(context.capsule(call.capsule_id), call.mount_name)
+    return await changes.apply(context.capsule(call.capsule_id), context.caller, call.mount_name)

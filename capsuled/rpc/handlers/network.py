@@ -16,9 +16,9 @@ async def set_network(context: Context, call: wire.SetNetwork) -> CapsuleProcess
     context.services.check_network(call.network)
     await capsule.ready()
     capsule.refuse_if_ending()
+    await capsule.wiring.set(call.network)
     capsule.record.network = call.network
     capsule.save()
-    await capsule.wiring.set(call.network)
     return shapes.process(capsule)
 
 

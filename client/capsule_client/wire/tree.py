@@ -10,7 +10,7 @@ import errno
 import os
 import stat
 import struct
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from io import BufferedIOBase
 
 HEADER = struct.Struct("<cHI")
@@ -45,8 +45,8 @@ def _locate(error: OSError, path: bytes) -> None:
 class Sender:
     """Sockets and devices are left out. A link is followed only if it is the top of the tree."""
 
-    def __init__(self, stream: BufferedIOBase, progress: Progress, hidden_device: int | None = None) -> None:
-        self._write, self._progress, self._hidden_device = stream.write, progress, hidden_device
+    def __init__(self, stream: BufferedIOBase, progress: Progress, guarded_devices: Container[int] = ()) -> None:
+        self._write, self._progress, self._guarded = stream.write, progress, guarded_devices
 
     def send(self, path: bytes) -> None:
         try:
@@ -91,7 +91,7 @@ class Sender:
     def _send_file(self, fd: int, label: bytes) -> None:
         try:
             found = os.fstat(fd)
-            if found.st_dev == self._hidden_device or not stat.S_ISREG(found.st_mode):
+            if found.st_dev in self._guarded or not stat.S_ISREG(found.st_mode):
                 raise PermissionError(errno.EACCES, os.strerror(errno.EACCES))
             self._record(FILE, found.st_mode, label)
             while data := os.read(fd, min(CHUNK, max(found.st_size, 4096))):
