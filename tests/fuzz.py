@@ -22,6 +22,13 @@ with atheris.instrument_imports(include=["capsuled", "capsule_client"]):
 
 from capsuled.caller import Caller
 
+# The decoder is compiled code, which gives the fuzzer no hints, so it also builds packets from parts.
+VALUES = [b"0", b"-9", b"-64", b"256", b"1e9", b"9" * 30, b"null", b'"deadline"', b'"\\ud800"', b"[]"]
+VALUES += [b'{"step":"%b","errno":null,"message":""}' % step for step in (b"user", b"policy", b"other")]
+CHILD = b'{"pid":1,"parent_pid":null,"depth":%d,"command_name":"","signals":[],"alive_after_cleanup":true}'
+VALUES += [b'{"signals":[],"children":[%b]}' % (CHILD % depth) for depth in (0, 1)]
+FIELDS = [b',"%b":%b' % (name.encode(), value) for name in events.Ended.__struct_fields__ for value in VALUES]
+
 
 def framing(data):
     size, whole, pieces = 1 + sum(data[:1]) % 7, Lines(9), Lines(9)
@@ -31,11 +38,7 @@ def framing(data):
 
 def init_messages(data):
     """Whatever is accepted from an init must give a record that can be stored and read again."""
-    for packet in (
-        data,
-        b'{"op":"ended","id":"","time":1,%b}' % data,
-        b'{"op":"ended","id":"","time":1,"status":%b}' % data,
-    ):
+    for packet in (data, b'{"op":"ended","id":"","time":1%b}' % b"".join(FIELDS[byte % len(FIELDS)] for byte in data)):
         try:
             event = events.decode_event(packet)
         except (ValueError, msgspec.MsgspecError, RecursionError):
