@@ -3,7 +3,7 @@ import os
 import platform
 import sys
 
-from . import commands, images, operations  # noqa: F401 - importing registers the benchmarks
+from . import commands, images, operations, scale  # noqa: F401 - importing registers the benchmarks
 from .harness import BENCHMARKS, open_bench
 
 

@@ -16,6 +16,7 @@ import trio
 
 from capsule_client.locations import SOCKET_NAME
 from capsule_client.wire.errors import RpcError
+from capsule_client.wire.settings import Limits
 
 from .capsules.disk_guard import DiskGuard
 from .capsules.recovery import recover
@@ -24,8 +25,11 @@ from .capsules.retention import serve_retention
 from .concurrency import Tasks
 from .config import Config, StartupError
 from .features import version
+from .images.catalog import HOST_IMAGE
 from .notify import notify, serve_watchdog
 from .rpc.server import Server, activated_socket, open_socket
+from .sandbox.factory import Rootfs, Shape
+from .sandbox.spares import Kind
 from .services import Services
 from .store.layout import Layout
 
@@ -50,7 +54,9 @@ def _listen(layout: Layout, path: str, on_exit: contextlib.ExitStack) -> socket.
 async def _warm_up(services: Services) -> None:
     """A host that refuses sandboxes is logged here, and told to whoever starts a capsule."""
     try:
-        await services.images.host_layer.current()
+        rootfs = Rootfs((await services.images.host_layer.current(),), on_host=True, anchor=HOST_IMAGE.anchor)
+        shape = Shape(os.geteuid(), rootfs, services.factory.resolve_limits(Limits()))
+        services.spares.expect(Kind(shape, HOST_IMAGE.user, HOST_IMAGE.directory))
     except RpcError as error:
         log.error("capsules cannot start", error=str(error))
     services.layers.sweep()
@@ -82,6 +88,7 @@ async def serve_daemon(config: Config, layout: Layout, path: str, idle_seconds: 
                 nursery.start_soon(server.serve)
                 nursery.start_soon(DiskGuard(registry).serve)
                 nursery.start_soon(serve_retention, registry)
+                nursery.start_soon(services.spares.serve)
                 services.tasks.start(_warm_up, services)
                 if idle_seconds:
                     nursery.start_soon(_wait_until_idle, registry, server, idle_seconds, stop)
@@ -100,6 +107,7 @@ async def _tidy(registry: Registry) -> None:
     """Leave nothing behind that no capsule needs. The next daemon does what there is no time for."""
     services = registry.services
     with trio.move_on_after(TIDY_SECONDS):
+        await services.spares.close()
         await services.factory.cleared()
         await trio.lowlevel.checkpoint()
         await services.trash.emptied()

@@ -22,6 +22,7 @@ from .quotas import Quotas
 from .sandbox.cgroups import Cgroups, folder_name
 from .sandbox.factory import Factory, boot_id, host_folders
 from .sandbox.ids import Ids
+from .sandbox.spares import Spares
 from .sandbox.trash import Trash
 from .store.database import Database
 from .store.layout import Layout
@@ -60,6 +61,7 @@ class Services:
         self.trash = Trash(layout, self.launcher)
         self.layers = Layers(layout, self.trash)
         self.images = Images(self.database, self.factory, self.layers)
+        self.spares = Spares(self.factory, layout, self.trash, self.layers)
         self.volumes = Volumes(self.database, layout, self.trash)
         self.secrets = Secrets(layout)
 

@@ -10,11 +10,12 @@ from hypothesis import strategies as st
 
 from capsule_client.wire.framing import Lines
 from capsule_client.wire.times import FOREVER, format_timespan, parse_timespan
-from capsuled.commands.digest import Digest
 from capsuled.commands.files import OutputFiles
+from capsuled.commands.record import Summary
 from capsuled.inside import accounts
+from capsuled.inside.digest import Digest
 from capsuled.inside.init.masking import Masker, Masks
-from capsuled.inside.link import Failure
+from capsuled.inside.link import Failure, close_all
 
 
 def made_of(*pieces):
@@ -42,13 +43,17 @@ def test_counts_and_tails_do_not_depend_on_chunking(data, retain, extra):
     runs = [(extra.draw(st.integers(0, 1)), chunk) for chunk in cut(data, extra.draw)]
     with tempfile.TemporaryDirectory() as folder:
         files, switches, size = OutputFiles(f"{folder}/c", os.devnull, 0o600), array.array("Q"), 0
-        digest, fd = Digest(files, switches), files.open_for_writing(files.combined)
+        digest = Digest(switches)
+        fd, *targets = map(files.open_for_writing, (files.combined, files.stream(0), files.stream(1)))
         for stream, chunk in [*runs, (0, b"")]:
             if len(switches) % 2 != stream:
                 switches.append(size)
             size += os.write(fd, chunk)
-            summary = digest.advance(fd, size, split=True)
-        os.close(fd)
+            digest.hash(fd, size)
+            digest.count(fd, size)
+            digest.copy(fd, size, targets)
+        close_all([fd, *targets])
+        summary = Summary(*digest.figures(), split=True)
         assert (summary.sha256, summary.lines) == (hashlib.sha256(data).hexdigest(), len(data.splitlines()))
         for stream in (0, 1):
             text = b"".join(chunk for which, chunk in runs if which == stream).decode(errors="replace")

@@ -53,7 +53,7 @@ class FileAccess:
             raise CapsuleEnded(f"capsule {record.id} never started")
         limits = services.factory.resolve_limits(Limits(disk_bytes=record.limits.disk_bytes))
         view = await services.factory.open(record.key, Shape(record.owner, record.rootfs, limits))
-        view.channel.send("settings", {"user": str(record.account[0]), "directory": record.directory, "variables": {}})
+        view.channel.request("prepare", user=str(record.account[0]), directory=None, warm=False)
         for mounted in record.mounts:
             # A host folder or a volume may be gone by now.
             with contextlib.suppress(RpcError):

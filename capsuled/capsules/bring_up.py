@@ -14,10 +14,12 @@ from ..commands.process import Process
 from ..network.wiring import full_programs
 from ..sandbox.factory import Shape
 from ..sandbox.sandbox import Sandbox
+from ..sandbox.spares import Kind, Spare
 from . import mounting
 from .capsule import Capsule
 from .operations.secrets import mount_secret, start_masking
 from .operations.users import add_user
+from .record import CapsuleRecord
 
 NO_ROOT = "the policy has allowElevated false, and the default user is root; set defaultUser"
 
@@ -31,12 +33,18 @@ class Supplies(NamedTuple):
     prepare: Callable[[], Awaitable[None]] | None = None
 
 
-async def bring_up(capsule: Capsule, call: Start, supplies: Supplies) -> None:
+def kind_of(record: CapsuleRecord) -> Kind:
+    shape = Shape(record.owner, record.rootfs, record.limits)
+    return Kind(shape, record.default_user, None if record.mounts else record.directory)
+
+
+async def bring_up(capsule: Capsule, call: Start, supplies: Supplies, spare: Spare | None) -> None:
     record, services = capsule.record, capsule.services
-    if record.base.on_host:
+    if record.base.on_host and record.host_layer is None:
         record.host_layer = await services.images.host_layer.current()
         services.layers.acquire([record.host_layer])
-    sandbox = await services.factory.open(record.key, Shape(record.owner, record.rootfs, record.limits))
+    kind = kind_of(record)
+    sandbox = spare.sandbox if spare else await services.factory.open(record.key, kind.shape)
     capsule.attach(sandbox)
     if supplies.prepare:
         await supplies.prepare()
@@ -44,7 +52,10 @@ async def bring_up(capsule: Capsule, call: Start, supplies: Supplies) -> None:
     needed = {record.default_user, *(mount.user for mount in call.secret_mounts)}
     for name in dict.fromkeys(user.username for user in call.users if user.username in needed):
         await add_user(capsule, name, [], may_exist=True)
-    await _claim(capsule, sandbox, record.base.variables | call.variables)
+    record.account = spare.account if spare else await _prepare(sandbox, kind)
+    if not record.policy.allow_elevated and record.account[0] == 0:
+        raise Denied(NO_ROOT)
+    sandbox.channel.send("claim", {"directory": record.directory, "variables": record.base.variables | call.variables})
     if record.mounts:
         for mounted in record.mounts:
             await mounting.mount_into(services, record, sandbox, mounted)
@@ -59,18 +70,11 @@ async def bring_up(capsule: Capsule, call: Start, supplies: Supplies) -> None:
     _open_queue(capsule, sandbox)
 
 
-async def _claim(capsule: Capsule, sandbox: Sandbox, variables: dict[str, str]) -> None:
-    record = capsule.record
-    sandbox.channel.send(
-        "settings", {"user": record.default_user, "directory": record.directory, "variables": variables}
-    )
+async def _prepare(sandbox: Sandbox, kind: Kind) -> tuple[int, int]:
     try:
-        claimed = await sandbox.channel.call("claim", make_directory=not record.mounts)
+        return await sandbox.prepare(kind.user, kind.directory)
     except NotFound as error:
         raise StartFailed(f"cannot start the capsule: {error}") from None
-    record.account = claimed.decode(tuple[int, int])
-    if not record.policy.allow_elevated and record.account[0] == 0:
-        raise Denied(NO_ROOT)
 
 
 async def _connect(capsule: Capsule, sandbox: Sandbox) -> None:

@@ -39,7 +39,7 @@ class Capsule:
         self, services: Services, record: CapsuleRecord, number: int, on_end: "Callable[[Capsule], None]"
     ) -> None:
         self.services, self.record, self.number, self._on_end = services, record, number, on_end
-        self.tasks = services.tasks
+        self.tasks, self.launcher = services.tasks, services.launcher
         self.sandbox: Sandbox | None = None
         self.scheduler = Scheduler()
         # Entries whose results are not yet stored, by id and in queue order.

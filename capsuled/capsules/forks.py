@@ -103,6 +103,7 @@ class Forking:
         async with trio.open_nursery() as nursery:
             for _ in range(AT_ONCE):
                 nursery.start_soon(work)
+        self._services.spares.forget_users_of(image.layers)
         if self._failure:
             for id in set(missing) & set(self._made):
                 await self._registry.delete(self._made[id])

@@ -2,6 +2,7 @@
 
 import os
 import posixpath
+import sqlite3
 import time
 
 import msgspec
@@ -21,7 +22,7 @@ from ..inside.link import explain
 from ..sandbox.channel import LinkClosed
 from ..store.layout import new_key
 from . import admission, lifetime, mounting
-from .bring_up import NO_ROOT, Supplies, bring_up
+from .bring_up import NO_ROOT, Supplies, bring_up, kind_of
 from .capsule import Capsule
 from .record import CapsuleRecord, Mounted
 from .registry import Registry
@@ -107,16 +108,27 @@ async def launch(registry: Registry, caller: Caller, record: CapsuleRecord, call
     services = registry.services
     services.quotas.check(caller.uid, "capsules")
     services.quotas.check_own_disk(caller.uid)
-    capsule = registry.add(record, services.capsule_table.add(record.owner, record.id, record.name, encode(record)))
+    record.host_layer = services.images.host_layer.if_current() if record.base.on_host else None
+    is_known = record.host_layer or not record.base.on_host
+    spare = services.spares.take(kind_of(record)) if is_known else None
+    record.key = spare.key if spare else record.key
+    try:
+        capsule = registry.add(record, services.capsule_table.add(record.owner, record.id, record.name, encode(record)))
+    except sqlite3.Error:
+        if spare:
+            services.spares.discard(spare)
+        raise
     services.layers.acquire(record.layers)
     capsule.starting = True
+    if spare:
+        capsule.attach(spare.sandbox)
     try:
         os.mkdir(capsule.output_folder)
         for first in _first_calls(record.id, call):
             entry = requests.from_queued(first, caller)
             entry.essential = isinstance(first, AddUser | InstallPackage)
             capsule.admit(admission.build(capsule, entry))
-        await bring_up(capsule, call, supplies)
+        await bring_up(capsule, call, supplies, spare)
     except Exception as error:
         capsule.starting = False
         capsule.end("Error", f"it could not start: {error}")

@@ -14,6 +14,7 @@ from capsule_client.wire.times import FOREVER, TICKS_PER_SECOND, format_timespan
 
 from ..concurrency import Pulse, Tasks
 from ..sandbox.events import StopReason
+from ..sandbox.launcher import Launcher
 from ..sandbox.sandbox import Sandbox
 from .files import STDERR, OutputFiles
 from .output import Output
@@ -29,6 +30,7 @@ class Home(Protocol):
     """What an entry needs of its capsule."""
 
     tasks: Tasks
+    launcher: Launcher
     sandbox: Sandbox | None
 
     @property
@@ -49,7 +51,9 @@ class Entry:
     def __init__(self, home: Home, record: Record, number: int = 0) -> None:
         self.home, self.record, self.number = home, record, number
         self.done = record.end_reason is not None
-        self.output = Output(home.tasks, home.output_files(record.id), record.output if self.done else None)
+        self.output = Output(
+            home.tasks, home.launcher, home.output_files(record.id), record.output if self.done else None
+        )
         self.changed = Pulse()
         self.active = False
         # Roughly, what it holds in memory until it ends.

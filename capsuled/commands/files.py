@@ -5,11 +5,9 @@ says which bytes are whose. No output needs no file, and a lone stream needs no 
 """
 
 import array
-import bisect
 import codecs
 import contextlib
 import os
-from collections.abc import Iterator
 from typing import NamedTuple
 
 from capsule_client.wire.errors import NotFound
@@ -20,15 +18,6 @@ from .record import Summary
 STDOUT, STDERR = 0, 1
 SUFFIXES = (".stdout", ".stderr")
 LONGEST_CHARACTER = 4
-
-
-def segments(switches: "array.array[int]", start: int, end: int) -> Iterator[tuple[int, int, int]]:
-    """The (stream, start, end) runs within a range of the combined output, which begins with stdout."""
-    while start < end:
-        index = bisect.bisect_right(switches, start)
-        stop = min(end, switches[index]) if index < len(switches) else end
-        yield index % 2, start, stop
-        start = stop
 
 
 def read_range(path: str, offset: int, length: int) -> bytes:

@@ -4,33 +4,36 @@ import array
 import os
 from collections.abc import Iterator
 
-import trio
-
 from ..concurrency import Pulse, Tasks
-from .digest import Digest
-from .files import STDOUT, OutputFiles, read_range, segments
+from ..inside.digest import segments
+from ..sandbox.launcher import Launcher
+from .files import STDOUT, OutputFiles, read_range
+from .follower import Follower
 from .record import Summary
 
-# More than this is digested in a thread, a stretch at a time.
-INLINE_BYTES = 32 * 1024
-STRETCH_BYTES = 16 * 1024 * 1024
 NOTHING = Summary()
 
 
 class Output:
-    def __init__(self, tasks: Tasks, files: OutputFiles, final: Summary | None = None) -> None:
-        self._tasks, self.files = tasks, files
-        # The summary trails `size` while a thread is at work.
-        self.summary = final or NOTHING
-        self.size = self.summary.size
-        self.closed = final is not None
+    def __init__(self, tasks: Tasks, launcher: Launcher, files: OutputFiles, final: Summary | None = None) -> None:
+        self._tasks, self._launcher, self.files = tasks, launcher, files
+        self._final = final
+        self.size = final.size if final else 0
         self.changed = Pulse()
         self.failure: OSError | None = None
         self._switches = None if final else array.array("Q")
         self._fd: int | None = None
-        self._digest: Digest | None = None
+        self._follower: Follower | None = None
         self._split = False
-        self._following = False
+
+    @property
+    def closed(self) -> bool:
+        return self._final is not None
+
+    @property
+    def summary(self) -> Summary:
+        """It trails `size` while a helper is at work."""
+        return self._final or (self._follower.summary if self._follower else NOTHING)
 
     @property
     def switches(self) -> "array.array[int]":
@@ -78,49 +81,32 @@ class Output:
             self._open()
             self._split = True
             self._follow()
-            if not (self.size or self._following):
+            if not self.size:
                 # A long queue of silent commands must not use up our descriptors.
                 self._release()
 
     def _follow(self) -> None:
+        if self._follower is None:
+            self._follower = Follower(self._tasks, self._launcher, self.files, self.switches, self.changed)
+        self._follower.follow(self._open(), self.size, self._split)
         self.changed.fire()
-        if self._following:
-            return
-        digest = self._digest = self._digest or Digest(self.files, self.switches)
-        if digest.backlog(self.size, self._split) <= INLINE_BYTES:
-            self.summary = digest.advance(self._open(), self.size, self._split)
-        else:
-            self._following = True
-            self._tasks.start(self._follow_in_thread, digest)
-
-    async def _follow_in_thread(self, digest: Digest) -> None:
-        try:
-            while not self._covers(self.size, self._split):
-                end = min(self.size, self.summary.size + STRETCH_BYTES)
-                self.summary = await trio.to_thread.run_sync(digest.advance, self._open(), end, self._split)
-                self.changed.fire()
-        except OSError as error:
-            self.failure = error
-        finally:
-            self._following = False
-            self.changed.fire()
-
-    def _covers(self, size: int, split: bool) -> bool:
-        return self.summary.size >= size and self.summary.split >= split
 
     async def settle(self) -> None:
         """Wait until the summary covers all that has arrived by now."""
-        size, split = self.size, self._split
-        await self.changed.until(lambda: not self._following or self._covers(size, split))
+        if follower := self._follower:
+            size, split = self.size, self._split
+            await self.changed.until(lambda: follower.covers(size, split))
 
     async def close(self) -> Summary:
-        await self.changed.until(lambda: not self._following)
-        if self._digest:
-            self.failure = self.failure or self._digest.copy_failure
+        if follower := self._follower:
+            follower.closing = True
+            self.changed.fire()
+            await self.changed.until(lambda: not follower.delegated)
+            self.failure = self.failure or follower.failure
         self._release()
-        self.closed, self._digest = True, None
+        self._final, self._follower = self.summary, None
         self.changed.fire()
-        return self.summary
+        return self._final
 
     def _release(self) -> None:
         if self._fd is not None:

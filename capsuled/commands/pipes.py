@@ -1,6 +1,5 @@
 """The pipes that a command writes to, read as fast as they fill."""
 
-import contextlib
 import fcntl
 import functools
 import os
@@ -9,12 +8,13 @@ import termios
 from collections.abc import Callable, Sequence
 
 from ..concurrency import HANGUP, READABLE, Watcher
-from ..inside.init.streams import open_pipe
+from ..inside.init.streams import LARGE_PIPE, enlarge, open_pipe
 from ..inside.link import close_all
 from .output import Output
 
 SMALL_PIPE = 64 * 1024
-LARGE_PIPE = 1024 * 1024
+# Storing more than this at once would keep other commands waiting.
+MOST_AT_ONCE = 256 * 1024
 
 
 def open_pipes() -> list[int]:
@@ -61,8 +61,7 @@ class Pipes:
             return os.splice(pipe, _null(), count, flags=os.SPLICE_F_NONBLOCK) == count
         if count >= SMALL_PIPE and stream not in self._enlarged:
             self._enlarged.add(stream)
-            with contextlib.suppress(OSError):
-                fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, LARGE_PIPE)
+            enlarge(pipe)
         before = self._output.size
         self._store(stream, pipe, count)
         return self._output.size - before == count
@@ -71,7 +70,7 @@ class Pipes:
         room = self._limit - self._output.size
         try:
             if room > 0:
-                self._output.take(stream, pipe, min(count, room))
+                self._output.take(stream, pipe, min(count, room, MOST_AT_ONCE))
                 return
             self.overflow = f"its output passed the limit of {self._limit} bytes (outputLimitBytes)"
         except BlockingIOError:
@@ -88,8 +87,9 @@ class Pipes:
     def close(self) -> None:
         """Take what the pipes hold now, and leave the rest to the init."""
         for stream in list(self.open):
-            if not self._take(stream):
-                self._take(stream)
+            for _ in range(LARGE_PIPE // MOST_AT_ONCE + 1):
+                if self._take(stream):
+                    break
             self._close(stream)
 
 

@@ -37,8 +37,11 @@ class HostLayer:
                 times.append(os.stat(path).st_ctime_ns)
         return times
 
+    def if_current(self) -> str | None:
+        return self.name if self._built_at == self._version() else None
+
     async def current(self) -> str:
-        if self.name is None or self._built_at != self._version():
+        if self.name is None or not self.if_current():
             async with self._building:
                 version = self._version()
                 if self.name is None or self._built_at != version:

@@ -1,7 +1,6 @@
 """Importing an image. One helper reads the source as the caller; one for each layer unpacks as a capsule's root."""
 
 import contextlib
-import fcntl
 import os
 import pwd
 import re
@@ -17,6 +16,7 @@ from capsule_client.wire.images import ImportImage, ImportProgress
 
 from ..caller import Caller
 from ..inside.helpers.generated import layer_name
+from ..inside.init.streams import enlarge
 from ..inside.link import Json, close_all
 from ..sandbox import events
 from ..sandbox.channel import Pending, Response
@@ -29,7 +29,6 @@ from .sources import read_package_sources
 
 # Mount options hold one page, which must also have room for the layers of snapshots.
 MOST_LAYERS = 140
-PIPE_BYTES = 1024 * 1024
 SKOPEO_REMEDY = "install the system package skopeo"
 LOOPBACK_REGISTRY = re.compile(r"docker://(localhost|127(\.[0-9]+){3}|\[::1\])(:[0-9]+)?/")
 PASSED_TO_SKOPEO = re.compile(r"PATH|SSL_CERT_(FILE|DIR)|(?i:(https?|no)_proxy)")
@@ -167,8 +166,7 @@ class Import:
     async def _pipe(self, unpacker: Helper, index: int, **fields: Any) -> tuple[Response, Response]:
         reading, writing = os.pipe()
         try:
-            with contextlib.suppress(OSError):
-                fcntl.fcntl(reading, fcntl.F_SETPIPE_SZ, PIPE_BYTES)
+            enlarge(reading)
             copying = self._reader.channel.request("sources.copy_layer", fds=[writing], index=index)
             floor = self._services.quotas.disk_floor
             unpacking = unpacker.channel.request("unpacking.unpack", fds=[reading], floor=floor, **fields)

@@ -82,6 +82,10 @@ class Sandbox:
             if self.pauses == before and before % 2 == 0:
                 return False
 
+    async def prepare(self, user: str, directory: str | None, *, warm: bool = False) -> tuple[int, int]:
+        """Choose the default user, make the directory for it, and give its uid and gid."""
+        return (await self.channel.call("prepare", user=user, directory=directory, warm=warm)).decode(tuple[int, int])
+
     def hold(self, key: str, fd: int) -> None:
         """Have the init keep a descriptor for the next daemon."""
         self.channel.send("hold", {"key": key}, fds=[fd])

@@ -1,6 +1,8 @@
 """Between the caller's files, iterators and callbacks and a command's bytes."""
 
 import codecs
+import contextlib
+import fcntl
 import functools
 import io
 import os
@@ -15,6 +17,7 @@ from .terminal import Terminal
 from .wire.commands import Channel
 
 CHUNK = 1024 * 1024
+SMALL_PIPE = 64 * 1024
 
 
 def _waitable(source: object) -> io.FileIO | io.BufferedReader | None:
@@ -59,6 +62,10 @@ async def read_source(source: Source, waiting: Io) -> AsyncGenerator[bytes | str
             await waiting.readable(fd)
             if not (data := os.read(fd, CHUNK)):
                 return
+            if len(data) == SMALL_PIPE:
+                # Each piece costs a round trip, so a producer that fills its pipe gets a larger one.
+                with contextlib.suppress(OSError):
+                    fcntl.fcntl(fd, fcntl.F_SETPIPE_SZ, CHUNK)
             yield data
     else:
         read = _reader(source)

@@ -6,14 +6,22 @@ import signal
 from collections.abc import Callable
 
 from ..link import Handler, Json, Link, Request, close_all
+from ..linux.paths import open_regular
 from ..linux.process import signalfd
 from . import tree
 from .job import Job
 from .loop import Loop
 from .masking import Masks
 from .spawner import Spawner
+from .streams import open_pipe
 
 SWEEP_AFTER = 64
+REHEARSAL: Json = dict.fromkeys(["text", "user", "directory", "terminal", "shell", "stdin", "input", "masked"]) | {
+    "argv": ["/dev/null"], "variables": {}, "deny_root": False, "grace": 0, "kill_leftovers": False, "apart": False,
+}  # fmt: skip
+_LIBRARIES = f"/lib/{os.uname().machine}-linux-gnu"
+USUAL_FILES = ["/bin/bash", "/etc/ld.so.cache", "/etc/ld.so.preload", "/lib64/ld-linux-x86-64.so.2"]
+USUAL_FILES += [f"{_LIBRARIES}/libc.so.6", f"{_LIBRARIES}/libtinfo.so.6"]
 
 
 class Jobs:
@@ -57,6 +65,19 @@ class Jobs:
         if job.pid:
             self._running[job.pid] = job
             self._announce({"op": "started", "id": job.id, "pid": job.pid})
+
+    def rehearse(self, link: Link) -> None:
+        """Go through a spawn that cannot succeed, and look at what most programs load.
+
+        The first real one then finds our pages already copied from the launcher's, and the overlay's cache filled.
+        """
+        for path in USUAL_FILES:
+            with contextlib.suppress(OSError):
+                os.close(open_regular(path, os.O_RDONLY))
+        job = Job("", self._loop, self.masks, lambda _: None)
+        job.spawn(self._spawner, Request(link, REHEARSAL, b"", [*open_pipe(), *open_pipe()]))
+        job.release()
+        close_all([] if job.mark_fd is None else [job.mark_fd])
 
     def _reap(self) -> None:
         os.read(self._children, 4096)

@@ -22,7 +22,7 @@ class Init:
         self._claimed = False
         self._handlers: dict[str, Handler] = {
             "claim": self._claim,
-            "settings": self._configure,
+            "prepare": self._prepare,
             "variables": self._variables,
             "hold": self._hold,
             "drop": self._drop,
@@ -66,17 +66,19 @@ class Init:
         self._loop.forget(self._listener.fileno())
         self._greet(Link(self._listener.accept()[0].detach()))
 
-    def _configure(self, request: Request) -> None:
-        self._spawner.user, self._spawner.directory = request["user"], request["directory"]
-        self._spawner.variables = request["variables"]
+    def _prepare(self, request: Request) -> None:
+        account = self._spawner.identities.find(request["user"])
+        self._spawner.user = request["user"]
+        if request["directory"]:
+            self._attachments.make_for_default_user(request["directory"])
+        if request["warm"]:
+            self._jobs.rehearse(request.link)
+        request.reply([account.uid, account.gid])
 
     def _claim(self, request: Request) -> None:
         """Become a capsule, and from now on outlive the daemon."""
-        account = self._spawner.identities.find(self._spawner.user)
-        if request["make_directory"]:
-            self._attachments.make_for_default_user(self._spawner.directory)
+        self._spawner.directory, self._spawner.variables = request["directory"], request["variables"]
         self._claimed = True
-        request.reply([account.uid, account.gid])
 
     def _variables(self, request: Request) -> None:
         """Set some of the capsule's variables, remove those set to null, and give them all."""

@@ -1,6 +1,8 @@
 """Moving a command's bytes without ever blocking the init."""
 
 import collections
+import contextlib
+import fcntl
 import os
 from collections.abc import Callable
 
@@ -8,6 +10,7 @@ from .loop import Callback, Loop
 from .masking import Masker, Masks
 
 CHUNK = 64 * 1024
+LARGE_PIPE = 1024 * 1024
 # More than a pipe or a terminal holds, in chunks.
 BACKLOG_CHUNKS = 32
 REMEMBERED_WRITES = 256
@@ -18,6 +21,12 @@ def open_pipe() -> tuple[int, int]:
     # `/dev/stdin` and `/dev/stdout` reopen the pipe, as the command's user.
     os.fchmod(reading, 0o666)
     return reading, writing
+
+
+def enlarge(pipe: int) -> None:
+    """A user's pipes have a budget, so only those that carry much get more room."""
+    with contextlib.suppress(OSError):
+        fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, LARGE_PIPE)
 
 
 def _read(fd: int) -> bytes | None:
@@ -52,8 +61,12 @@ class Writer:
         self._loop, self._fd = loop, fd
         self._pieces: collections.deque[tuple[memoryview, Callback]] = collections.deque()
         self._open = True
+        self._enlarged = False
 
     def write(self, data: bytes, taken: Callback = lambda: None) -> None:
+        if len(data) >= CHUNK and self._open and not self._enlarged:
+            self._enlarged = True
+            enlarge(self._fd)
         self._pieces.append((memoryview(data), taken))
         if len(self._pieces) == 1:
             self._flush()

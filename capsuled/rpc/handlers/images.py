@@ -47,6 +47,7 @@ async def delete_image(context: Context, call: wire.DeleteImage) -> None:
     for capsule in context.registry.live.values():
         if (capsule.record.base.id, capsule.record.base.owner) == (image.id, image.owner):
             raise Conflict(f"capsule {capsule.record.id} uses the image {call.name!r}; end it first")
+    context.services.spares.forget_users_of(image.layers)
     await context.services.images.delete(image)
 
 

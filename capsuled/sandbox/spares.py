@@ -1,0 +1,144 @@
+"""Sandboxes that are made before they are asked for, for the kinds of start that have come lately.
+
+A spare has run nothing, serves one capsule, and is given only to a start of exactly its kind.
+"""
+
+import collections
+from typing import NamedTuple, NoReturn, Protocol
+
+import structlog
+import trio
+
+from capsule_client.wire.errors import RpcError
+
+from ..concurrency import Pulse
+from ..store.layout import Layout, new_key
+from .factory import Factory, Shape
+from .sandbox import Sandbox
+from .trash import Trash
+
+log = structlog.get_logger()
+MOST_KINDS = 4
+PER_KIND = 2
+KEEP_SECONDS = 600
+# Making one takes a core for some milliseconds, which the capsule that has just started needs more.
+QUIET_SECONDS = 0.02
+
+
+class Kind(NamedTuple):
+    shape: Shape
+    user: str
+    # None where mounts must be in place first.
+    directory: str | None
+
+
+class Spare(NamedTuple):
+    key: str
+    sandbox: Sandbox
+    account: tuple[int, int]
+
+
+class LayerUsers(Protocol):
+    def acquire(self, names: tuple[str, ...]) -> None: ...
+    def release(self, names: tuple[str, ...]) -> None: ...
+
+
+class Spares:
+    def __init__(self, factory: Factory, layout: Layout, trash: Trash, layers: LayerUsers) -> None:
+        self._factory, self._layout, self._trash, self._layers = factory, layout, trash, layers
+        # When each kind was last asked for, oldest first.
+        self._asked: dict[Kind, float] = {}
+        self._ready: dict[Kind, collections.deque[Spare]] = {}
+        self._leaving: list[Spare] = []
+        self._changed = Pulse()
+        self._making: Kind | None = None
+
+    def take(self, kind: Kind) -> Spare | None:
+        seen = self._asked.pop(kind, None) is not None
+        self._asked[kind] = trio.current_time()
+        if seen:
+            self.expect(kind)
+        for old in list(self._asked)[: -2 * MOST_KINDS]:
+            self._forget(old)
+        ready = self._ready.get(kind)
+        while ready:
+            spare = ready.popleft()
+            if not spare.sandbox.channel.closed:
+                return spare
+            self.discard(spare)
+        return None
+
+    def expect(self, kind: Kind) -> None:
+        """Keep some of this kind, until it goes unused."""
+        self._asked.setdefault(kind, trio.current_time())
+        if kind not in self._ready:
+            self._layers.acquire(kind.shape.rootfs.layers)
+            self._ready[kind] = collections.deque()
+            for old in [each for each in self._asked if each in self._ready][:-MOST_KINDS]:
+                self._forget(old)
+        self._changed.fire()
+
+    def discard(self, spare: Spare) -> None:
+        self._leaving.append(spare)
+        self._changed.fire()
+
+    def forget_users_of(self, layers: list[str]) -> None:
+        for kind in [kind for kind in self._asked if kind.shape.rootfs.layers[: len(layers)] == tuple(layers)]:
+            self._forget(kind)
+
+    def _forget(self, kind: Kind) -> None:
+        self._asked.pop(kind, None)
+        if kind in self._ready:
+            self._leaving += self._ready.pop(kind)
+            self._layers.release(kind.shape.rootfs.layers)
+            self._changed.fire()
+
+    def _wanted(self) -> Kind | None:
+        return next(
+            (kind for kind in reversed(self._asked) if len(self._ready.get(kind, range(PER_KIND))) < PER_KIND), None
+        )
+
+    async def serve(self) -> NoReturn:
+        while True:
+            await self._clear()
+            if kind := self._wanted():
+                with trio.move_on_at(self._asked[kind] + QUIET_SECONDS):
+                    await self._changed.until(lambda: not all(self._ready.values()))
+                if kind in self._ready:
+                    await self._make(kind)
+                continue
+            with trio.move_on_at(min(self._asked.values(), default=float("inf")) + KEEP_SECONDS):
+                await self._changed.until(lambda: self._leaving or self._wanted())
+            for kind in [kind for kind, when in self._asked.items() if when + KEEP_SECONDS <= trio.current_time()]:
+                self._forget(kind)
+
+    async def _make(self, kind: Kind) -> None:
+        key, sandbox, self._making = new_key(), None, kind
+        try:
+            sandbox = await self._factory.open(key, kind.shape)
+            spare = Spare(key, sandbox, await sandbox.prepare(kind.user, kind.directory, warm=True))
+        except (RpcError, OSError) as error:
+            log.debug("cannot keep a sandbox ready", error=str(error))
+            self._forget(kind)
+            if sandbox:
+                self._leaving.append(Spare(key, sandbox, (0, 0)))
+            else:
+                self._trash.discard(self._layout.path("capsules", key))
+        else:
+            self._ready[kind].append(spare) if kind in self._ready else self._leaving.append(spare)
+        finally:
+            self._making = None
+            self._changed.fire()
+
+    async def _clear(self) -> None:
+        while self._leaving:
+            key, sandbox, _ = self._leaving.pop()
+            sandbox.destroy()
+            await sandbox.dead.wait()
+            self._trash.discard(self._layout.path("capsules", key))
+
+    async def close(self) -> None:
+        for kind in list(self._asked):
+            self._forget(kind)
+        await self._changed.until(lambda: self._making is None)
+        await self._clear()
