@@ -35,7 +35,7 @@ def test_a_full_process_table_can_be_cleared(any_daemon, any_client):
     capsule, name = any_client.start(limits=Limits(processes=20)), marker()
     command = capsule.spawn(f"for i in $(seq 99); do sleep {name} & done; wait")
     command.expect("Resource temporarily unavailable")
-    assert len(processes("sleep", name)) == 19
+    eventually(lambda: len(processes("sleep", name)) == 19)
     assert capsule.run(["true"]).status == "spawn_failed"
     capsule.write_file("still", "possible")
     assert command.cancel().process_cleanup.reaped_child_count >= 19

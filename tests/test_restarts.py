@@ -1,4 +1,5 @@
 import concurrent.futures
+import contextlib
 import hashlib
 import os
 import random
@@ -19,6 +20,11 @@ from test_network import ECHO, ask
 @pytest.fixture
 def daemon(own_daemon):
     return own_daemon
+
+
+def in_the_store(daemon, statement):
+    with contextlib.closing(sqlite3.connect(daemon.state / "capsuled.db", isolation_level=None)) as store:
+        store.execute(statement)
 
 
 def test_everything_that_a_capsule_had_is_there_afterwards(daemon, client, scratch):
@@ -93,9 +99,9 @@ def test_a_dead_init_ends_its_capsule_and_keeps_its_files(daemon, capsule, when)
     sleeper.parent().kill()
     eventually(lambda: not processes("sleep", name))
     if when == "reboot":
-        with sqlite3.connect(daemon.state / "capsuled.db") as store:
-            store.execute("UPDATE capsules SET record = CAST(json_set(CAST(record AS TEXT), '$.boot_id', 'x') AS BLOB)")
-        store.close()
+        in_the_store(
+            daemon, "UPDATE capsules SET record = CAST(json_set(CAST(record AS TEXT), '$.boot_id', 'x') AS BLOB)"
+        )
     if when != "watched":
         daemon.start()
     ended = capsule.wait()
@@ -109,11 +115,9 @@ def test_a_dead_init_ends_its_capsule_and_keeps_its_files(daemon, capsule, when)
 
 def test_a_store_from_a_later_version_is_left_alone(daemon):
     daemon.crash()
-    with sqlite3.connect(daemon.state / "capsuled.db") as store:
-        store.execute("PRAGMA user_version = 99")
-        refused = subprocess.run(daemon.argv, capture_output=True, text=True)
-        store.execute("PRAGMA user_version = 1")
-    store.close()
+    in_the_store(daemon, "PRAGMA user_version = 99")
+    refused = subprocess.run(daemon.argv, capture_output=True, text=True)
+    in_the_store(daemon, "PRAGMA user_version = 1")
     assert refused.returncode == 1 and "format 99" in refused.stderr
 
 

@@ -62,7 +62,7 @@ async def bring_up(capsule: Capsule, call: Start, supplies: Supplies, spare: Spa
         # The directory may lie within a mount.
         await sandbox.channel.call("directory")
     if supplies.masked:
-        start_masking(capsule)
+        await start_masking(capsule)
         sandbox.channel.send("mask", {}, supplies.masked)
     for mount, value in supplies.secrets:
         await mount_secret(capsule, sandbox, mount, value)

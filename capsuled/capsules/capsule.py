@@ -137,7 +137,7 @@ class Capsule:
         sandbox.on_death = lambda: self._lost(sandbox)
 
     def _lost(self, sandbox: Sandbox) -> None:
-        hint = "; the capsule ran out of memory" if sandbox.oom_kills_at_death else ""
+        hint = "; the capsule ran out of memory" if sandbox.oom_kills() else ""
         self.end("Error", sandbox.failure or f"its init was killed{hint}")
 
     def output_files(self, id: str) -> OutputFiles:

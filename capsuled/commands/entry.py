@@ -95,6 +95,9 @@ class Entry:
         """Do the work, and `conclude`."""
         raise NotImplementedError
 
+    async def launched(self) -> None:
+        """Wait until its progress can be told."""
+
     def after_storing(self) -> None:
         """Let go of what was kept in case the daemon died."""
 
@@ -135,23 +138,31 @@ class Entry:
             self.conclude("spawnFailed", "the daemon failed to carry it out; its log has the cause")
         await self._finish()
 
-    async def _finish(self) -> None:
+    def publish(self) -> None:
+        """Make the outcome final, and wake those who wait for it."""
         record = self.record
-        record.output = await self.output.close()
+        record.output = self.output.close()
         if self.output.failure and record.end_reason in ("exited", "signaled"):
             record.exit_code = None
             self.conclude("outputLimit", f"its output could not be stored: {self.output.failure.strerror}")
         record.ended = record.ended or time.time_ns()
         self.done = True
-        stored = self.store()
         self.changed.fire()
         self.home.entry_ended(self)
+
+    async def _finish(self) -> None:
+        record = self.record
+        if self.done:
+            # The init keeps the outcome until it is stored, so the answer may go first.
+            await trio.lowlevel.checkpoint()
+        else:
+            await self.output.finish()
+            self.publish()
+        stored = self.store()
         while not stored:
             await trio.sleep(STORE_RETRY_SECONDS)
             stored = self.store()
         self.home.entry_stored(self)
-        # Whoever waits for the result goes first.
-        await trio.lowlevel.checkpoint()
         self.after_storing()
         log.debug("command ended", command=record.id, reason=record.end_reason, exit_code=record.exit_code)
 

@@ -41,6 +41,7 @@ def _not_started(record: Record, failure: SpawnFailure) -> Outcome:
 def judge(record: Record, event: Ended, out_of_memory: bool) -> Outcome:
     """Fills in the record. Why a stopped command was stopped is left for the caller to explain."""
     record.ended, record.cpu_ms, record.peak_bytes = event.time, event.cpu_ms, event.peak_bytes
+    record.pid = event.pid
     if event.failure:
         return _not_started(record, event.failure)
     record.cleanup = _cleanup(record, event.cleanup) if event.cleanup else None

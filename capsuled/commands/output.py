@@ -24,7 +24,7 @@ class Output:
         self._switches = None if final else array.array("Q")
         self._fd: int | None = None
         self._follower: Follower | None = None
-        self._split = False
+        self._split = self._in_use = False
 
     @property
     def closed(self) -> bool:
@@ -54,24 +54,22 @@ class Output:
             self._fd = self.files.open_for_writing(self.files.combined)
         return self._fd
 
-    def _switch_to(self, stream: int) -> int:
-        """The change is stored before the bytes are, so a crash between them leaves only an empty run."""
-        fd, switches = self._open(), self.switches
+    def switch_to(self, stream: int) -> int:
+        """Gives the file. The change is stored before the bytes, so a crash between leaves only an empty run."""
+        fd, switches, self._in_use = self._open(), self.switches, True
         if len(switches) % 2 != stream:
             self.files.add_switch(len(switches), self.size)
             switches.append(self.size)
             self._split = self._split or self.size > 0
         return fd
 
-    def take(self, stream: int, pipe: int, count: int) -> None:
-        """`splice` leaves each byte either in the pipe or in the file, whenever we are killed."""
-        self.size += os.splice(pipe, self._switch_to(stream), count, offset_dst=self.size, flags=os.SPLICE_F_NONBLOCK)
+    def grew(self, count: int) -> None:
+        self.size += count
         self._follow()
 
     def write(self, stream: int, data: bytes) -> None:
         try:
-            self.size += os.pwrite(self._switch_to(stream), data, self.size)
-            self._follow()
+            self.grew(os.pwrite(self.switch_to(stream), data, self.size))
         except OSError as error:
             self.failure = error
 
@@ -81,7 +79,7 @@ class Output:
             self._open()
             self._split = True
             self._follow()
-            if not self.size:
+            if not (self.size or self._in_use):
                 # A long queue of silent commands must not use up our descriptors.
                 self._release()
 
@@ -97,12 +95,20 @@ class Output:
             size, split = self.size, self._split
             await self.changed.until(lambda: follower.covers(size, split))
 
-    async def close(self) -> Summary:
-        if follower := self._follower:
-            follower.closing = True
+    @property
+    def is_digested(self) -> bool:
+        return not (self._follower and self._follower.delegated)
+
+    async def finish(self) -> None:
+        """No more will come."""
+        if self._follower:
+            self._follower.closing = True
             self.changed.fire()
-            await self.changed.until(lambda: not follower.delegated)
-            self.failure = self.failure or follower.failure
+            await self.changed.until(lambda: self.is_digested)
+
+    def close(self) -> Summary:
+        if self._follower:
+            self.failure = self.failure or self._follower.failure
         self._release()
         self._final, self._follower = self.summary, None
         self.changed.fire()

@@ -14,7 +14,7 @@ from ..sandbox.channel import LinkClosed
 from ..sandbox.sandbox import Sandbox
 from . import outcome
 from .entry import Entry, Home
-from .pipes import Pipes, open_pipes
+from .pipes import STOCK, Pipes
 from .record import Private, Record, encode
 
 # How long descendants may keep a finished command's output open.
@@ -23,6 +23,7 @@ LINGER_SECONDS = 0.25
 UNRESPONSIVE_SECONDS = 20
 # Only if the init is lost does the store need to know of a start, so a short command skips that write.
 NOTED_AFTER_SECONDS = 0.05
+PID_SECONDS = 1
 CANCELLED = "it was cancelled"
 
 
@@ -33,10 +34,10 @@ class Process(Entry):
         if private:
             self.weight += len(private.stdin) + sum(map(len, private.variables.values()))
         self._held = False
-        self._pipes = Pipes(home.tasks.watcher, self.output, record.options.output_limit, self._pipes_changed)
+        self._pipes = Pipes(home.tasks, self.output, record.options.output_limit, self._pipes_changed)
         self._sandbox: Sandbox | None = None
         self._relayed = False
-        self._exited = False
+        self._exited = self._lingered = False
         self._end: events.Ended | None = None
         self._alone = True
 
@@ -92,18 +93,20 @@ class Process(Entry):
         sandbox = self.home.sandbox
         if self.spawned or sandbox is None:
             return
+        fields = self.spawn_fields()
+        fields["release"] = sandbox.take_released()
         try:
-            self._send_with_pipes(sandbox, "spawn", self.spawn_fields(), self._private.stdin if self._private else "")
+            self._send_with_pipes(sandbox, "spawn", fields, self._private.stdin if self._private else "")
         except OSError as error:
             self.conclude("spawnFailed", f"the daemon cannot start it: {error.strerror}")
             return
         self._private, self._relayed = None, self.home.masking or bool(self.record.options.terminal)
-        if kills := sandbox.cgroup.oom_kills():
+        if kills := sandbox.oom_kills():
             self.record.oom_kills_before = kills
             self.store()
 
     def _send_with_pipes(self, sandbox: Sandbox, op: str, fields: Json, data: str = "") -> None:
-        fds = open_pipes()
+        fds = STOCK.take()
         try:
             sandbox.channel.send(op, fields, data.encode(), fds)
         except OSError:
@@ -111,6 +114,7 @@ class Process(Entry):
             raise
         close_all(fds[1::2])
         self._listen(sandbox, fds[::2])
+        STOCK.refill()
 
     def _listen(self, sandbox: Sandbox, pipes: list[int]) -> None:
         self._pipes.read_from(pipes)
@@ -122,8 +126,10 @@ class Process(Entry):
         if sandbox.dead.is_set():
             self.ended(None)
 
-    def start_masking(self) -> None:
+    async def start_masking(self) -> None:
         """Have the init mask its output from here on, through new pipes."""
+        if not self._relayed:
+            await self._pipes.recall()
         if self._sandbox and not (self._relayed or self._exited):
             self._pipes.close()
             self._send_with_pipes(self._sandbox, "interpose", {"id": self.record.id})
@@ -136,6 +142,7 @@ class Process(Entry):
     def ended(self, event: events.Ended | None) -> None:
         if not self._exited:
             self._exited, self._end = True, event
+            self._publish_if_whole()
             self.changed.fire()
 
     def _pipes_changed(self) -> None:
@@ -144,11 +151,22 @@ class Process(Entry):
             self.store()
             self.stop("outputLimit", self._pipes.overflow)
         if self._exited:
+            self._publish_if_whole()
             self.changed.fire()
 
+    def _publish_if_whole(self) -> None:
+        """The usual end, which need not wait for our task to run."""
+        whole = self._end and not self._pipes.open and self.output.is_digested
+        if whole and self._sandbox and self.active and not self.done and self.record.operation == "Command":
+            self._judge(self._sandbox)
+            self.publish()
+
     async def launched(self) -> None:
-        """Wait out the moment between its turn and its pid."""
-        await self.changed.until(lambda: not self.active or self.record.pid or self.done)
+        """Learn its pid, or that it could not start. A paused init gives neither."""
+        if self._sandbox and not (self.record.pid or self.done):
+            self._sandbox.channel.send("pid", {"id": self.record.id})
+            with trio.move_on_after(PID_SECONDS):
+                await self.changed.until(lambda: self.record.pid or self.done)
 
     async def perform(self) -> None:
         sandbox = self._sandbox
@@ -158,11 +176,14 @@ class Process(Entry):
             return
         await self._await_exit(sandbox)
         if self._pipes.open:
+            self._lingered = True
             with trio.move_on_after(LINGER_SECONDS):
                 await self.changed.until(lambda: not self._pipes.open)
+            await self._pipes.recall()
             self._pipes.close()
         del sandbox.listeners[self.record.id]
-        self._judge(sandbox)
+        if not self.done:
+            self._judge(sandbox)
 
     async def _await_exit(self, sandbox: Sandbox) -> None:
         deadline = self.deadline()
@@ -171,7 +192,10 @@ class Process(Entry):
                 await self.changed.until(lambda: self._exited or self.stopping)
             if self._exited:
                 return
+            await self.launched()
             self.store()
+        if self._exited:
+            return
         self.stopping = self.stopping or ("deadline", self.overdue())
         if self.stopping[0] != "capsuleEnded":
             sandbox.channel.send("stop", {"id": self.record.id, "reason": self.stopping[0]})
@@ -187,7 +211,7 @@ class Process(Entry):
             record.signal = "SIGKILL" if record.pid else None
             self.conclude("capsuleEnded", self.home.why_ended)
             return
-        kills = sandbox.oom_kills_at_death if sandbox.dead.is_set() else sandbox.cgroup.oom_kills()
+        kills = sandbox.oom_kills()
         killed = None if kills is None else kills > record.oom_kills_before
         reason, details = outcome.judge(record, self._end, bool(killed))
         # The kernel counts for the capsule, so beside other commands the victim is not known.
@@ -201,7 +225,7 @@ class Process(Entry):
 
     def after_storing(self) -> None:
         if self._sandbox:
-            self._sandbox.channel.send("release", {"id": self.record.id})
+            self._sandbox.release(self.record.id, at_once=self._lingered)
         if self._held and self.home.sandbox:
             self.home.sandbox.drop(self.record.id)
 

@@ -45,6 +45,7 @@ def _reason(entry: Entry) -> EndReason | None:
 
 async def run_result(entry: Entry) -> RunResult:
     if not entry.done:
+        await entry.launched()
         entry.output.expose()
         await entry.output.settle()
     record, files, output, reason = entry.record, entry.output.files, entry.output.summary, _reason(entry)

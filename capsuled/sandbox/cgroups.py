@@ -96,8 +96,11 @@ class Cgroup(Struct):
         legacy = [f"{self.folders['memory']}/tasks"] if "memory" in self.folders else []
         return legacy + ([f"{self.folders[UNIFIED]}/cgroup.procs"] if needed else [])
 
-    def oom_kills(self) -> int | None:
-        return _field(self._path("memory", "memory.oom_control", "memory.events"), "oom_kill")
+    def open_memory_events(self) -> int | None:
+        try:
+            return os.open(self._path("memory", "memory.oom_control", "memory.events"), os.O_RDONLY)
+        except OSError:
+            return None
 
     def cpu_ms(self) -> int | None:
         used = _field(self._path(UNIFIED, "cpu.stat", "cpu.stat"), "usage_usec")

@@ -76,6 +76,7 @@ class Cleanup(Struct):
 class Ended(Event):
     id: str
     time: Time
+    pid: int | None = None
     # The exit code, or a signal's number negated.
     status: Annotated[int, Meta(ge=-128, le=255)] | None = None
     cpu_ms: int | None = None

@@ -1,5 +1,6 @@
 """One running sandbox, as the daemon sees it: a link to its init, a pidfd and a cgroup."""
 
+import contextlib
 import os
 import socket
 import struct
@@ -16,6 +17,8 @@ from . import events
 from .cgroups import Cgroup
 from .channel import CapsuleGone, Channel
 from .launcher import kill
+
+MOST_UNRELEASED = 8
 
 
 class Listener(Protocol):
@@ -40,7 +43,9 @@ class Sandbox:
         # The first is set once no process is left, the second once the cgroup is gone too.
         self.dead = trio.Event()
         self.cleared = trio.Event()
-        self.oom_kills_at_death: int | None = None
+        self._oom_file = cgroup.open_memory_events()
+        self._oom_kills: int | None = None
+        self._released: list[str] = []
         # Counts each beginning and each end of a pause, so it is odd during one.
         self.pauses = 0
         self.on_death: Callable[[], None] = lambda: None
@@ -86,6 +91,23 @@ class Sandbox:
         """Choose the default user, make the directory for it, and give its uid and gid."""
         return (await self.channel.call("prepare", user=user, directory=directory, warm=warm)).decode(tuple[int, int])
 
+    def release(self, id: str, *, at_once: bool) -> None:
+        """Let the init forget a command. Unless its pipes need draining, that can ride on the next spawn."""
+        self._released.append(id)
+        if at_once or len(self._released) >= MOST_UNRELEASED:
+            self.channel.send("release", {"release": self.take_released()})
+
+    def take_released(self) -> list[str]:
+        released, self._released = self._released, []
+        return released
+
+    def oom_kills(self) -> int | None:
+        """Read twice for each command, so the file stays open."""
+        if self._oom_file is not None:
+            with contextlib.suppress(OSError):
+                self._oom_kills = int(os.pread(self._oom_file, 512, 0).partition(b"oom_kill ")[2].split()[0])
+        return self._oom_kills
+
     def hold(self, key: str, fd: int) -> None:
         """Have the init keep a descriptor for the next daemon."""
         self.channel.send("hold", {"key": key}, fds=[fd])
@@ -100,7 +122,7 @@ class Sandbox:
             self.drop(key)
         for id, (_, fds) in self.found.items():
             close_all(fds)
-            self.channel.send("release", {"id": id})
+            self.release(id, at_once=True)
         self.held, self.found, self.found_ended = {}, {}, {}
 
     def destroy(self) -> None:
@@ -115,7 +137,9 @@ class Sandbox:
     def _exited(self, _events: int) -> None:
         self._tasks.watcher.forget(self.pidfd)
         os.close(self.pidfd)
-        self.oom_kills_at_death = self.cgroup.oom_kills()
+        self.oom_kills()
+        close_all([] if self._oom_file is None else [self._oom_file])
+        self._oom_file = None
         self.dead.set()
         self.on_death()
         for listener in list(self.listeners.values()):

@@ -4,6 +4,7 @@ import contextlib
 import os
 import sqlite3
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, NoReturn
 
 import trio
@@ -41,14 +42,16 @@ COMMIT;
 class Database:
     def __init__(self, path: str) -> None:
         os.close(os.open(path, os.O_RDWR | os.O_CREAT, 0o600))
+        # One lock for the life of the process, instead of a dozen system calls for each write.
+        address = f"{Path(path).as_uri()}?vfs=unix-excl"
         try:
-            self._connection = sqlite3.connect(path, isolation_level=None)
+            self._connection = sqlite3.connect(address, uri=True, isolation_level=None)
             self._check_format(path)
         except sqlite3.DatabaseError as error:
             raise StartupError(f"cannot open {path}: {error}") from error
         self._cursor = self._connection.cursor()
         # Checkpoints wait for the disk, so they run in a thread, on a connection of their own.
-        self._background = sqlite3.connect(path, isolation_level=None, check_same_thread=False)
+        self._background = sqlite3.connect(address, uri=True, isolation_level=None, check_same_thread=False)
         self._checkpointing = trio.Lock()
         self._writes = 0
         self._due = trio.Event()
@@ -58,7 +61,7 @@ class Database:
         if found > FORMAT:
             raise StartupError(f"{path} has format {found}, and this capsuled knows {FORMAT}; upgrade capsuled")
         self._connection.executescript(
-            "PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL;"
+            "PRAGMA page_size = 2048; PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL;"
             "PRAGMA wal_autocheckpoint = 0; PRAGMA journal_size_limit = 33554432;"
         )
         if found == 0:

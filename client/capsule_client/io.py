@@ -58,8 +58,8 @@ class BlockingIo:
         connection.sendall(data, socket.MSG_NOSIGNAL)
 
     async def receive(self, connection: socket.socket, size: int, timeout: float | None) -> bytes:
-        if timeout is not None:
-            self._poll(connection.fileno(), timeout)
+        # A blocked `recv` is also woken, for nothing, when the daemon reads our request.
+        self._poll(connection.fileno(), timeout)
         return connection.recv(size)
 
     async def readable(self, fd: int) -> None:

@@ -10,19 +10,19 @@ from ..capsule import Capsule
 from .base import Operation
 
 
-def start_masking(capsule: Capsule) -> None:
+async def start_masking(capsule: Capsule) -> None:
     capsule.record.masking = True
     capsule.save()
-    for entry in capsule.entries.values():
+    for entry in list(capsule.entries.values()):
         if isinstance(entry, Process):
-            entry.start_masking()
+            await entry.start_masking()
 
 
 async def mount_secret(capsule: Capsule, sandbox: Sandbox, mount: SecretMount, value: bytes) -> None:
     if any(other.mount_name == mount.mount_name for other in capsule.record.secrets):
         raise Conflict(f"a secret is already mounted as {mount.mount_name!r}")
     if mount.redact:
-        start_masking(capsule)
+        await start_masking(capsule)
     fields = {"name": mount.mount_name, "user": mount.user, "variable": mount.variable, "redact": mount.redact}
     await sandbox.channel.call("secret", value, (), **fields)
     capsule.record.secrets.append(mount)

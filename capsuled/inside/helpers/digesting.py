@@ -7,6 +7,7 @@ import os
 
 from ..digest import Digest
 from ..link import Request, close_all
+from ..linux.process import give_way
 
 _switches = array.array("Q")
 _digest = Digest(_switches)
@@ -14,10 +15,9 @@ _digest = Digest(_switches)
 
 @functools.cache
 def _second_thread() -> concurrent.futures.Executor:
-    # Round trips of other commands go first.
-    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     os.nice(10)
-    return concurrent.futures.ThreadPoolExecutor(1)
+    give_way()
+    return concurrent.futures.ThreadPoolExecutor(1, initializer=give_way)
 
 
 def advance(request: Request) -> None:

@@ -5,7 +5,7 @@ import os
 import resource
 import signal
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 from ..link import Json, Request, close_all
 from .loop import Callback, Loop
@@ -37,6 +37,7 @@ class Job:
         self._reason: str | None = None
         self._exit: Json | None = None
         self._kill_leftovers = False
+        self._sinks: list[int] = []
 
     def spawn(self, spawner: Spawner, request: Request) -> None:
         self.outputs, sinks = request.fds[::2], request.fds[1::2]
@@ -48,7 +49,7 @@ class Job:
             if request["terminal"]:
                 self.terminal = Terminal(self._launch.account, *request["terminal"])
             streams = self._plumb_terminal(self.terminal, lent) if self.terminal else self._plumb(request, lent)
-            self.mark_fd = spawner.new_mark()
+            self.mark_fd = spawner.take_mark()
             self.pid = spawner.spawn(self._launch, streams, apart=request["apart"])
             self.mark = os.fstat(self.mark_fd).st_ino
         except SpawnFailure as failure:
@@ -56,11 +57,13 @@ class Job:
         except OSError as error:
             self._fail(SpawnFailure("program", "cannot start the command: ", error))
         finally:
-            close_all(lent)
+            # Were the child the last to close the output, its exit would wake the daemon before we had anything to say.
+            self._sinks = [] if self.end or self.relays else lent[:2]
+            close_all(lent[len(self._sinks) :])
         if self.input:
             self.input.write(request.data, close=not request["input"])
 
-    def _plumb(self, request: Request, lent: list[int]) -> Sequence[int]:
+    def _plumb(self, request: Request, lent: list[int]) -> tuple[int, ...]:
         if request["masked"]:
             for index, sink in enumerate(lent):
                 source, lent[index] = open_pipe()
@@ -121,7 +124,7 @@ class Job:
     def _finish(self) -> None:
         if self.end is not None:
             return
-        self.end = {"op": "ended", "id": self.id, "time": time.time_ns(), **(self._exit or {})}
+        self.end = {"op": "ended", "id": self.id, "time": time.time_ns(), "pid": self.pid, **(self._exit or {})}
         if self.stop:
             cleanup = self.stop.report()
             if self._exit and not self.stop.last_signal:
@@ -139,6 +142,7 @@ class Job:
         if self.terminal:
             self.terminal.close()
             self.terminal = None
+        close_all(self._sinks)
         for relay in self.relays:
             relay.catch_up()
         self._announce(self.end)

@@ -39,6 +39,7 @@ class Jobs:
         loop.watch(self._children, self._reap)
         self.handlers: dict[str, Handler] = {
             "spawn": self.spawn,
+            "pid": self._tell_pid,
             "write": self._write,
             "resize": self._resize,
             "signal": self._signal,
@@ -64,6 +65,13 @@ class Jobs:
         job.spawn(self._spawner, request)
         if job.pid:
             self._running[job.pid] = job
+        self._release(request)
+        with contextlib.suppress(OSError):
+            self._spawner.renew_mark()
+
+    def _tell_pid(self, request: Request) -> None:
+        """Only on request, since most commands end before anyone wants it."""
+        if (job := self._jobs.get(request["id"])) and job.pid:
             self._announce({"op": "started", "id": job.id, "pid": job.pid})
 
     def rehearse(self, link: Link) -> None:
@@ -78,25 +86,24 @@ class Jobs:
         job.spawn(self._spawner, Request(link, REHEARSAL, b"", [*open_pipe(), *open_pipe()]))
         job.release()
         close_all([] if job.mark_fd is None else [job.mark_fd])
+        self._spawner.renew_mark()
 
     def _reap(self) -> None:
         os.read(self._children, 4096)
         self._collect()
 
-    def _collect(self) -> bool:
-        """Reap what has exited, and say whether any process is left."""
+    def _collect(self) -> None:
         try:
             while (child := os.wait4(-1, os.WNOHANG))[0]:
                 if job := self._running.pop(child[0], None):
                     job.reaped(*child[1:])
                     self._follow(job)
-            left = True
         except ChildProcessError:
-            left = False
+            # No process is left, so no mark matters.
+            self._sweep(set())
         for stop in self._stops:
             stop.check()
         self._stops = [stop for stop in self._stops if not stop.done]
-        return left
 
     def _follow(self, job: Job) -> None:
         if job.stop and job.stop not in self._stops:
@@ -176,14 +183,12 @@ class Jobs:
                 os.kill(self._paused.pop(), signal.SIGCONT)
 
     def _release(self, request: Request) -> None:
-        job = self._jobs.pop(request["id"], None)
-        if job is None:
-            return
-        job.release()
-        self._released[job.id] = job
-        if not self._collect():
-            self._sweep(set())
-        elif len(self._released) >= self._sweep_at:
+        """Forget the commands whose results the daemon has stored."""
+        for id in request["release"]:
+            if job := self._jobs.pop(id, None):
+                job.release()
+                self._released[id] = job
+        if len(self._released) >= self._sweep_at:
             self._sweep(set(map(tree.mark_of, tree.pids())))
 
     def _sweep(self, marks: set[int | None]) -> None:

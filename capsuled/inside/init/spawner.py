@@ -2,7 +2,6 @@
 
 import errno
 import os
-from collections.abc import Sequence
 
 from ..accounts import Account
 from ..identity import Identities
@@ -50,15 +49,24 @@ class Spawner:
         self.shells: dict[str, shells.Shell] = {}
         self.scratch = scratch.Scratch()
         self.sockets = Sockets()
+        self._mark: int | None = None
         self._oom_score = oom_score
         self._own_score = os.read(oom_score, 16)
 
-    def new_mark(self) -> int:
-        """The namespace is held open while its mark matters, since the kernel reuses its number."""
-        unshare(CLONE_NEWCGROUP)
-        return os.open("/proc/self/ns/cgroup", os.O_RDONLY)
+    def take_mark(self) -> int:
+        """The namespace that we are in. It is held open while its mark matters, since the kernel reuses its number."""
+        self.renew_mark()
+        mark, self._mark = self._mark, None
+        assert mark is not None
+        return mark
 
-    def spawn(self, launch: "Launch", streams: Sequence[int] | str, *, apart: bool) -> int:
+    def renew_mark(self) -> None:
+        """Best done while the last command runs."""
+        if self._mark is None:
+            unshare(CLONE_NEWCGROUP)
+            self._mark = os.open("/proc/self/ns/cgroup", os.O_RDONLY)
+
+    def spawn(self, launch: "Launch", streams: tuple[int, ...] | str, *, apart: bool) -> int:
         if apart:
             with self.sockets.apart():
                 return self.spawn(launch, streams, apart=False)
@@ -126,7 +134,7 @@ class Launch:
         self._files.append(self._spawner.scratch.write(self.account, text))
         return self._files[-1]
 
-    def start(self, streams: Sequence[int] | str) -> int:
+    def start(self, streams: tuple[int, ...] | str) -> int:
         """Runs as the command's user, so that the kernel judges the directory and the program for that user."""
         try:
             os.chdir(self._directory)
@@ -136,7 +144,7 @@ class Launch:
             raise SpawnFailure("directory", f"cannot enter directory {self._directory}: ", error) from error
         try:
             program = self._program or _find_program(self._argv[0], self._environment.get("PATH", os.defpath))
-            return posix_spawn(program, self._argv, [f"{k}={v}" for k, v in self._environment.items()], streams)
+            return posix_spawn(program, self._argv, self._environment, streams)
         except OSError as error:
             raise SpawnFailure("program", f"cannot run {self._argv[0]}: ", error) from error
 

@@ -1,6 +1,7 @@
 """`audit.*`."""
 
 import msgspec
+import trio
 
 from capsule_client.wire.base import Page
 from capsule_client.wire.commands import GetAudit, ListAudit
@@ -13,8 +14,14 @@ from ..paging import page, position, rows_after
 _decode = msgspec.json.Decoder(AuditEntry).decode
 
 
+async def _let_results_be_stored() -> None:
+    """A result is stored on the turn after it is answered."""
+    await trio.lowlevel.checkpoint()
+
+
 @method()
 async def get(context: Context, call: GetAudit) -> AuditEntry:
+    await _let_results_be_stored()
     rows = context.services.entry_table.audit(context.caller.scope, call.audit_id.lower())
     if not rows:
         raise NotFound(f"no audit entry {call.audit_id!r}")
@@ -23,6 +30,7 @@ async def get(context: Context, call: GetAudit) -> AuditEntry:
 
 @method(only_waits=True)
 async def list_entries(context: Context, call: ListAudit) -> Page[AuditEntry]:
+    await _let_results_be_stored()
     try:
         number = context.capsule(call.capsule_id).number
     except NotFound:

@@ -24,7 +24,6 @@ from ..paging import page, position, rows_after
 
 CHANNELS: tuple[wire.Channel, wire.Channel] = ("stdout", "stderr")
 NOTIFICATION_BYTES = 128 * 1024
-LAUNCH_MS = 1000
 
 
 def _entry(context: Context, id: str) -> Entry:
@@ -75,9 +74,6 @@ async def run(context: Context, call: wire.Run) -> RunResult:
             await observer.follow()
         await entry.wait()
     await capsule.acknowledged()
-    if isinstance(entry, Process):
-        with within(LAUNCH_MS):
-            await entry.launched()
     result = await run_result(entry)
     if observer:
         await observer.catch_up(result.byte_count)
