@@ -1,8 +1,11 @@
 """Small additions to trio that the whole daemon shares."""
 
+import contextlib
 import math
+import os
 import select
-from collections.abc import Awaitable, Callable
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import NoReturn, TypeVarTuple
 
 import structlog
@@ -12,6 +15,7 @@ log = structlog.get_logger()
 Arguments = TypeVarTuple("Arguments")
 
 READABLE, WRITABLE = select.EPOLLIN, select.EPOLLOUT
+BUSY_SECONDS = 0.03
 HANGUP = select.EPOLLHUP | select.EPOLLERR
 
 
@@ -45,12 +49,33 @@ class Watcher:
                         self.forget(fd)
 
 
+class Bulk:
+    """Keeps a core free of our work on large outputs, for as long as new commands keep coming."""
+
+    def __init__(self) -> None:
+        self._cores = trio.CapacityLimiter(max(1, len(os.sched_getaffinity(0)) - 1))
+        self._busy_until = 0.0
+
+    def make_room(self) -> None:
+        self._busy_until = time.monotonic() + BUSY_SECONDS
+
+    @contextlib.asynccontextmanager
+    async def turn(self) -> AsyncIterator[bool]:
+        """Says whether the work must keep to one core."""
+        if time.monotonic() > self._busy_until:
+            yield False
+        else:
+            async with self._cores:
+                yield True
+
+
 class Tasks:
     """Work that belongs to the daemon, not to a connection. One task's failure is logged and ends no other."""
 
     def __init__(self, nursery: trio.Nursery) -> None:
         self._nursery = nursery
         self.watcher = Watcher()
+        self.bulk = Bulk()
         nursery.start_soon(self.watcher.serve)
 
     def start(self, function: Callable[[*Arguments], Awaitable[object]], *arguments: *Arguments) -> None:

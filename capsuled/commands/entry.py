@@ -83,6 +83,7 @@ class Entry:
         self.active = True
         self.record.started = self.record.started or time.time_ns()
         self.begin()
+        self.home.tasks.bulk.make_room()
         self.home.tasks.start(self._live)
 
     def check(self) -> None:

@@ -21,7 +21,7 @@ from .record import Summary
 log = structlog.get_logger()
 # The event loop digests a burst of this size, and this much a second.
 BURST_BYTES, BYTES_PER_SECOND = MIB, 4 * MIB
-STRETCH_BYTES = 64 * MIB
+STRETCH_BYTES = 32 * MIB
 HELPER_ATTEMPTS = 3
 
 
@@ -106,7 +106,8 @@ class Follower:
             news, told = self._switches[told:].tobytes(), len(self._switches)
             with contextlib.ExitStack() as stack:
                 targets = self._open_streams(stack) if split and not self.failure else []
-                found = await helper.call("digesting.advance", news, [fd, *targets], end=end)
+                async with self._tasks.bulk.turn() as one_core:
+                    found = await helper.call("digesting.advance", news, [fd, *targets], end=end, one_core=one_core)
             figures, number = found.decode(tuple[Figures, int | None])
             self.summary = Summary(*figures, split)
             self.failure = OSError(number, os.strerror(number)) if number else self.failure

@@ -139,7 +139,8 @@ class Pipes:
         moved = 0
         try:
             arguments = self.open[stream], list(self.open.values()), file, self._output.size, self._limit
-            moved = await trio.to_thread.run_sync(_take_flood, *arguments, limiter=_THREADS)
+            async with self._tasks.bulk.turn():
+                moved = await trio.to_thread.run_sync(_take_flood, *arguments, limiter=_THREADS)
             self._output.grew(moved)
         finally:
             self._lent, self._may_lend = None, self._may_lend and moved > 0

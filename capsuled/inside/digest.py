@@ -7,6 +7,7 @@ from the file, so neither a restart nor that handover needs any of its state.
 import bisect
 import codecs
 import hashlib
+import mmap
 import os
 from collections.abc import Iterator, Sequence
 
@@ -75,6 +76,15 @@ class Digest:
         self._line_open = False
         self._hashed = self.counted = self.copied = 0
         self._copy_sizes = [0, 0]
+
+    def hash_mapped(self, fd: int, end: int) -> None:
+        """One call that copies nothing and needs no interpreter lock. A file that shrinks is a SIGBUS."""
+        skip = self._hashed % mmap.ALLOCATIONGRANULARITY
+        if end > self._hashed:
+            flags, start = mmap.MAP_SHARED | mmap.MAP_POPULATE, self._hashed - skip
+            with mmap.mmap(fd, end - start, flags, mmap.PROT_READ, offset=start) as mapped, memoryview(mapped) as view:
+                self._hash.update(view[skip:])
+            self._hashed = end
 
     def hash(self, fd: int, end: int) -> None:
         for _, block in _blocks(fd, self._hashed, end):

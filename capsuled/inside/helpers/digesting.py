@@ -3,7 +3,6 @@
 import array
 import concurrent.futures
 import functools
-import os
 
 from ..digest import Digest
 from ..link import Request, close_all
@@ -15,7 +14,6 @@ _digest = Digest(_switches)
 
 @functools.cache
 def _second_thread() -> concurrent.futures.Executor:
-    os.nice(10)
     give_way()
     return concurrent.futures.ThreadPoolExecutor(1, initializer=give_way)
 
@@ -24,7 +22,9 @@ def advance(request: Request) -> None:
     """Replies with the figures, and the number of the error that kept the streams from being copied."""
     (fd, *targets), end, failure = request.fds, request["end"], None
     _switches.frombytes(request.data)
-    hashing = _second_thread().submit(_digest.hash, fd, end)
+    hashing = _second_thread().submit(_digest.hash_mapped, fd, end)
+    if request["one_core"]:
+        hashing.result()
     _digest.count(fd, end)
     try:
         if targets:
