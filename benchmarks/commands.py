@@ -109,7 +109,8 @@ def throughput(bench):
 @benchmark
 def output(bench):
     target = bench.scratch() / "out"
-    producers = {"zeros": f"head -c {GIB} /dev/zero", "short lines": f"yes 'a line of a log' | head -c {GIB}"}
+    producers = {"zeros": f"head -c {GIB} /dev/zero"}
+    producers |= {f"lines of {width} bytes": f"yes {'x' * (width - 1)} | head -c {GIB}" for width in (80, 16)}
     for kind, producer in producers.items():
         ours, theirs = [], []
         for _ in range(3):

@@ -1,5 +1,6 @@
 """A daemon with default settings, a stopwatch, and the table of results."""
 
+import compileall
 import contextlib
 import dataclasses
 import statistics
@@ -9,6 +10,8 @@ import tempfile
 import time
 from pathlib import Path
 
+import capsule_client
+import capsuled
 from capsule_client import Client, ConnectionFailed
 
 BIN = Path(sys.executable).parent
@@ -130,6 +133,9 @@ class Bench:
 
 @contextlib.contextmanager
 def open_bench():
+    # As pip does when it installs them.
+    for package in (capsuled, capsule_client):
+        compileall.compile_dir(Path(package.__file__).parent, quiet=1)
     folder = Path(tempfile.mkdtemp(prefix="capsuled-bench-", dir="/var/tmp"))
     folder.chmod(0o755)
     bench = Bench(folder)

@@ -72,7 +72,7 @@ def floor(_bench):
 @contextlib.contextmanager
 def bubblewrap(bench):
     argv = [program("bwrap"), "--unshare-all", "--overlay-src", empty_root(bench), "--tmp-overlay", "/"]
-    argv += ["--ro-bind", "/usr", "/usr", "--proc", "/proc", "--dev", "/dev", TRUE]
+    argv += ["--overlay-src", "/usr", "--tmp-overlay", "/usr", "--proc", "/proc", "--dev", "/dev", TRUE]
     if subprocess.run(argv, capture_output=True).returncode:
         raise Missing("this bwrap has no overlays, which came with 0.10")
     yield lambda: call(*argv)

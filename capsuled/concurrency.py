@@ -61,7 +61,7 @@ class Bulk:
 
     @contextlib.asynccontextmanager
     async def turn(self) -> AsyncIterator[bool]:
-        """Says whether the work must keep to one core."""
+        """Says whether the work must give way: keep to one core, and offer that to others between small steps."""
         if time.monotonic() > self._busy_until:
             yield False
         else:

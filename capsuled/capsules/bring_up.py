@@ -38,6 +38,10 @@ def kind_of(record: CapsuleRecord) -> Kind:
     return Kind(shape, record.default_user, None if record.mounts else record.directory)
 
 
+def claim(sandbox: Sandbox, record: CapsuleRecord, call: Start) -> None:
+    sandbox.channel.send("claim", {"directory": record.directory, "variables": record.base.variables | call.variables})
+
+
 async def bring_up(capsule: Capsule, call: Start, supplies: Supplies, spare: Spare | None) -> None:
     record, services = capsule.record, capsule.services
     if record.base.on_host and record.host_layer is None:
@@ -45,7 +49,9 @@ async def bring_up(capsule: Capsule, call: Start, supplies: Supplies, spare: Spa
         services.layers.acquire([record.host_layer])
     kind = kind_of(record)
     sandbox = spare.sandbox if spare else await services.factory.open(record.key, kind.shape)
-    capsule.attach(sandbox)
+    if not spare:
+        capsule.attach(sandbox)
+        claim(sandbox, record, call)
     if supplies.prepare:
         await supplies.prepare()
     # These users are needed before their turn in the queue.
@@ -55,7 +61,6 @@ async def bring_up(capsule: Capsule, call: Start, supplies: Supplies, spare: Spa
     record.account = spare.account if spare else await _prepare(sandbox, kind)
     if not record.policy.allow_elevated and record.account[0] == 0:
         raise Denied(NO_ROOT)
-    sandbox.channel.send("claim", {"directory": record.directory, "variables": record.base.variables | call.variables})
     if record.mounts:
         for mounted in record.mounts:
             await mounting.mount_into(services, record, sandbox, mounted)

@@ -98,7 +98,15 @@ class Capsule:
 
     def save(self) -> None:
         if not self.deleted:
-            self.services.capsule_table.update(self.number, self.record.ended, encode(self.record))
+            self._put(self.record.ended, encode(self.record))
+
+    def _put(self, ended: int | None, stored: bytes | None) -> None:
+        record = self.record
+        self.services.capsule_table.put(self.number, record.owner, record.id, record.name, ended, stored)
+
+    def mark_deleted(self) -> None:
+        self._put(time.time_ns(), None)
+        self.deleted = True
 
     async def ready(self) -> None:
         await self.changed.until(lambda: self.record.status != "New")

@@ -2,7 +2,6 @@
 
 import re
 import sqlite3
-import time
 import weakref
 from collections.abc import Iterator
 
@@ -108,12 +107,11 @@ class Registry:
             capsule.record.discarded = True
             self.services.tasks.start(capsule.discard_files)
         try:
-            self.services.capsule_table.update(capsule.number, time.time_ns(), None)
+            capsule.mark_deleted()
         except sqlite3.OperationalError:
             await trio.sleep(FULL_DISK_SECONDS)
             await self.services.trash.emptied()
-            self.services.capsule_table.update(capsule.number, time.time_ns(), None)
-        capsule.deleted = True
+            capsule.mark_deleted()
         await self.strip_entries(capsule.number)
 
     async def strip_entries(self, capsule: int) -> None:

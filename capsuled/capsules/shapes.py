@@ -37,6 +37,10 @@ def summary(capsule: Capsule) -> CapsuleSummary:
 
 
 def process(capsule: Capsule) -> CapsuleProcess:
-    rows = [] if capsule.deleted else capsule.services.entry_table.newest(capsule.number, NEWEST_COMMANDS)
+    rows = (
+        []
+        if capsule.deleted or not (capsule.entries or capsule.stored_bytes or capsule.record.ended)
+        else capsule.services.entry_table.newest(capsule.number, NEWEST_COMMANDS)
+    )
     commands = [queue_entry(capsule.load_entry(*row)) for row in rows]
     return CapsuleProcess(**msgspec.structs.asdict(summary(capsule)), commands=commands)

@@ -1,8 +1,6 @@
 """Starting a capsule. It is `New`, with its queue held, until its sandbox is up."""
 
-import os
 import posixpath
-import sqlite3
 import time
 
 import msgspec
@@ -16,13 +14,13 @@ from capsule_client.wire.times import parse_timespan
 
 from ..caller import Caller
 from ..commands import policy, requests
-from ..commands.record import encode, fingerprint
+from ..commands.record import fingerprint
 from ..images.catalog import Image
 from ..inside.link import explain
 from ..sandbox.channel import LinkClosed
 from ..store.layout import new_key
 from . import admission, lifetime, mounting
-from .bring_up import NO_ROOT, Supplies, bring_up, kind_of
+from .bring_up import NO_ROOT, Supplies, bring_up, claim, kind_of
 from .capsule import Capsule
 from .record import CapsuleRecord, Mounted
 from .registry import Registry
@@ -111,20 +109,20 @@ async def launch(registry: Registry, caller: Caller, record: CapsuleRecord, call
     record.host_layer = services.images.host_layer.if_current() if record.base.on_host else None
     is_known = record.host_layer or not record.base.on_host
     spare = services.spares.take(kind_of(record)) if is_known else None
-    record.key = spare.key if spare else record.key
-    try:
-        capsule = registry.add(record, services.capsule_table.add(record.owner, record.id, record.name, encode(record)))
-    except sqlite3.Error:
-        if spare:
-            services.spares.discard(spare)
-        raise
+    if spare:
+        record.key = spare.key
+        claim(spare.sandbox, record, call)
+    capsule = registry.add(record, services.capsule_table.new_number())
     services.layers.acquire(record.layers)
     capsule.starting = True
     if spare:
         capsule.attach(spare.sandbox)
     try:
-        os.mkdir(capsule.output_folder)
-        for first in _first_calls(record.id, call):
+        calls = _first_calls(record.id, call)
+        # Other requests must be able to find it, unless it will be up before any of them is read.
+        if not spare or calls or record.mounts or any(supplies) or record.network.mode != "none":
+            capsule.save()
+        for first in calls:
             entry = requests.from_queued(first, caller)
             entry.essential = isinstance(first, AddUser | InstallPackage)
             capsule.admit(admission.build(capsule, entry))
@@ -140,5 +138,10 @@ async def launch(registry: Registry, caller: Caller, record: CapsuleRecord, call
             ) from None
         raise
     lifetime.watch(capsule)
-    log.info("capsule started", capsule=record.id, name=record.name, owner=record.owner, image=record.image)
+    services.tasks.start(_log_start, record)
     return capsule
+
+
+async def _log_start(record: CapsuleRecord) -> None:
+    """After the answer, which a log line would hold up."""
+    log.info("capsule started", capsule=record.id, name=record.name, owner=record.owner, image=record.image)

@@ -45,6 +45,10 @@ class OutputFiles(NamedTuple):
     def open_for_writing(self, path: str) -> int:
         try:
             return os.open(path, os.O_RDWR | os.O_CREAT, self.mode)
+        except FileNotFoundError:
+            # A capsule that writes nothing needs no folder.
+            os.mkdir(os.path.dirname(path))
+            return self.open_for_writing(path)
         except PermissionError:
             # Without root, the mode that keeps the caller from changing a file stops us too.
             os.chmod(path, 0o600)

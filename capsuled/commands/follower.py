@@ -106,8 +106,8 @@ class Follower:
             news, told = self._switches[told:].tobytes(), len(self._switches)
             with contextlib.ExitStack() as stack:
                 targets = self._open_streams(stack) if split and not self.failure else []
-                async with self._tasks.bulk.turn() as one_core:
-                    found = await helper.call("digesting.advance", news, [fd, *targets], end=end, one_core=one_core)
+                async with self._tasks.bulk.turn() as give_way:
+                    found = await helper.call("digesting.advance", news, [fd, *targets], end=end, give_way=give_way)
             figures, number = found.decode(tuple[Figures, int | None])
             self.summary = Summary(*figures, split)
             self.failure = OSError(number, os.strerror(number)) if number else self.failure

@@ -14,13 +14,13 @@ import trio
 
 from ..concurrency import HANGUP, READABLE, Pulse, Tasks
 from ..inside.init.streams import LARGE_PIPE, enlarge, open_pipe
-from ..inside.linux.process import give_way
 from .output import Output
 
 SMALL_PIPE = 64 * 1024
 # A stream that has this much waiting is a flood, which a thread takes, for a spell at a time.
 FLOOD_BYTES = 128 * 1024
 SPELL_SECONDS, LULL_MS = 0.02, 2
+GIVE_WAY_SECONDS = 0.0002
 _THREADS = trio.CapacityLimiter(16)
 
 
@@ -57,15 +57,17 @@ def _splice(pipe: int, file: int, offset: int, count: int) -> int:
     return os.splice(pipe, file, count, offset_dst=offset, flags=os.SPLICE_F_NONBLOCK)
 
 
-def _take_flood(pipe: int, pipes: list[int], file: int, start: int, limit: int) -> int:
+def _take_flood(pipe: int, pipes: list[int], file: int, start: int, limit: int, give_way: bool) -> int:
     """Runs in a thread, until anything but more of the same happens. The event loop then meets that itself."""
-    give_way()
     poll, end, until = select.poll(), start, time.monotonic() + SPELL_SECONDS
     for each in pipes:
         poll.register(each, select.POLLIN)
     with contextlib.suppress(OSError):
         while end < limit:
-            end += _splice(pipe, file, end, min(LARGE_PIPE, limit - end))
+            end += _splice(pipe, file, end, min(FLOOD_BYTES if give_way else LARGE_PIPE, limit - end))
+            if give_way:
+                # This also holds the writer back, which would otherwise take the other core.
+                time.sleep(GIVE_WAY_SECONDS)
             if time.monotonic() > until or poll.poll(LULL_MS) != [(pipe, select.POLLIN)]:
                 break
     return end - start
@@ -139,8 +141,8 @@ class Pipes:
         moved = 0
         try:
             arguments = self.open[stream], list(self.open.values()), file, self._output.size, self._limit
-            async with self._tasks.bulk.turn():
-                moved = await trio.to_thread.run_sync(_take_flood, *arguments, limiter=_THREADS)
+            async with self._tasks.bulk.turn() as give_way:
+                moved = await trio.to_thread.run_sync(_take_flood, *arguments, give_way, limiter=_THREADS)
             self._output.grew(moved)
         finally:
             self._lent, self._may_lend = None, self._may_lend and moved > 0

@@ -65,7 +65,7 @@ class Spares:
             spare = ready.popleft()
             if not spare.sandbox.channel.closed:
                 return spare
-            self.discard(spare)
+            self._leaving.append(spare)
         return None
 
     def expect(self, kind: Kind) -> None:
@@ -76,10 +76,6 @@ class Spares:
             self._ready[kind] = collections.deque()
             for old in [each for each in self._asked if each in self._ready][:-MOST_KINDS]:
                 self._forget(old)
-        self._changed.fire()
-
-    def discard(self, spare: Spare) -> None:
-        self._leaving.append(spare)
         self._changed.fire()
 
     def forget_users_of(self, layers: list[str]) -> None:

@@ -19,7 +19,7 @@ BEGIN;
 CREATE TABLE meta (name TEXT PRIMARY KEY, value NOT NULL) WITHOUT ROWID;
 -- A deleted capsule keeps its row, with no record, for as long as its audit entries last.
 CREATE TABLE capsules (
-    number INTEGER PRIMARY KEY AUTOINCREMENT, owner INTEGER NOT NULL, id TEXT NOT NULL, name TEXT,
+    number INTEGER PRIMARY KEY, owner INTEGER NOT NULL, id TEXT NOT NULL, name TEXT,
     ended INTEGER, record BLOB
 );
 CREATE INDEX capsules_by_id ON capsules (id);

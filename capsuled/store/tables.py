@@ -1,5 +1,6 @@
 """The queries. Records are opaque JSON here; an owner of None means any."""
 
+import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -23,13 +24,14 @@ class EntryRow(NamedTuple):
 class CapsuleTable:
     def __init__(self, database: Database) -> None:
         self._database = database
+        self._numbers = itertools.count(int(database.rows("SELECT coalesce(max(number), 0) + 1 FROM capsules")[0][0]))
 
-    def add(self, owner: int, id: str, name: str | None, record: bytes) -> int:
-        statement = "INSERT INTO capsules (owner, id, name, record) VALUES (?, ?, ?, ?)"
-        return self._database.write(statement, owner, id, name, record).lastrowid or 0
+    def new_number(self) -> int:
+        return next(self._numbers)
 
-    def update(self, number: int, ended: int | None, record: bytes | None) -> None:
-        self._database.write("UPDATE capsules SET ended = ?, record = ? WHERE number = ?", ended, record, number)
+    def put(self, number: int, owner: int, id: str, name: str | None, ended: int | None, record: bytes | None) -> None:
+        statement = "INSERT INTO capsules VALUES (?, ?, ?, ?, ?5, ?6) ON CONFLICT DO UPDATE SET ended = ?5, record = ?6"
+        self._database.write(statement, number, owner, id, name, ended, record)
 
     def get(self, number: int) -> Row | None:
         return next(iter(self._select("number = ?", number)), None)

@@ -2,35 +2,42 @@
 
 import array
 import concurrent.futures
-import functools
+import errno
+import os
 
-from ..digest import Digest
+from ..digest import BLOCK, Digest
 from ..link import Request, close_all
-from ..linux.process import give_way
 
 _switches = array.array("Q")
 _digest = Digest(_switches)
+_second_thread = concurrent.futures.ThreadPoolExecutor(1)
 
 
-@functools.cache
-def _second_thread() -> concurrent.futures.Executor:
-    give_way()
-    return concurrent.futures.ThreadPoolExecutor(1, initializer=give_way)
-
-
-def advance(request: Request) -> None:
-    """Replies with the figures, and the number of the error that kept the streams from being copied."""
-    (fd, *targets), end, failure = request.fds, request["end"], None
-    _switches.frombytes(request.data)
-    hashing = _second_thread().submit(_digest.hash_mapped, fd, end)
-    if request["one_core"]:
-        hashing.result()
-    _digest.count(fd, end)
+def _copy(fd: int, end: int, targets: list[int]) -> int | None:
     try:
         if targets:
             _digest.copy(fd, end, targets)
     except OSError as error:
-        failure = error.errno
-    hashing.result()
+        return error.errno or errno.EIO
+    return None
+
+
+def advance(request: Request) -> None:
+    """Replies with the figures, and the number of the error that kept the streams from being copied."""
+    (fd, *targets), end = request.fds, request["end"]
+    _switches.frombytes(request.data)
+    if request["give_way"]:
+        failure = None
+        for step in [*range(_digest.counted + BLOCK, end, BLOCK), end]:
+            _digest.hash(fd, step)
+            os.sched_yield()
+            _digest.count(fd, step)
+            failure = failure or _copy(fd, step, targets)
+            os.sched_yield()
+    else:
+        hashing = _second_thread.submit(_digest.hash_mapped, fd, end)
+        _digest.count(fd, end)
+        failure = _copy(fd, end, targets)
+        hashing.result()
     close_all(request.fds)
     request.reply([_digest.figures(), failure])

@@ -74,12 +74,12 @@ class Jobs:
         if (job := self._jobs.get(request["id"])) and job.pid:
             self._announce({"op": "started", "id": job.id, "pid": job.pid})
 
-    def rehearse(self, link: Link) -> None:
+    def rehearse(self, link: Link, *, look_around: bool) -> None:
         """Go through a spawn that cannot succeed, and look at what most programs load.
 
         The first real one then finds our pages already copied from the launcher's, and the overlay's cache filled.
         """
-        for path in USUAL_FILES:
+        for path in USUAL_FILES if look_around else ():
             with contextlib.suppress(OSError):
                 os.close(open_regular(path, os.O_RDONLY))
         job = Job("", self._loop, self.masks, lambda _: None)

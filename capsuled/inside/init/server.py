@@ -2,6 +2,7 @@
 
 import os
 import socket
+import time
 from typing import NoReturn
 
 from ..identity import Identities
@@ -10,6 +11,8 @@ from .attachments import Attachments
 from .jobs import Jobs
 from .loop import Loop
 from .spawner import Spawner
+
+COLD_SECONDS = 0.02
 
 
 class Init:
@@ -20,6 +23,7 @@ class Init:
         self._attachments = Attachments(self._spawner, self._jobs.masks)
         self._held: dict[str, list[int]] = {}
         self._claimed = False
+        self._rehearsed = float("inf")
         self._handlers: dict[str, Handler] = {
             "claim": self._claim,
             "prepare": self._prepare,
@@ -72,13 +76,17 @@ class Init:
         if request["directory"]:
             self._attachments.make_for_default_user(request["directory"])
         if request["warm"]:
-            self._jobs.rehearse(request.link)
+            self._jobs.rehearse(request.link, look_around=True)
+            self._rehearsed = time.monotonic()
         request.reply([account.uid, account.gid])
 
     def _claim(self, request: Request) -> None:
         """Become a capsule, and from now on outlive the daemon."""
         self._spawner.directory, self._spawner.variables = request["directory"], request["variables"]
         self._claimed = True
+        if time.monotonic() - self._rehearsed > COLD_SECONDS:
+            # The CPU's caches have forgotten us, and the first command is still on its way.
+            self._jobs.rehearse(request.link, look_around=False)
 
     def _variables(self, request: Request) -> None:
         """Set some of the capsule's variables, remove those set to null, and give them all."""

@@ -24,9 +24,6 @@ PR_SET_SECCOMP = 22
 PR_CAPBSET_DROP = 24
 CAPABILITY_VERSION_3 = 0x20080522
 SIGSET_BYTES = 128
-SCHED_SETATTR = {"x86_64": 314, "aarch64": 274, "riscv64": 274}
-SCHED_FLAG_RESET_ON_FORK = 1
-LONG_SLICE_NS = 20_000_000
 
 
 def clone(flags: int, cgroup: int | None = None) -> tuple[int, int]:
@@ -55,14 +52,6 @@ def prctl(option: int, *arguments: int | bytes) -> None:
 def die_with_parent() -> None:
     """A change of ids undoes this."""
     prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
-
-
-def give_way() -> None:
-    """Mark this thread as bulk work. It keeps its share of the CPU, but in long slices, which others may cut short."""
-    if number := SCHED_SETATTR.get(os.uname().machine):
-        nice = os.getpriority(os.PRIO_PROCESS, 0)
-        attributes = struct.pack("IIQiI3Q", 48, os.SCHED_BATCH, SCHED_FLAG_RESET_ON_FORK, nice, 0, LONG_SLICE_NS, 0, 0)
-        libc.syscall(ctypes.c_long(number), ctypes.c_long(0), attributes, ctypes.c_long(0))
 
 
 def capset(capabilities: Iterable[int]) -> None:

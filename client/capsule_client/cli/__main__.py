@@ -1,3 +1,21 @@
-from .main import main
+"""The entry point. Importing takes most of a short command's time, so it is done with care."""
 
-main()
+import gc
+import sys
+
+
+def main() -> None:
+    gc.disable()
+    # msgspec would import this, and `inspect` with it, though on our Pythons it needs neither.
+    sys.modules["typing_extensions"] = None  # type: ignore[assignment]
+    try:
+        from .main import main
+    finally:
+        del sys.modules["typing_extensions"]
+    gc.freeze()
+    gc.enable()
+    main()
+
+
+if __name__ == "__main__":
+    main()
