@@ -15,6 +15,7 @@ log = structlog.get_logger()
 Arguments = TypeVarTuple("Arguments")
 
 READABLE, WRITABLE = select.EPOLLIN, select.EPOLLOUT
+MOMENT_SECONDS = 0.003
 BUSY_SECONDS = 0.03
 HANGUP = select.EPOLLHUP | select.EPOLLERR
 
@@ -76,7 +77,23 @@ class Tasks:
         self._nursery = nursery
         self.watcher = Watcher()
         self.bulk = Bulk()
+        self._chores: list[Callable[[], object]] = []
+        self._has_chores = Pulse()
         nursery.start_soon(self.watcher.serve)
+        nursery.start_soon(self._do_chores)
+
+    def in_a_moment(self, chore: Callable[[], object]) -> None:
+        """For what should not come between an answer and the request that is likely to follow it."""
+        self._chores.append(chore)
+        self._has_chores.fire()
+
+    async def _do_chores(self) -> NoReturn:
+        while True:
+            await self._has_chores.until(lambda: self._chores)
+            await trio.sleep(MOMENT_SECONDS)
+            chores, self._chores = self._chores, []
+            for chore in chores:
+                chore()
 
     def start(self, function: Callable[[*Arguments], Awaitable[object]], *arguments: *Arguments) -> None:
         self._nursery.start_soon(self._guard, function, arguments, name="background")

@@ -61,7 +61,7 @@ class Services:
         self.trash = Trash(layout, self.launcher)
         self.layers = Layers(layout, self.trash)
         self.images = Images(self.database, self.factory, self.layers)
-        self.spares = Spares(self.factory, layout, self.trash, self.layers)
+        self.spares = Spares(tasks, self.factory, layout, self.trash, self.layers)
         self.volumes = Volumes(self.database, layout, self.trash)
         self.secrets = Secrets(layout)
 

@@ -270,7 +270,8 @@ class Capsule:
             self.sandbox.destroy()
         record.status, record.ended, record.discarded = record.ending.status, time.time_ns(), record.ephemeral
         self.save_if_possible()
-        log.info("capsule ended", capsule=record.id, status=record.status, why=record.ending.why)
+        fields = {"capsule": record.id, "status": record.status, "why": record.ending.why}
+        self.tasks.in_a_moment(lambda: log.info("capsule ended", **fields))
         self._on_end(self)
         self.changed.fire()
         if record.ephemeral:

@@ -40,7 +40,7 @@ class Registry:
         if not record.ended:
             self.live[number], self.newest_owner = capsule, record.owner
             self.services.quotas.add(record.owner, "capsules")
-            self.changed.fire()
+            self.services.tasks.in_a_moment(self.changed.fire)
             self._by_key.update(dict.fromkeys(self._keys(record), capsule))
         return capsule
 

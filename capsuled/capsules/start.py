@@ -138,10 +138,6 @@ async def launch(registry: Registry, caller: Caller, record: CapsuleRecord, call
             ) from None
         raise
     lifetime.watch(capsule)
-    services.tasks.start(_log_start, record)
+    fields = {"capsule": record.id, "name": record.name, "owner": record.owner, "image": record.image}
+    services.tasks.in_a_moment(lambda: log.info("capsule started", **fields))
     return capsule
-
-
-async def _log_start(record: CapsuleRecord) -> None:
-    """After the answer, which a log line would hold up."""
-    log.info("capsule started", capsule=record.id, name=record.name, owner=record.owner, image=record.image)

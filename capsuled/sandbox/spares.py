@@ -11,7 +11,7 @@ import trio
 
 from capsule_client.wire.errors import RpcError
 
-from ..concurrency import Pulse
+from ..concurrency import Pulse, Tasks
 from ..store.layout import Layout, new_key
 from .factory import Factory, Shape
 from .sandbox import Sandbox
@@ -44,7 +44,8 @@ class LayerUsers(Protocol):
 
 
 class Spares:
-    def __init__(self, factory: Factory, layout: Layout, trash: Trash, layers: LayerUsers) -> None:
+    def __init__(self, tasks: Tasks, factory: Factory, layout: Layout, trash: Trash, layers: LayerUsers) -> None:
+        self._tasks = tasks
         self._factory, self._layout, self._trash, self._layers = factory, layout, trash, layers
         # When each kind was last asked for, oldest first.
         self._asked: dict[Kind, float] = {}
@@ -76,7 +77,7 @@ class Spares:
             self._ready[kind] = collections.deque()
             for old in [each for each in self._asked if each in self._ready][:-MOST_KINDS]:
                 self._forget(old)
-        self._changed.fire()
+        self._changed.fire() if len(self._ready[kind]) <= 1 else self._tasks.in_a_moment(self._changed.fire)
 
     def forget_users_of(self, layers: list[str]) -> None:
         for kind in [kind for kind in self._asked if kind.shape.rootfs.layers[: len(layers)] == tuple(layers)]:
