@@ -133,7 +133,7 @@ class Daemon:
         client = Client(self.socket, **options)
         if uid := uid or (self.ids and self.uid):
             self.socket.chmod(0o666)
-            dialer = client._inner._session.dialer
+            dialer = client.inner._session.dialer
             dialer.dial = acting_as(uid)(dialer.dial)
         return client
 

@@ -21,7 +21,7 @@ Method = Callable[Concatenate[Any, P], Coroutine[Any, Any, T]]
 def _wrapping(method: Method[P, T], wrap: Callable[[T], W]) -> Callable[Concatenate[Any, P], W]:
     @functools.wraps(method)
     def call(self: Any, /, *arguments: P.args, **options: P.kwargs) -> W:
-        return wrap(drive(method(self._inner, *arguments, **options)))
+        return wrap(drive(method(self.inner, *arguments, **options)))
 
     return call
 
@@ -44,16 +44,16 @@ class Command:
     __doc__ = AsyncCommand.__doc__
 
     def __init__(self, inner: AsyncCommand) -> None:
-        self._inner, self.id = inner, inner.id
+        self.inner, self.id = inner, inner.id
 
     def __repr__(self) -> str:
-        return repr(self._inner)
+        return repr(self.inner)
 
     def __iter__(self) -> Iterator[tuple[Channel, str]]:
-        return _iterate(self._inner.__aiter__())
+        return _iterate(self.inner.__aiter__())
 
     def chunks(self, offset: int = 0) -> Iterator[OutputChunk]:
-        return _iterate(self._inner.chunks(offset))
+        return _iterate(self.inner.chunks(offset))
 
     wait = _blocking(AsyncCommand.wait)
     cancel = _blocking(AsyncCommand.cancel)
@@ -70,19 +70,22 @@ class Capsule:
     __doc__ = AsyncCapsule.__doc__
 
     def __init__(self, inner: AsyncCapsule) -> None:
-        self._inner, self.id = inner, inner.id
+        self.inner, self.id = inner, inner.id
 
     def __repr__(self) -> str:
-        return repr(self._inner)
+        return repr(self.inner)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        drive(self._inner.__aexit__())
+        drive(self.inner.__aexit__())
+
+    def command(self, id: str) -> Command:
+        return Command(self.inner.command(id))
 
     def fork(self, count: int = 1) -> "list[Capsule]":
-        return [Capsule(fork) for fork in drive(self._inner.fork(count))]
+        return [Capsule(fork) for fork in drive(self.inner.fork(count))]
 
     run = _blocking(AsyncCapsule.run)
     spawn = _wrapping(AsyncCapsule.spawn, Command)
@@ -125,11 +128,11 @@ class Client:
     """With no address it finds a daemon, or starts one for the user."""
 
     def __init__(self, address: Path | None = None, *, reconnect_seconds: float = RECONNECT_SECONDS) -> None:
-        self._inner = AsyncClient(address, reconnect_seconds=reconnect_seconds, io=BlockingIo())
+        self.inner = AsyncClient(address, reconnect_seconds=reconnect_seconds, io=BlockingIo())
 
     @property
     def address(self) -> str:
-        return self._inner.address
+        return self.inner.address
 
     def __enter__(self) -> Self:
         return self
@@ -138,16 +141,16 @@ class Client:
         self.close()
 
     def close(self) -> None:
-        self._inner.close()
+        self.inner.close()
 
     def call(self, call: Call[R]) -> R:
-        return drive(self._inner.call(call))
+        return drive(self.inner.call(call))
 
     def capsule(self, id: str) -> Capsule:
-        return Capsule(self._inner.capsule(id))
+        return Capsule(self.inner.capsule(id))
 
     def command(self, id: str) -> Command:
-        return Command(self._inner.command(id))
+        return Command(self.inner.command(id))
 
     info = _blocking(AsyncClient.info)
     metrics = _blocking(AsyncClient.metrics)

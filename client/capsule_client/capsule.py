@@ -82,6 +82,9 @@ class AsyncCapsule(FileMethods, OperationMethods):
     async def stats(self) -> capsules.Stats:
         return await self._session.call(capsules.GetStats(self.id))
 
+    def command(self, id: str) -> AsyncCommand:
+        return AsyncCommand(self._session, id)
+
     async def history(self) -> list[CapsuleProcessCommand]:
         return await collect(self._session, commands.ListCommands(self.id))
 

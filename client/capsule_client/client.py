@@ -30,13 +30,17 @@ class AsyncClient:
     """
 
     def __init__(
-        self, address: Path | None = None, *, reconnect_seconds: float = RECONNECT_SECONDS, io: Io | None = None
+        self,
+        address: Path | Dialer | None = None,
+        *,
+        reconnect_seconds: float = RECONNECT_SECONDS,
+        io: Io | None = None,
     ) -> None:
         if io is None:
             from .anyio_io import AnyioIo  # The blocking client never pays for this import.
 
             io = AnyioIo()
-        self._session = Session(Dialer(address), io, reconnect_seconds)
+        self._session = Session(address if isinstance(address, Dialer) else Dialer(address), io, reconnect_seconds)
 
     @property
     def address(self) -> str:
@@ -67,7 +71,9 @@ class AsyncClient:
         """Start a capsule."""
         call = start_call(options)
         try:
-            return self.capsule((await self.call(call)).id)
+            # Over ssh, the process that the daemon sees lives as long as its connection does.
+            keep = call.ends_with_client and self._session.dialer.is_remote
+            return self.capsule((await Exchange(self._session, call, keeps_connection=keep).complete()).id)
         except CapsuleError:
             raise
         except BaseException:

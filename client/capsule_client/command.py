@@ -61,7 +61,9 @@ class AsyncCommand:
     async def read(
         self, channel: Literal["combined", "stdout", "stderr"] = "combined", offset: int = 0, length: int | None = None
     ) -> bytes:
-        """The exact bytes so far."""
+        """The exact bytes so far. A negative offset counts from the end."""
+        if offset < 0:
+            offset = max(0, offset + (await self._session.call(wire.Read(self.id, channel, length=0))).total_bytes)
         pieces: list[bytes] = []
         end = None if length is None else offset + length
         while end is None or offset < end:

@@ -66,10 +66,15 @@ class Dialer:
     def __init__(self, address: "str | os.PathLike[str] | None") -> None:
         self.address = os.fspath(address or os.environ.get("CAPSULED_SOCKET", ""))
         self._given = bool(self.address)
+        self.is_remote = self.address.startswith("ssh://")
         self.reached = False
 
-    def dial(self) -> socket.socket:
-        if self.address:
+    def dial(self, *, to_keep: bool = False) -> socket.socket:
+        if self.is_remote:
+            from . import ssh  # Rarely needed, and slow to import.
+
+            connection = ssh.connect(self.address, stay=to_keep)
+        elif self.address:
             connection = connect(self.address)
         else:
             connection, self.address = _try(search_path()) or start_daemon()

@@ -29,22 +29,30 @@ class Session:
     def __init__(self, dialer: Dialer, io: Io, reconnect_seconds: float) -> None:
         self.dialer, self.io, self.reconnect_seconds = dialer, io, reconnect_seconds
         self._idle: list[socket.socket] = []
+        self._kept: list[socket.socket] = []
         self._pid = os.getpid()
         self._closed = False
 
-    async def take(self) -> socket.socket:
+    async def take(self, *, to_keep: bool) -> socket.socket:
         if self._pid != os.getpid():
             # A fork must not read its parent's answers.
             self._pid = os.getpid()
             self._drop_idle()
-        with contextlib.suppress(IndexError):
-            return self._idle.pop()
-        connection = self.dialer.dial() if self.dialer.reached else await self.io.offload(self.dialer.dial)
+        if not to_keep:
+            with contextlib.suppress(IndexError):
+                return self._idle.pop()
+        connection = await self.dial(to_keep=to_keep)
         connection.setblocking(self.io.blocks)
         return connection
 
-    def give_back(self, connection: socket.socket) -> None:
-        if self._closed or len(self._idle) >= MOST_IDLE:
+    async def dial(self, *, to_keep: bool = False) -> socket.socket:
+        is_quick = self.dialer.reached and not self.dialer.is_remote
+        return self.dialer.dial() if is_quick else await self.io.offload(lambda: self.dialer.dial(to_keep=to_keep))
+
+    def give_back(self, connection: socket.socket, *, keep: bool) -> None:
+        if keep and not self._closed:
+            self._kept.append(connection)
+        elif self._closed or len(self._idle) >= MOST_IDLE:
             connection.close()
         else:
             self._idle.append(connection)
@@ -56,6 +64,7 @@ class Session:
 
     def close(self) -> None:
         self._closed = True
+        self._idle += self._kept
         self._drop_idle()
 
     async def call(self, call: Call[R]) -> R:
@@ -74,7 +83,8 @@ class Session:
 class Exchange(Generic[R]):
     """One call. When the daemon restarts it is sent again, and its output goes on from where it was."""
 
-    def __init__(self, session: Session, call: Call[R]) -> None:
+    def __init__(self, session: Session, call: Call[R], *, keeps_connection: bool = False) -> None:
+        self._keeps_connection = keeps_connection
         self._session, self._io, self._call = session, session.io, call
         self._connection: socket.socket | None = None
         self._messages = Messages()
@@ -163,7 +173,7 @@ class Exchange(Generic[R]):
         if self._offset is not None and isinstance(call, Run | Attach):
             call = Attach((call.id if isinstance(call, Run) else call.command_id) or "", self._offset)
         data = encode_call(call) + (encode_call(Info(), PING_ID) if self._awaits_ping else b"")
-        self._connection = await self._session.take()
+        self._connection = await self._session.take(to_keep=self._keeps_connection)
         try:
             await self._io.send(self._connection, data)
         except BrokenPipeError:
@@ -205,7 +215,7 @@ class Exchange(Generic[R]):
 
     def close(self) -> None:
         if self._connection and self._final and self._final.id is not None and not self._interruption:
-            self._session.give_back(self._connection)
+            self._session.give_back(self._connection, keep=self._keeps_connection)
             self._connection = None
         else:
             self._drop_connection()

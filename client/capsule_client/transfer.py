@@ -59,7 +59,7 @@ async def transfer(session: Session, call: Upload | Download, local: str, progre
     copy = functools.partial(_send if isinstance(call, Upload) else _receive, local, progress or (lambda _: None))
     for attempt in reversed(range(ATTEMPTS)):
         try:
-            with session.dialer.dial() as connection:
+            with await session.dial() as connection:
                 try:
                     return await session.io.offload(functools.partial(_converse, connection, call, copy))
                 finally:

@@ -60,14 +60,15 @@ class Bar(NamedTuple):
 
 
 @contextlib.contextmanager
-def progress_bar(label: str, *, hidden: bool = False) -> Iterator[Bar]:
-    """Counts bytes, on a terminal only."""
+def progress_bar(label: str, *, hidden: bool = False, in_bytes: bool = True) -> Iterator[Bar]:
+    """On a terminal only."""
     if hidden or not sys.stderr.isatty():
         yield Bar()
         return
     from rich import console, progress
 
-    columns = label, progress.BarColumn(), progress.DownloadColumn(binary_units=True), progress.TransferSpeedColumn()
+    sizes = progress.DownloadColumn(binary_units=True), progress.TransferSpeedColumn()
+    columns = label, progress.BarColumn(), *(sizes if in_bytes else [progress.MofNCompleteColumn()])
     with progress.Progress(*columns, console=console.Console(stderr=True), transient=True) as shown:
         task = shown.add_task(label, total=None)
         yield Bar(lambda count: shown.advance(task, count), lambda total: shown.update(task, total=total()))

@@ -10,8 +10,9 @@ from types import FrameType
 from typing import NoReturn
 
 from ..blocking import Client
+from ..status import OWN_FAILURE
 from ..wire.errors import CapsuleError
-from .verb import OWN_FAILURE, Parser, Verb, complain
+from .verb import Parser, Verb, complain
 
 # For each verb, its module and what it does.
 VERBS = {
@@ -44,6 +45,8 @@ VERBS = {
     "stats": ("usage", "show what capsules are using"),
     "top": ("usage", "watch what capsules are using"),
     "metrics": ("usage", "print the daemon's figures for Prometheus"),
+    "mcp": ("serving", "serve a capsule to a model, over MCP on standard input and output"),
+    "dial-stdio": ("serving", "connect standard input and output to the daemon, for ssh://"),
     "doctor": ("doctor", "check what works on this host"),
 }
 EXAMPLES = """
@@ -70,7 +73,7 @@ def _top_parser() -> Parser:
         description="Run commands in sandboxes.",
         epilog=f"verbs:\n{listing}\n{EXAMPLES}",
     )
-    parser.add_argument("-H", "--host", "--socket", metavar="ADDRESS", help="the daemon's socket (CAPSULED_SOCKET)")
+    parser.add_argument("-H", "--host", "--socket", metavar="ADDRESS", help="a socket, or ssh://HOST (CAPSULED_SOCKET)")
     parser.add_argument("--version", action="store_true", help="print the version")
     parser.add_argument("words", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
     return parser

@@ -2,45 +2,29 @@
 
 import contextlib
 import os
-import signal
 import stat
 from typing import IO, Any, cast
 
 from ..blocking import Capsule, Client
 from ..exceptions import DeadlineExceeded
+from ..io import drive
 from ..options import CommandLine, CommandOptions, RunOptions, SpawnOptions
+from ..status import exit_status
 from ..terminal import Terminal
 from ..wire.commands import DEFAULT_OUTPUT_LIMIT, DEFAULT_RETAIN
 from ..wire.errors import NotFound
 from ..wire.results import RunResult
 from . import settings, values
-from .verb import OWN_FAILURE, Arguments, Parser, Verb, complain, print_json
+from .verb import Arguments, Parser, Verb, complain, print_json
 
-DEADLINE, CANNOT_RUN, NO_SUCH_PROGRAM = 124, 126, 127
 LOGIN = "command -v bash >/dev/null && exec bash; exec sh"
 
 
-def exit_status(client: Client, result: RunResult) -> int:
-    """As a shell or `timeout` would give it."""
-    if result.exit_code is not None:
-        return result.exit_code
-    if result.status == "blocked":
-        return CANNOT_RUN
-    described = client.command(result.command_id).describe()
-    if result.status == "spawn_failed":
-        if described.failed_step != "program":
-            return OWN_FAILURE
-        return NO_SUCH_PROGRAM if described.errno == "ENOENT" else CANNOT_RUN
-    if result.status != "completed":
-        complain(f"the command was stopped: {described.command.failure_details}")
-    if result.timed_out:
-        return DEADLINE
-    return 128 + _signal_number(result.signal) if result.signal else OWN_FAILURE
-
-
-def _signal_number(name: str) -> int:
-    offset = name.removeprefix("SIGRTMIN")
-    return signal.Signals[name].value if name in signal.Signals.__members__ else signal.SIGRTMIN + int(offset)
+def _report(capsule: Capsule, result: RunResult) -> int:
+    command = capsule.command(result.command_id)
+    if result.status in ("killed", "timed_out"):
+        complain(f"the command was stopped: {command.describe().command.failure_details}")
+    return drive(exit_status(command.inner, result))
 
 
 def _declare_command(parser: Parser) -> None:
@@ -84,9 +68,7 @@ def _command_options(arguments: Arguments) -> CommandOptions:
     }
 
 
-def _run_attached(
-    client: Client, capsule: Capsule, line: CommandLine, arguments: Arguments, base: CommandOptions
-) -> int:
+def _run_attached(capsule: Capsule, line: CommandLine, arguments: Arguments, base: CommandOptions) -> int:
     streams = () if arguments.json else (_raw(1, "wb"), _raw(2, "wb"))
     options = cast(RunOptions, base)
     options["terminal"] = Terminal(_standard_input(arguments), *streams)
@@ -97,7 +79,7 @@ def _run_attached(
         result = overdue.result
     if arguments.json:
         print_json(result)
-    return exit_status(client, result)
+    return _report(capsule, result)
 
 
 def _declare_run(parser: Parser) -> None:
@@ -112,17 +94,17 @@ def _run(client: Client, arguments: Arguments) -> int:
     options["ephemeral"], options["ends_with_client"] = not has_overlay, True
     capsule = settings.start_capsule(client, arguments, options)
     try:
-        return _run_attached(client, capsule, line, arguments, _command_options(arguments))
+        return _run_attached(capsule, line, arguments, _command_options(arguments))
     finally:
         with contextlib.suppress(NotFound):
             if has_overlay or arguments.json:
                 capsule.terminate()
             # A result that is printed names files, which must outlast us.
-            if not ((has_overlay and _offer_changes(capsule)) or arguments.json):
+            if not ((has_overlay and offer_changes(capsule)) or arguments.json):
                 capsule.delete()
 
 
-def _offer_changes(capsule: Capsule) -> bool:
+def offer_changes(capsule: Capsule) -> bool:
     mounts = [mount for mount in capsule.get().virtual_file_system_mounts if mount.mode == "overlay"]
     changed = {mount.mount_name: count for mount in mounts if (count := len(capsule.diff(mount.target or "/")))}
     id = capsule.id[:8]
@@ -149,12 +131,12 @@ def _exec(client: Client, arguments: Arguments) -> int:
     # A person at a terminal should neither wait for the queue nor hold it up.
     options["schedule"] = arguments.schedule or ("immediate" if arguments.tty else None)
     if not arguments.detach:
-        return _run_attached(client, capsule, line, arguments, options)
+        return _run_attached(capsule, line, arguments, options)
     command = capsule.spawn(line, **cast(SpawnOptions, options))
     result = command.describe().result
     if result.status in ("spawn_failed", "blocked"):
         complain(result.stderr.strip())
-        return exit_status(client, result)
+        return _report(capsule, result)
     print_json(result) if arguments.json else print(command.id)
     return 0
 

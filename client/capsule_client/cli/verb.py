@@ -9,9 +9,9 @@ from typing import Any, NamedTuple, NoReturn
 import msgspec
 
 from ..blocking import Client
+from ..status import OWN_FAILURE
 from ..wire.errors import CapsuleError
 
-OWN_FAILURE = 125
 Arguments = argparse.Namespace
 
 

@@ -1,0 +1,76 @@
+"""`dial-stdio` and `mcp`, which speak a protocol on standard input and output."""
+
+import contextlib
+import os
+import socket
+import threading
+
+from ..blocking import Client
+from ..dial import Dialer
+from ..wire.errors import CapsuleError
+from . import settings, values
+from .running import offer_changes
+from .verb import Arguments, Parser, Verb
+
+CHUNK = 256 * 1024
+
+
+def _declare_dial_stdio(parser: Parser) -> None:
+    parser.add_argument(
+        "--stay", action="store_true", help="outlast the daemon, for a capsule that ends with its client"
+    )
+
+
+def _dial_stdio(client: Client, arguments: Arguments) -> None:
+    dialer = Dialer(client.address)
+    try:
+        connection = dialer.dial()
+    except OSError as error:
+        raise dialer.explain(error) from None
+
+    def pass_requests() -> None:
+        with contextlib.suppress(OSError):
+            while data := os.read(0, CHUNK):
+                connection.sendall(data)
+            connection.shutdown(socket.SHUT_WR)
+
+    requests, answers = threading.Thread(target=pass_requests, daemon=True), 0
+    requests.start()
+    with contextlib.suppress(ConnectionResetError), open(1, "wb", closefd=False) as output:
+        while data := connection.recv(CHUNK):
+            output.write(data)
+            output.flush()
+            answers += data.count(b"\n")
+    # Past the greeting and a start, the client only holds this connection, and a restart must not end it.
+    if arguments.stay and answers >= 2:
+        requests.join()
+
+
+def _declare_mcp(parser: Parser) -> None:
+    settings.declare_environment(parser)
+    settings.declare_capsule(parser)
+    parser.add_argument("--attach", metavar="CAPSULE", help="serve this capsule, and leave it running afterwards")
+    parser.add_argument("--max-output", metavar="SIZE", type=values.size, default=16384, help="in one answer (16K)")
+
+
+def _mcp(client: Client, arguments: Arguments) -> None:
+    try:
+        from ..integrations.mcp import serve
+    except ImportError as error:
+        raise CapsuleError(f"{error}; install capsuled with its extra, as `pip install '.[mcp]'`") from None
+    options = settings.start_options(arguments)
+    options["ends_with_client"] = True
+    capsule = (
+        client.capsule(arguments.attach) if arguments.attach else settings.start_capsule(client, arguments, options)
+    )
+    try:
+        serve(client.address or None, capsule.get().id, arguments.max_output)
+    finally:
+        if not arguments.attach:
+            capsule.terminate()
+            if not offer_changes(capsule):
+                capsule.delete()
+
+
+DIAL_STDIO = Verb(_declare_dial_stdio, _dial_stdio, ["dial-stdio <requests.jsonl"])
+MCP = Verb(_declare_mcp, _mcp, ["mcp -v .:/src:overlay -w /src --allow example.com", "mcp --attach box"])

@@ -1,0 +1,1 @@
+"""Adapters for other tools, each behind an extra of its own."""

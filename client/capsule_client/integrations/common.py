@@ -1,0 +1,62 @@
+"""What the adapters share: a command as frameworks want it, and the built-in file errors."""
+
+import contextlib
+import errno
+import math
+import os
+from collections.abc import Iterator
+from typing import NamedTuple, Unpack
+
+from ..capsule import AsyncCapsule
+from ..exceptions import DeadlineExceeded
+from ..options import CommandLine, RunOptions
+from ..status import exit_status
+from ..wire.errors import CapsuleEnded, FileError
+from ..wire.results import RunResult
+
+MOST_INLINE = 2_000_000
+
+
+class Outcome(NamedTuple):
+    status: int
+    result: RunResult
+
+
+async def execute(
+    capsule: AsyncCapsule, line: CommandLine, timeout: float | None, **options: Unpack[RunOptions]
+) -> Outcome:
+    """Beside other commands, since frameworks order calls themselves. Raises `CapsuleEnded` if that cut it short."""
+    options["deadline_ms"], options["schedule"] = math.ceil(timeout * 1000) if timeout else 0, "immediate"
+    try:
+        result = await capsule.run(line, **options)
+    except DeadlineExceeded as overdue:
+        result = overdue.result
+    command = capsule.command(result.command_id)
+    if result.status == "killed" and (described := await command.describe()).end_reason == "capsuleEnded":
+        raise CapsuleEnded(described.command.failure_details or "the capsule ended")
+    return Outcome(await exit_status(command, result), result)
+
+
+async def streams(capsule: AsyncCapsule, result: RunResult, limit: int) -> tuple[str, str]:
+    """The last `limit` bytes of stdout and of stderr, of a command that was run with `retain=MOST_INLINE`."""
+    if result.byte_count <= min(limit, MOST_INLINE):
+        return result.stdout, result.stderr
+    command = capsule.command(result.command_id)
+    out, error = [await command.read(name, -limit) for name in ("stdout", "stderr")]
+    return out.decode(errors="replace"), error.decode(errors="replace")
+
+
+async def combined(capsule: AsyncCapsule, result: RunResult, limit: int) -> str:
+    """The last `limit` bytes of both streams together, of a command that was run with at least that `retain`."""
+    if result.byte_count <= limit and not (result.stdout and result.stderr):
+        return result.stdout + result.stderr
+    return (await capsule.command(result.command_id).read("combined", -limit)).decode(errors="replace")
+
+
+@contextlib.contextmanager
+def builtin_errors(path: str) -> Iterator[None]:
+    try:
+        yield
+    except FileError as error:
+        number = getattr(errno, error.errno or "EIO")
+        raise OSError(number, os.strerror(number), path) from error

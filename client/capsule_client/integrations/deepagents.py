@@ -1,0 +1,62 @@
+"""A sandbox backend for LangChain's Deep Agents."""
+
+from deepagents.backends.protocol import ExecuteResponse, FileDownloadResponse, FileUploadResponse
+from deepagents.backends.sandbox import BaseSandbox
+
+from ..blocking import Capsule
+from ..io import drive
+from ..wire.errors import FileError, InvalidParams
+from .common import MOST_INLINE, combined, execute
+
+ERRORS = {
+    "ENOENT": "file_not_found",
+    "EACCES": "permission_denied",
+    "EROFS": "permission_denied",
+    "EISDIR": "is_directory",
+}
+INVALID_PATH = "invalid_path"
+
+
+def _error_name(error: FileError | InvalidParams) -> str:
+    return ERRORS.get(error.errno or "", str(error)) if isinstance(error, FileError) else INVALID_PATH
+
+
+class CapsuleSandbox(BaseSandbox):
+    """The caller starts and ends the capsule. Deep Agents' own file tools need `python3` in it."""
+
+    def __init__(self, capsule: Capsule, *, timeout: float = 600, max_output_bytes: int = MOST_INLINE) -> None:
+        self.capsule, self._timeout, self._limit = capsule, timeout, min(max_output_bytes, MOST_INLINE)
+
+    @property
+    def id(self) -> str:
+        return self.capsule.id
+
+    def execute(self, command: str, *, timeout: int | None = None) -> ExecuteResponse:
+        seconds, capsule = self._timeout if timeout is None else timeout, self.capsule.inner
+        status, result = drive(execute(capsule, command, seconds, retain=self._limit))
+        output = drive(combined(capsule, result, self._limit))
+        note = f"\n[stopped after {seconds} seconds]" if result.timed_out else ""
+        return ExecuteResponse(output + note, status, truncated=result.byte_count > self._limit)
+
+    def upload_files(self, files: list[tuple[str, bytes]]) -> list[FileUploadResponse]:
+        return [self._upload(path, data) for path, data in files]
+
+    def download_files(self, paths: list[str]) -> list[FileDownloadResponse]:
+        return list(map(self._download, paths))
+
+    def _upload(self, path: str, data: bytes) -> FileUploadResponse:
+        if not path.startswith("/"):
+            return FileUploadResponse(path, INVALID_PATH)
+        try:
+            self.capsule.write_file(path, data)
+        except (FileError, InvalidParams) as error:
+            return FileUploadResponse(path, _error_name(error))
+        return FileUploadResponse(path)
+
+    def _download(self, path: str) -> FileDownloadResponse:
+        if not path.startswith("/"):
+            return FileDownloadResponse(path, error=INVALID_PATH)
+        try:
+            return FileDownloadResponse(path, self.capsule.read_file(path))
+        except (FileError, InvalidParams) as error:
+            return FileDownloadResponse(path, error=_error_name(error))

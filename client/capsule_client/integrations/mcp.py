@@ -1,0 +1,143 @@
+"""An MCP server for one capsule. No tool can widen its mounts, network or secrets, or act as root."""
+
+import codecs
+import functools
+from collections.abc import Awaitable, Callable
+from typing import Annotated, Any
+
+import anyio
+from mcp.server.mcpserver import MCPServer
+from mcp.server.mcpserver.exceptions import ToolError
+from mcp.types import ToolAnnotations
+from pydantic import Field
+
+from ..capsule import AsyncCapsule
+from ..client import AsyncClient
+from ..command import AsyncCommand
+from ..options import new_id
+from ..wire.commands import Read, Wait
+from ..wire.errors import CapsuleError
+from ..wire.files import ReadFile
+from ..wire.results import RunResult
+from .common import combined, execute
+
+INSTRUCTIONS = "A private Linux sandbox. Files, and processes in the background, last from one call to the next."
+Offset = Annotated[int, Field(ge=0, description="The byte to start at, as an earlier answer gave it.")]
+Skip = Annotated[int, Field(ge=0, description="How many entries to skip, as an earlier answer gave it.")]
+Seconds = Annotated[float, Field(ge=0, le=86400)]
+
+
+def _ending(result: RunResult) -> str:
+    if result.status == "running":
+        return "still running"
+    if result.exit_code is not None:
+        return f"exit code {result.exit_code}"
+    return result.status.replace("_", " ") if result.status != "completed" else f"ended by {result.signal}"
+
+
+def _page(data: bytes, offset: int, total: int, tool: str) -> str:
+    """A page ends with a whole character."""
+    text, used = codecs.utf_8_decode(data, "replace", offset + len(data) >= total)
+    more = f"\n[{total - offset - used} more bytes: call {tool} with offset={offset + used}]"
+    return text + more * (offset + used < total)
+
+
+class Tools:
+    def __init__(self, client: AsyncClient, capsule: AsyncCapsule, limit: int) -> None:
+        self._client, self._capsule, self._limit = client, capsule, max(16, limit)
+
+    async def _own(self, command_id: str) -> AsyncCommand:
+        """The caller's other capsules are none of the model's business."""
+        return self._capsule.command((await self._capsule.get_command(command_id, 0)).id)
+
+    def _lines(self, lines: list[str], skip: int, tool: str) -> str:
+        shown, size = [], 0
+        for line in lines[skip:]:
+            size += len(line) + 1
+            if shown and size > self._limit:
+                return "\n".join([*shown, f"[more: call {tool} with skip={skip + len(shown)}]"])
+            shown.append(line)
+        return "\n".join(shown) or "[nothing]"
+
+    async def run(self, command: str, timeout_seconds: Seconds = 120, background: bool = False) -> str:
+        """Run shell text and return its output and exit code. Each call is a new shell, in the working directory.
+
+        A command that passes its timeout is stopped. For a server or a long job, set `background`, which has no
+        timeout, and use `follow` and `stop` with the id that it returns.
+        """
+        if background:
+            return f"[started: command_id={(await self._capsule.spawn(command, deadline_ms=0)).id}]"
+        _, result = await execute(self._capsule, command, timeout_seconds, retain=min(self._limit, 2_000_000))
+        skipped = result.byte_count - self._limit
+        cut = f"[the first {skipped} bytes are left out: call follow with command_id={result.command_id}]\n" * (
+            skipped > 0
+        )
+        text = await combined(self._capsule, result, self._limit)
+        return f"{cut}{text.removesuffix(chr(10))}\n[{_ending(result)}]".lstrip("\n")
+
+    async def follow(self, command_id: str, offset: Offset = 0, wait_seconds: Seconds = 0) -> str:
+        """Read a command's output from an offset, after waiting up to `wait_seconds` for it to end."""
+        id = (await self._own(command_id)).id
+        result = await self._client.call(Wait(id, round(wait_seconds * 1000)))
+        found = await self._client.call(Read(id, offset=offset, length=self._limit))
+        hint = f"; later output starts at offset={found.total_bytes}" * (result.status == "running")
+        return f"{_page(found.data, offset, found.total_bytes, 'follow')}\n[{_ending(result)}{hint}]"
+
+    async def stop(self, command_id: str) -> str:
+        """Stop a background command and everything that it started."""
+        return f"[{_ending(await (await self._own(command_id)).cancel())}]"
+
+    async def read_file(self, path: str, offset: Offset = 0) -> str:
+        """Read a text file. A relative path starts at the working directory."""
+        found = await self._client.call(ReadFile(self._capsule.id, path, offset, self._limit))
+        return _page(found.data, offset, found.total_bytes, "read_file")
+
+    async def write_file(self, path: str, content: str, append: bool = False) -> str:
+        """Write a text file, making its folders if need be."""
+        await self._capsule.write_file(path, content, append=append)
+        return f"[wrote {len(content.encode())} bytes]"
+
+    async def list_files(self, path: str = ".", skip: Skip = 0) -> str:
+        """List a folder: folders end with /, links show their target, files their size in bytes."""
+        marks = {"directory": "{0.name}/", "symlink": "{0.name} -> {0.target}"}
+        lines = [
+            marks.get(each.kind, "{0.name} {0.size}").format(each) for each in await self._capsule.list_files(path)
+        ]
+        return self._lines(lines, skip, "list_files")
+
+    async def diff(self, path: str = ".", skip: Skip = 0) -> str:
+        """List the paths that were added, modified or deleted beneath a path since the sandbox started."""
+        return self._lines([f"{each.change} {each.path}" for each in await self._capsule.diff(path)], skip, "diff")
+
+    async def snapshot(self) -> str:
+        """Save the sandbox's files as an image, from which its owner can start another. Mounts are left out."""
+        return f"[saved as the image {(await self._capsule.snapshot(f'mcp-{new_id()[:8]}')).name}]"
+
+
+def _explaining(tool: Callable[..., Awaitable[str]]) -> Callable[..., Awaitable[str]]:
+    @functools.wraps(tool)
+    async def call(**arguments: Any) -> str:
+        try:
+            return await tool(**arguments)
+        except CapsuleError as error:
+            raise ToolError(str(error)) from error
+
+    return call
+
+
+def build_server(client: AsyncClient, capsule_id: str, limit: int) -> MCPServer[Any]:
+    server: MCPServer[Any] = MCPServer("capsuled", instructions=INSTRUCTIONS, log_level="WARNING")
+    tools = Tools(client, client.capsule(capsule_id), limit)
+    reading = (tools.follow, tools.read_file, tools.list_files, tools.diff)
+    for tool in (tools.run, tools.stop, tools.write_file, tools.snapshot, *reading):
+        hints = ToolAnnotations(read_only_hint=tool in reading)
+        server.add_tool(_explaining(tool), annotations=hints, structured_output=False)
+    return server
+
+
+def serve(address: str | None, capsule_id: str, limit: int) -> None:
+    async def main() -> None:
+        async with AsyncClient(address) as client:
+            await build_server(client, capsule_id, limit).run_stdio_async()
+
+    anyio.run(main)

@@ -1,0 +1,31 @@
+import subprocess
+import sys
+
+import pytest
+from inspect_ai.util._sandbox.self_check import *  # noqa: F403
+
+from capsule_client.integrations.inspect_ai import CapsuleConfig, CapsuleSandbox
+from support import ROOT
+
+pytestmark = pytest.mark.anyio
+
+
+@pytest.fixture
+def anyio_backend():
+    return "asyncio"
+
+
+@pytest.fixture
+async def sandbox_env(daemon):
+    environments = await CapsuleSandbox.sample_init("check", CapsuleConfig(address=str(daemon.socket)), {})
+    yield environments["default"]
+    await CapsuleSandbox.sample_cleanup("check", None, environments, interrupted=False)
+
+
+def test_an_evaluation_finds_the_sandbox_by_its_name(daemon, client, scratch, monkeypatch):
+    monkeypatch.setenv("CAPSULED_SOCKET", str(daemon.socket))
+    done = subprocess.run(
+        [sys.executable, ROOT / "docs/examples/inspect_task.py"], cwd=scratch, capture_output=True, text=True
+    )
+    assert done.stdout.splitlines()[-1:] == ["accuracy 1.0"], done.stderr
+    assert client.capsules() == []

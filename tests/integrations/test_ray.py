@@ -1,0 +1,66 @@
+import sys
+
+import pytest
+import ray
+from ray import cloudpickle, cluster_utils
+
+from capsule_client import CapsuleError, Limits
+from capsule_client.integrations.ray import Cluster, NodeLost
+from support import running_daemon
+
+cloudpickle.register_pickle_by_value(sys.modules[__name__])
+
+
+@pytest.fixture(scope="module")
+def daemons():
+    """By the id of each one's node."""
+    with running_daemon() as one, running_daemon() as other, pytest.MonkeyPatch.context() as patch:
+        patch.setenv("RAY_USAGE_STATS_ENABLED", "0")
+        patch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
+        nodes, found = cluster_utils.Cluster(), {}
+        try:
+            for daemon in (one, other):
+                patch.setenv("CAPSULED_SOCKET", str(daemon.socket))
+                settings = {"node_ip_address": "127.0.0.1", "include_dashboard": False, "object_store_memory": 10**8}
+                found[nodes.add_node(num_cpus=1, memory=2**30, **settings).node_id] = daemon
+            ray.init(address=nodes.address, log_to_driver=False, _node_ip_address="127.0.0.1")
+            yield found
+        finally:
+            ray.shutdown()
+            nodes.shutdown()
+
+
+def test_capsules_are_placed_by_what_they_ask_for_and_work_as_ever(daemons, scratch):
+    cluster = Cluster()
+    with cluster.start() as one, cluster.start(limits=Limits(memory_bytes=2**29)) as other:
+        assert {one.node, other.node} == set(daemons)
+        (scratch / "f").write_bytes(bytes(3_000_000))
+        one.upload(scratch / "f")
+        assert one.run("wc -c <f; cat", input=["in"]).stdout == "3000000\nin"
+        assert other.spawn("sleep 99").cancel().status == "killed"
+        with daemons[one.node].client() as client:
+            assert [capsule.id for capsule in client.capsules()] == [one.id]
+    with pytest.raises(CapsuleError, match="no live node"):
+        cluster.start(limits=Limits(memory_bytes=2**31))
+
+
+def square(capsule, item):
+    number, crash = item
+    if crash and crash[0] == ray.get_runtime_context().get_node_id():
+        import os
+
+        os.kill(crash[1], 9)
+    return int(capsule.run(f"sleep 0.1; echo $(({number} * {number} / ({number} != 3)))", check=True).stdout)
+
+
+@pytest.mark.parametrize("retries", [0, 3])
+def test_a_daemon_that_stops_midway_fails_its_tasks_or_has_them_retried(daemons, retries):
+    node, victim = next(iter(daemons.items()))
+    items = [(number, (node, victim.process.pid) if number >= 4 else None) for number in range(10)]
+    results = Cluster(reconnect_seconds=0.2).map(square, items, retries=retries)
+    assert victim.process.wait(10) == -9
+    victim.start()
+    lost = [result for result in results if isinstance(result, NodeLost)]
+    assert {error.node for error in lost} == (set() if retries else {node})
+    assert results[3].result.exit_code == 1
+    assert all(result == n * n for n, result in enumerate(results) if n != 3 and result not in lost)
