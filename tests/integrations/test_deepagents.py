@@ -1,10 +1,59 @@
+import subprocess
+from pathlib import Path
+
 import pytest
+from deepagents.backends.protocol import ExecuteResponse, FileDownloadResponse, FileUploadResponse
+from deepagents.backends.sandbox import BaseSandbox
 from langchain_tests.integration_tests import SandboxIntegrationTests
 
 from capsule_client.integrations.deepagents import CapsuleSandbox
 
+pytestmark = pytest.mark.anyio
+
+# `BaseSandbox` overwrites a file, and its glob gives whole paths of files alone. These tests expect otherwise.
+CONTRADICTED = """
+    test_write_existing_file_fails test_glob test_glob_basic_pattern test_glob_with_directories
+    test_glob_hidden_files_explicitly test_glob_with_character_class test_glob_with_question_mark
+""".split()
+
+
+@pytest.fixture
+def anyio_backend():
+    return "asyncio"
+
+
+class Plain(BaseSandbox):
+    """No capsule at all: `subprocess` and files of the host."""
+
+    id = "plain"
+
+    def execute(self, command, *, timeout=None):
+        done = subprocess.run(command, shell=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+        return ExecuteResponse(done.stdout, done.returncode)
+
+    def upload_files(self, files):
+        for path, data in files:
+            Path(path).write_bytes(data)
+        return [FileUploadResponse(path) for path, _ in files]
+
+    def download_files(self, paths):
+        return [FileDownloadResponse(path, Path(path).read_bytes()) for path in paths]
+
+
+@pytest.mark.parametrize("name", CONTRADICTED)
+def test_each_expected_failure_fails_without_a_capsule_too(name, tmp_path):
+    suite = TestConformance()
+    suite.test_write_new_file(Plain(), str(tmp_path))
+    with pytest.raises(AssertionError):
+        getattr(suite, name)(Plain(), str(tmp_path / "own"))
+
 
 class TestConformance(SandboxIntegrationTests):
+    @pytest.fixture(autouse=True)
+    def _expect_contradictions(self, request):
+        if request.node.name in CONTRADICTED:
+            request.applymarker(pytest.mark.xfail(raises=AssertionError, reason="deepagents itself behaves otherwise"))
+
     @pytest.fixture(scope="class")
     @classmethod
     def sandbox(cls, shared_daemon):

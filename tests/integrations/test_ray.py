@@ -1,3 +1,5 @@
+import contextlib
+import os
 import sys
 
 import pytest
@@ -6,24 +8,39 @@ from ray import cloudpickle, cluster_utils
 
 from capsule_client import CapsuleError, Limits
 from capsule_client.integrations.ray import Cluster, NodeLost
-from support import running_daemon
+from capsuled.inside.linux.network import raise_loopback
+from capsuled.inside.linux.paths import closing
+from capsuled.inside.linux.process import CLONE_NEWNET, setns, unshare
+from support import needs_root, running_daemon
 
+pytestmark = needs_root
 cloudpickle.register_pickle_by_value(sys.modules[__name__])
+
+
+@contextlib.contextmanager
+def own_network():
+    """Ray listens on every address, and looks for clouds' services. Here it has only a loopback of its own."""
+    with closing(os.open("/proc/thread-self/ns/net", os.O_RDONLY)) as home:
+        unshare(CLONE_NEWNET)
+        try:
+            raise_loopback()
+            yield
+        finally:
+            setns(home, CLONE_NEWNET)
 
 
 @pytest.fixture(scope="module")
 def daemons():
     """By the id of each one's node."""
-    with running_daemon() as one, running_daemon() as other, pytest.MonkeyPatch.context() as patch:
+    with own_network(), running_daemon() as one, running_daemon() as other, pytest.MonkeyPatch.context() as patch:
         patch.setenv("RAY_USAGE_STATS_ENABLED", "0")
-        patch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
         nodes, found = cluster_utils.Cluster(), {}
         try:
             for daemon in (one, other):
                 patch.setenv("CAPSULED_SOCKET", str(daemon.socket))
-                settings = {"node_ip_address": "127.0.0.1", "include_dashboard": False, "object_store_memory": 10**8}
+                settings = {"include_dashboard": False, "object_store_memory": 10**8}
                 found[nodes.add_node(num_cpus=1, memory=2**30, **settings).node_id] = daemon
-            ray.init(address=nodes.address, log_to_driver=False, _node_ip_address="127.0.0.1")
+            ray.init(address=nodes.address, log_to_driver=False)
             yield found
         finally:
             ray.shutdown()
@@ -47,8 +64,6 @@ def test_capsules_are_placed_by_what_they_ask_for_and_work_as_ever(daemons, scra
 def square(capsule, item):
     number, crash = item
     if crash and crash[0] == ray.get_runtime_context().get_node_id():
-        import os
-
         os.kill(crash[1], 9)
     return int(capsule.run(f"sleep 0.1; echo $(({number} * {number} / ({number} != 3)))", check=True).stdout)
 

@@ -4,7 +4,7 @@ import contextlib
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import UTC, datetime
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from .verb import harmless
 
@@ -68,7 +68,7 @@ def progress_bar(label: str, *, hidden: bool = False, in_bytes: bool = True) -> 
     from rich import console, progress
 
     sizes = progress.DownloadColumn(binary_units=True), progress.TransferSpeedColumn()
-    columns = label, progress.BarColumn(), *(sizes if in_bytes else [progress.MofNCompleteColumn()])
+    columns: tuple[Any, ...] = label, progress.BarColumn(), *(sizes if in_bytes else [progress.MofNCompleteColumn()])
     with progress.Progress(*columns, console=console.Console(stderr=True), transient=True) as shown:
         task = shown.add_task(label, total=None)
         yield Bar(lambda count: shown.advance(task, count), lambda total: shown.update(task, total=total()))

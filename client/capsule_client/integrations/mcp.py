@@ -51,7 +51,8 @@ class Tools:
         return self._capsule.command((await self._capsule.get_command(command_id, 0)).id)
 
     def _lines(self, lines: list[str], skip: int, tool: str) -> str:
-        shown, size = [], 0
+        shown: list[str] = []
+        size = 0
         for line in lines[skip:]:
             size += len(line) + 1
             if shown and size > self._limit:

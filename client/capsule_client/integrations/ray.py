@@ -142,7 +142,8 @@ class Cluster:
     def _placement(self, options: StartOptions) -> dict[str, Any]:
         limits = options.get("limits") or Limits()
         cpus, memory = limits.cpus or 1, limits.memory_bytes or 0
-        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"] and node["NodeID"] not in self.lost]
+        known = ray.nodes()  # type: ignore[no-untyped-call]
+        nodes = [node["Resources"] for node in known if node["Alive"] and node["NodeID"] not in self.lost]
         if not any(node.get("CPU", 0) >= cpus and node.get("memory", 0) >= memory for node in nodes):
             raise CapsuleError(f"no live node has {cpus} CPUs and {memory} bytes of memory; {len(self.lost)} are lost")
         avoiding = {"ray.io/node-id": f"!in({','.join(sorted(self.lost))})"} if self.lost else None
@@ -152,7 +153,7 @@ class Cluster:
         """Waits until some node has room. The capsule ends with its handle at the latest."""
         options["ends_with_client"] = True
         while True:
-            gateway = ray.remote(_Gateway).options(max_concurrency=MOST_CALLS, **self._placement(options)).remote()
+            gateway: Any = ray.remote(_Gateway).options(max_concurrency=MOST_CALLS, **self._placement(options)).remote()
             try:
                 return PlacedCapsule(gateway, self._reconnect_seconds, options)
             except BaseException as error:
@@ -174,11 +175,12 @@ class Cluster:
         Gives each item's result or exception, in order. One whose node is lost is tried up to `retries` times more.
         """
         options["ends_with_client"] = True
-        work, results, task = list(items), dict[int, R | Exception](), ray.remote(_run_task)
+        work, results = list(items), dict[int, R | Exception]()
+        task: Any = ray.remote(_run_task)
         running: dict[Any, tuple[int, int]] = {}
 
         def submit(index: int, tries: int) -> None:
-            placed: Any = task.options(max_retries=0, **placement)
+            placed = task.options(max_retries=0, **placement)
             running[placed.remote(function, work[index], self._reconnect_seconds, options)] = index, tries
 
         placement = self._placement(options)
