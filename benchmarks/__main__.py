@@ -2,14 +2,17 @@ import argparse
 import os
 import platform
 import sys
+from pathlib import Path
 
-from . import commands, images, operations, scale  # noqa: F401 - importing registers the benchmarks
+from . import commands, images, integrations, operations, scale, wide  # noqa: F401 - importing registers the benchmarks
+from .chart import draw
 from .harness import BENCHMARKS, open_bench
 
 
 def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description="Measure capsuled beside its peers.")
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of: {', '.join(BENCHMARKS)}; by default all")
+    parser.add_argument("--chart", metavar="FILE.svg", type=Path, help="draw the round trips there")
     arguments = parser.parse_args()
     if unknown := set(arguments.names) - set(BENCHMARKS):
         parser.error(f"no benchmark {unknown.pop()!r}")
@@ -22,6 +25,8 @@ def main():
                 print(row, flush=True)
                 missed += not row.met
             bench.clear()
+        if arguments.chart and bench.round_trips:
+            arguments.chart.write_text(draw(bench.round_trips))
     return int(missed > 0)
 
 

@@ -101,6 +101,7 @@ class Bench:
         self.folder, self.socket = folder, folder / "d.sock"
         self.client = Client(self.socket)
         self.process = None
+        self.round_trips = {}
 
     def start_daemon(self):
         argv = [BIN / "capsuled", "--socket", self.socket, "--state-dir", self.folder / "state"]

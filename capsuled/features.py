@@ -4,7 +4,7 @@ import functools
 import importlib.metadata
 import shutil
 
-from .images.importing import SKOPEO_REMEDY
+from .importing import SKOPEO_REMEDY
 from .inside.identity import MORE_IDS
 from .network.wiring import FULL_REMEDY, full_programs
 from .sandbox.factory import CGROUP_REMEDY, DISK_REMEDY

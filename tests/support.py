@@ -15,6 +15,10 @@ import psutil
 import pytest
 
 from capsule_client import Client, ConnectionFailed
+from capsuled.inside.linux.network import raise_loopback
+from capsuled.inside.linux.paths import closing
+from capsuled.inside.linux.process import CLONE_NEWNET, setns, unshare
+from capsuled.sandbox.cgroups import folder_name, own_cgroups
 
 ROOT = Path(__file__).parent.parent
 BIN = Path(sys.executable).parent
@@ -186,8 +190,6 @@ class Daemon:
         assert self.errors_expected or [event for event in events if event["level"] == "error"] == []
 
     def cgroups(self):
-        from capsuled.sandbox.cgroups import folder_name, own_cgroups
-
         return [path for _, parent in own_cgroups() if (path := Path(parent, folder_name(str(self.state)))).exists()]
 
 
@@ -261,3 +263,15 @@ def make_tree(folder, files, owner=None):
     if owner is not None and IS_ROOT:
         subprocess.run(["chown", "-hR", f"{owner}:{owner}", folder], check=True)
     return folder
+
+
+@contextlib.contextmanager
+def own_network():
+    """Ray listens on every address, and looks for clouds' services. Here it has only a loopback of its own."""
+    with closing(os.open("/proc/thread-self/ns/net", os.O_RDONLY)) as home:
+        unshare(CLONE_NEWNET)
+        try:
+            raise_loopback()
+            yield
+        finally:
+            setns(home, CLONE_NEWNET)

@@ -147,3 +147,46 @@ def test_an_idle_daemon_leaves(scratch):
     ]
     assert subprocess.run(argv, capture_output=True).returncode == 0
     assert not (scratch / "s").exists()
+
+
+@pytest.mark.parametrize(
+    ("typed", "offered"),
+    [
+        ("sna", "snapshot"),
+        ("exec --time", "--timeout"),
+        ("image i", "import"),
+        ("image import --a", "--authfile"),
+        ("rm b", "box"),
+    ],
+)
+def test_completion_in_bash(daemon, client, typed, offered):
+    client.start(name="box")
+    script = f'eval "$(capsule completion bash)"; COMP_WORDS=(capsule {typed}); COMP_CWORD={len(typed.split())}'
+    environment = {**os.environ, "PATH": f"{BIN}:{os.environ['PATH']}", "CAPSULED_SOCKET": str(daemon.socket)}
+    done = subprocess.run(
+        ["bash", "-c", f'{script}; _capsule; echo "${{COMPREPLY[@]}}"'], env=environment, capture_output=True, text=True
+    )
+    assert done.stdout == f"{offered}\n"
+
+
+def test_changing_a_capsule(daemon, scratch):
+    def say(*words, **options):
+        done = daemon.cli(*words, **options)
+        assert done.returncode == 0, done.stderr
+        return done.stdout
+
+    (scratch / "f").write_text("host\n")
+    say("secret", "set", "token", input="from-standard-input\n")
+    say("start", "--name", "box", "-v", "cli-cache:/cache", "--secret", "token:TOKEN")
+    name = say("mount", "box", f"{scratch}:/in").strip()
+    assert say("exec", "box", "-c", "cat /in/f; echo $TOKEN ${#TOKEN} | tee /cache/out") == "host\n*** 19\n"
+    say("unmount", "box", name)
+    say("network", "box", "example.com")
+    say("cp", "box:/etc/hostname", scratch)
+    assert (scratch / "hostname").read_text() == "capsule\n" and say("port", "box", "80").startswith("127.0.0.1:")
+    shown = json.loads(say("inspect", "box"))
+    assert (shown["network"]["allow"], len(shown["virtualFileSystemMounts"])) == (["example.com"], 1)
+    assert "cli-cache" in say("volume", "ls") and say("secret", "ls") == "token\n"
+    say("rm", "box")
+    say("volume", "rm", "cli-cache")
+    say("secret", "rm", "token")

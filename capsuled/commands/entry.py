@@ -129,7 +129,7 @@ class Entry:
         return trio.current_time() + self.record.deadline / TICKS_PER_SECOND - elapsed
 
     def overdue(self) -> str:
-        return f"it was stopped for its time limit of {format_timespan(self.record.deadline)}"
+        return f"it passed its time limit of {format_timespan(self.record.deadline)}"
 
     async def _live(self) -> None:
         try:

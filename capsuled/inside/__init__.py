@@ -1,1 +1,1 @@
-"""Code for the launcher and its forks. It imports the standard library alone."""
+"""Code for the launcher and its forks. It imports none of the daemon's libraries."""

@@ -34,6 +34,13 @@ def _try(paths: list[str]) -> tuple[socket.socket, str] | None:
     return None
 
 
+def is_running(address: str) -> bool:
+    found = _try([address] if address else search_path())
+    if found:
+        found[0].close()
+    return found is not None
+
+
 def start_daemon() -> tuple[socket.socket, str]:
     import subprocess  # Rarely needed, and slow to import.
     import threading

@@ -1,4 +1,3 @@
-import contextlib
 import os
 import sys
 
@@ -8,25 +7,10 @@ from ray import cloudpickle, cluster_utils
 
 from capsule_client import CapsuleError, Limits
 from capsule_client.integrations.ray import Cluster, NodeLost
-from capsuled.inside.linux.network import raise_loopback
-from capsuled.inside.linux.paths import closing
-from capsuled.inside.linux.process import CLONE_NEWNET, setns, unshare
-from support import needs_root, running_daemon
+from support import needs_root, own_network, running_daemon
 
 pytestmark = needs_root
 cloudpickle.register_pickle_by_value(sys.modules[__name__])
-
-
-@contextlib.contextmanager
-def own_network():
-    """Ray listens on every address, and looks for clouds' services. Here it has only a loopback of its own."""
-    with closing(os.open("/proc/thread-self/ns/net", os.O_RDONLY)) as home:
-        unshare(CLONE_NEWNET)
-        try:
-            raise_loopback()
-            yield
-        finally:
-            setns(home, CLONE_NEWNET)
 
 
 @pytest.fixture(scope="module")

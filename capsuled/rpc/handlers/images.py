@@ -13,7 +13,7 @@ from ...capsules.forks import Forking
 from ...commands.record import fingerprint
 from ...commands.requests import new_id
 from ...images.catalog import HOST
-from ...images.importing import Import
+from ...importing import Import
 from ..methods import Context, method
 from ..paging import page_by_name
 

@@ -47,6 +47,7 @@ VERBS = {
     "metrics": ("usage", "print the daemon's figures for Prometheus"),
     "mcp": ("serving", "serve a capsule to a model, over MCP on standard input and output"),
     "dial-stdio": ("serving", "connect standard input and output to the daemon, for ssh://"),
+    "completion": ("completion", "print a script that completes verbs, options and capsules' names"),
     "doctor": ("doctor", "check what works on this host"),
 }
 EXAMPLES = """

@@ -52,6 +52,7 @@ class Parser(argparse.ArgumentParser):
         super().__init__(**settings)
         self._takes_capsule = False
         self._actions_of_verb: Any = None
+        self.verbs: dict[str, Parser] = {}
 
     def error(self, message: str) -> NoReturn:
         complain(f"{message}; see `{self.prog} --help`")
@@ -62,7 +63,11 @@ class Parser(argparse.ArgumentParser):
         self._actions_of_verb = self._actions_of_verb or self.add_subparsers(metavar="ACTION", required=True)
         parser: Parser = self._actions_of_verb.add_parser(name, help=summary, description=summary)
         parser.set_defaults(act=act)
+        self.verbs[name] = parser
         return parser
+
+    def options(self) -> list[str]:
+        return [name for action in self._actions for name in action.option_strings]
 
     def add_json(self) -> None:
         self.add_argument("--json", action="store_true", help="print JSON")

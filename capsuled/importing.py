@@ -14,18 +14,18 @@ from msgspec import Struct
 from capsule_client.wire.errors import InvalidParams, RpcError, Unsupported
 from capsule_client.wire.images import ImportImage, ImportProgress
 
-from ..caller import Caller
-from ..inside.helpers.generated import layer_name
-from ..inside.init.streams import enlarge
-from ..inside.link import Json, close_all
-from ..sandbox import events
-from ..sandbox.channel import Pending, Response
-from ..sandbox.launcher import Helper
-from ..services import Services
-from ..store.layout import new_key
-from .catalog import WORKSPACE, Image
-from .host import PATH
-from .sources import read_package_sources
+from .caller import Caller
+from .images.catalog import WORKSPACE, Image
+from .images.host import PATH
+from .images.sources import read_package_sources
+from .inside.helpers.generated import layer_name
+from .inside.init.streams import enlarge
+from .inside.link import Json, close_all
+from .sandbox import events
+from .sandbox.channel import Pending, Response
+from .sandbox.launcher import Helper
+from .services import Services
+from .store.layout import new_key
 
 # Mount options hold one page, which must also have room for the layers of snapshots.
 MOST_LAYERS = 140
