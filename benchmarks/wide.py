@@ -52,7 +52,8 @@ def wide(bench):
 
 FUNCTION = "double f{0}_{1}(double x) {{ for (int i = 0; i < {1}; i++) x = sin(x) * {0} + sqrt(x + i); return x; }}\n"
 TEST = "import json, subprocess, tempfile, unittest\nclass T(unittest.TestCase):\n" + "".join(
-    f"  def test_{n}(self):\n    with tempfile.TemporaryFile('w+') as f:\n      json.dump(list(range(5000)), f); f.seek(0)\n"
+    f"  def test_{n}(self):\n    with tempfile.TemporaryFile('w+') as f:\n"
+    "      json.dump(list(range(5000)), f); f.seek(0)\n"
     "      self.assertEqual(subprocess.run(['wc', '-w'], stdin=f, capture_output=True).stdout.split(), [b'5000'])\n"
     for n in range(300)
 )
