@@ -202,3 +202,9 @@ def test_no_descriptor_leaks_in_the_daemon_or_the_init(daemon, client, capsule):
     churn()
     eventually(lambda: daemon.descriptors() <= before[0] + 4)
     eventually(lambda: os.geteuid() != 0 or oldest.num_fds() <= before[1] + 4)
+
+
+def test_a_missing_interpreter_is_named_as_the_cause(capsule):
+    capsule.run("echo '#!/no/such/program' >script; chmod +x script", check=True)
+    assert "interpreter or its loader is missing" in capsule.run(["./script"]).stderr
+    assert "No such file" in capsule.run(["./absent"]).stderr

@@ -26,6 +26,15 @@ def test_running_out_of_memory_ends_the_command_alone(client, feature):
     assert out(capsule, "echo alive") == "alive\n"
 
 
+def test_programs_can_read_a_tight_limit_and_not_change_it(client, feature):
+    feature("memoryLimit")
+    capsule = client.start(limits=Limits(memory_bytes=48 * MIB))
+    (path,) = out(capsule, "find /sys/fs/cgroup -name memory.max -o -name memory.limit_in_bytes").split()
+    assert out(capsule, f"cat {path}") == f"{48 * MIB}\n"
+    for change in (f"echo {96 * MIB} >{path}", f"mkdir {os.path.dirname(path)}/x", "touch /sys/fs/cgroup/x"):
+        assert "Read-only" in capsule.run(change, elevated=True).stderr
+
+
 def test_a_full_process_table_can_be_cleared(any_daemon, any_client):
     if not any_daemon.info.features["processLimit"]:
         with pytest.raises(Unsupported, match="delegated cgroup"):

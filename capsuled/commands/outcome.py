@@ -54,5 +54,5 @@ def judge(record: Record, event: Ended, out_of_memory: bool) -> Outcome:
         return "exited", f"it exited with code {event.status}{note}" if event.status else None
     record.signal = signal_name(-event.status)
     if out_of_memory and -event.status == signal.SIGKILL:
-        return "outOfMemory", "it was killed for lack of memory; raise limits.memoryBytes"
+        return "outOfMemory", "it was killed for lack of memory; start a capsule with a higher memory limit"
     return "signaled", f"it was ended by {record.signal}"

@@ -90,6 +90,10 @@ class Cgroup(Struct):
         """Where a process writes 0 to join on v1. Moving one thread spares the kernel a global lock."""
         return [f"{folder}/tasks" for name, folder in self.folders.items() if name != UNIFIED]
 
+    def limiting(self) -> list[str]:
+        """The hierarchies that hold the limits."""
+        return [name for name in self.folders if name != UNIFIED] or list(self.folders)
+
     def joining_files(self, *, to_outlive_us: bool = False) -> list[str]:
         """Where a helper writes 0 to be charged to the capsule. Joining on v2 is slow, so it needs a reason."""
         needed = UNIFIED in self.folders and (to_outlive_us or "memory" not in self.folders)

@@ -188,6 +188,8 @@ class Factory:
 
     def _plan(self, key: str, shape: Shape, cgroup: Cgroup) -> Json:
         _, rootfs, limits = shape
+        # Runtimes that see no cgroup size themselves for the host, which the default limits allow.
+        is_tight = limits.cpus or (limits.memory_bytes or self.host_memory) < self.host_memory // 2
         return {
             "folder": f"capsules/{key}",
             "disk_bytes": limits.disk_bytes,
@@ -197,6 +199,7 @@ class Factory:
             "binds": self._host_binds if rootfs.on_host else [],
             "hidden": f"{rootfs.layers[-1]}/hidden" if rootfs.on_host and self.ids.rootless else None,
             "cgroups": cgroup.tasks_files(),
+            "shown_cgroups": cgroup.limiting() if is_tight else [],
             "processes": None if "pids" in self.cgroups.controllers else (limits.processes or DEFAULT_PROCESSES) + 1,
             # Its pages count against the memory limit, and cannot be reclaimed.
             "shm_bytes": (limits.memory_bytes or self.host_memory // 2) // 2,

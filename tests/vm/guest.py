@@ -60,6 +60,8 @@ def limits_hold_on_cgroup_v2():
         )
         assert "No space left" in capsule.run("cat /dev/zero >f").stderr
         assert "150000 100000" in sh("cat /sys/fs/cgroup/system.slice/capsuled-capsules.service/*/0/*/cpu.max")
+        assert capsule.run("cd /sys/fs/cgroup; cat memory.max cpu.max").stdout == f"{64 * MIB}\n150000 100000\n"
+        assert "Read-only" in capsule.run("echo max >/sys/fs/cgroup/memory.max", elevated=True).stderr
         assert capsule.stats().cpu_ms > 0
 
 

@@ -128,9 +128,27 @@ def _mount_kernel_filesystems(plan: Json, ids: IdMap) -> None:
     mount("root", "root", flags=mounts.MS_BIND | mounts.MS_REC)
     with closing(_open_mount_point("root", "/sys")) as point:
         mount("sysfs", f"/proc/self/fd/{point}", "sysfs", INERT | MS_RDONLY)
+    if plan["shown_cgroups"]:
+        _show_limits(plan["shown_cgroups"])
     terminals = "ptmxmode=666,mode=620,max=256" + ("" if ids.single else ",gid=5")
     mount("devpts", "root/dev/pts", "devpts", MS_NOSUID | MS_NOEXEC, terminals)
     mount("shm", "root/dev/shm", "tmpfs", MS_NOSUID | MS_NODEV, f"mode=1777,size={plan['shm_bytes']}")
+
+
+def _show_limits(controllers: list[str]) -> None:
+    """Mount the capsule's own cgroup, by which Java, Node and Go size their heaps and thread pools."""
+    top = "root/sys/fs/cgroup"
+    if controllers == [""]:
+        mount("cgroup", top, "cgroup2", INERT | MS_RDONLY)
+        return
+    with open("/proc/self/cgroup", "rb") as file:
+        hierarchies = [os.fsdecode(line.split(b":")[1]) for line in file]
+    mount("cgroup", top, "tmpfs", INERT, "mode=755,size=4k")
+    for hierarchy in hierarchies:
+        for name in set(hierarchy.split(",")).intersection(controllers):
+            os.mkdir(f"{top}/{name}")
+            mount("cgroup", f"{top}/{name}", "cgroup", INERT | MS_RDONLY, hierarchy)
+    mount("cgroup", top, flags=mounts.MS_REMOUNT | mounts.MS_BIND | INERT | MS_RDONLY)
 
 
 def _set_up_network(ids: IdMap) -> None:

@@ -142,10 +142,15 @@ class Launch:
             if self._shell and self._request["directory"] is None:
                 self._shell.directory = None
             raise SpawnFailure("directory", f"cannot enter directory {self._directory}: ", error) from error
+        program = self._program
         try:
-            program = self._program or _find_program(self._argv[0], self._environment.get("PATH", os.defpath))
+            program = program or _find_program(self._argv[0], self._environment.get("PATH", os.defpath))
             return posix_spawn(program, self._argv, self._environment, streams)
         except OSError as error:
+            if error.errno == errno.ENOENT and os.path.exists(program):
+                error.strerror = "its `#!` interpreter or its loader is missing"
+            elif error.errno == errno.ENOENT and self._program:
+                error.strerror = "the image has no shell; give a program and its arguments"
             raise SpawnFailure("program", f"cannot run {self._argv[0]}: ", error) from error
 
     def finish(self, *, keep_state: bool) -> None:
