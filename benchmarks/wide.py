@@ -14,40 +14,46 @@ MIXED = "import sys\nfor n in range({}): print('línea', n, file=(sys.stdout, sy
 def _queue(bench, count):
     capsule = bench.client.start()
     holder = capsule.spawn("sleep 999", schedule="sequential")
-    yield "entries queued", seconds(lambda: [capsule.exec(":") for _ in range(count)])
-    yield "entries listed", seconds(capsule.history)
-    yield "queued entries run", seconds(lambda: (holder.cancel(), capsule.run(":")))
-    yield "audit entries listed", seconds(capsule.audit)
-    yield "entries deleted", seconds(capsule.delete)
+    yield f"{count:,} entries queued", seconds(lambda: [capsule.exec(":") for _ in range(count)])
+    yield f"{count:,} entries listed", seconds(capsule.history)
+    yield f"{count:,} queued entries run", seconds(lambda: (holder.cancel(), capsule.run(":")))
+    yield f"{count:,} audit entries listed", seconds(capsule.audit)
+    yield f"{count:,} entries deleted", seconds(capsule.delete)
 
 
 def _tree(bench, count):
     capsule = bench.client.start()
     capsule.upload(small_files(bench.scratch(), count, count * 100), "tree")
-    yield "changed files in a diff", seconds(capsule.diff)
+    yield f"{count:,} changed files in a diff", seconds(capsule.diff)
     capsule.run(f"mkdir flat; cd flat; seq {count} | xargs touch")
-    yield "files in a listing", seconds(lambda: capsule.list_files("flat"))
-    yield "files written one by one", seconds(lambda: [capsule.write_file(f"w/{n}", "x") for n in range(count)])
+    yield f"{count:,} files in a listing", seconds(lambda: capsule.list_files("flat"))
+    yield (
+        f"{count:,} files written one by one",
+        seconds(lambda: [capsule.write_file(f"w/{n}", "x") for n in range(count)]),
+    )
 
 
 def _output(bench, count):
     bench.client.set_secret("s", "0123456789-a-token\n")
     plain, masked = bench.client.start(), bench.client.start(secret_mounts=[SecretMount("s", "s")])
     yield (
-        "hundred non-ASCII lines on alternating streams",
+        f"{100 * count:,} non-ASCII lines on alternating streams",
         seconds(lambda: plain.run(["python3", "-c", MIXED.format(100 * count)])),
     )
-    yield "thousand short lines, observed", seconds(lambda: plain.run(f"seq {count}000", observe=lambda *_: None))
-    yield "thousand short lines, masked", seconds(lambda: masked.run(f"seq {count}000"))
-    yield "thousand short lines, through the CLI", seconds(lambda: bench.cli("exec", plain.id, "seq", f"{count}000"))
+    yield f"{count:,},000 short lines, observed", seconds(lambda: plain.run(f"seq {count}000", observe=lambda *_: None))
+    yield f"{count:,},000 short lines, masked", seconds(lambda: masked.run(f"seq {count}000"))
+    yield (
+        f"{count:,},000 short lines, through the CLI",
+        seconds(lambda: bench.cli("exec", plain.id, "seq", f"{count}000")),
+    )
 
 
 @benchmark
 def wide(bench):
     for measure in (_queue, _tree, _output):
-        usual = dict(measure(bench, 1000))
-        for work, took in measure(bench, 10_000):
-            yield Row(f"10,000 {work}", took, "1,000", usual[work], most=15)
+        usual = [took for _, took in measure(bench, 1000)]
+        for (work, took), tenth in zip(measure(bench, 10_000), usual, strict=True):
+            yield Row(work, took, "a tenth of that", tenth, most=15)
 
 
 FUNCTION = "double f{0}_{1}(double x) {{ for (int i = 0; i < {1}; i++) x = sin(x) * {0} + sqrt(x + i); return x; }}\n"
