@@ -25,7 +25,7 @@ def round_trip(bench):
     ours = bench.round_trips[OURS]
     yield Row("Round trip of `/bin/true`", ours, FLOOR, bench.round_trips[FLOOR], most=2)
     yield Row("The same, 99th percentile", p99(samples[OURS]), FLOOR, p99(samples[FLOOR]))
-    for name in samples.keys() - {OURS, FLOOR}:
+    for name in sorted(samples.keys() - {OURS, FLOOR}):
         peer = PEERS[name]
         kind = f"{'isolates' if peer.isolates else 'no sandbox'}, {'keeps state' if peer.keeps_state else 'no state'}"
         label = f"{name} ({kind}; p99 {p99(samples[name]) * 1000:.3g} ms)"

@@ -39,7 +39,12 @@ async def _async_adapters(bench):
     async with contextlib.AsyncExitStack() as stack:
         client = await stack.enter_async_context(AsyncClient(bench.socket))
         capsule = await client.start()
-        works = {"program": lambda: capsule.run([TRUE]), "text": lambda: capsule.run(TRUE)}
+        twin = bench.client.capsule(capsule.id)
+
+        async def blocking():
+            twin.run([TRUE])
+
+        works = {"program": lambda: capsule.run([TRUE]), "text": lambda: capsule.run(TRUE), "blocking": blocking}
         if _has("inspect_ai"):
             from capsule_client.integrations.inspect_ai import CapsuleSandbox
 
@@ -63,9 +68,7 @@ async def _async_adapters(bench):
 def adapters(bench):
     found, capsule = anyio.run(_async_adapters, bench), bench.client.start()
     program, text = found.pop("program"), found.pop("text")
-    yield Row(
-        "Round trip through `AsyncClient`", program, "`Client`", medians({0: lambda: capsule.run([TRUE])}, 400)[0]
-    )
+    yield Row("Round trip through `AsyncClient`", program, "`Client`", found.pop("blocking"))
     for name, took in found.items():
         own, most = (text, None) if name == "MCP" else (program, 1.5)
         yield Row(f"Round trip through {name}", took, "`AsyncClient`", own, most=most)
