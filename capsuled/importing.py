@@ -60,7 +60,9 @@ def _registry_fields(services: Services, caller: Caller, call: ImportImage) -> J
     environment["HOME"] = "/nonexistent"
     with contextlib.suppress(KeyError):
         environment["HOME"] = pwd.getpwuid(caller.uid).pw_dir
-    return {"kind": "docker", "reference": "", "argv": [*argv, call.source], "environment": environment}
+    # skopeo refuses a tag beside a digest, where Docker goes by the digest.
+    source = re.sub(r":[^:/@]+(?=@)", "", call.source)
+    return {"kind": "docker", "reference": "", "argv": [*argv, source], "environment": environment}
 
 
 def _local_fields(source: str) -> Json:

@@ -151,7 +151,12 @@ class Daemon:
         return subprocess.run([BIN / "capsule", "-H", self.socket, *map(str, words)], **options)
 
     def descriptors(self):
-        return psutil.Process(self.process.pid).num_fds()
+        """Without the link, pidfd and memory events of each sandbox, since spares come and go by themselves."""
+        inits = 0
+        for child in self.launcher().children():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                inits += child.name() == "capsule-init"
+        return psutil.Process(self.process.pid).num_fds() - inits * (3 if self.info.features["memoryLimit"] else 2)
 
     def peak_memory(self):
         return int(Path(f"/proc/{self.process.pid}/status").read_text().split("VmHWM:")[1].split()[0]) * 1024

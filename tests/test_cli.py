@@ -113,7 +113,7 @@ def test_values_as_people_type_them():
 def test_a_daemon_is_started_for_a_user_who_has_none():
     with scratch_folder(USER_ID if IS_ROOT else None) as home:
         environment = {"PATH": os.environ["PATH"], "HOME": str(home), "XDG_RUNTIME_DIR": str(home / ("long" * 30))}
-        environment["PYTHONDONTWRITEBYTECODE"] = "1"
+        environment |= {"PYTHONDONTWRITEBYTECODE": "1", "NOTIFY_SOCKET": str(home / "notify")}
         prefix = [*(as_user("single") if IS_ROOT else []), BIN / "capsule"]
         if os.path.exists("/run/capsuled/capsuled.sock") and not IS_ROOT:
             pytest.skip("the system's daemon would be used")
@@ -125,6 +125,7 @@ def test_a_daemon_is_started_for_a_user_who_has_none():
         started = psutil.Process(int((home / ".local/state/capsuled/daemon.lock").read_text()))
         try:
             assert outputs == [b"42\n"] * 3
+            assert "NOTIFY_SOCKET" not in started.environ()
             del environment["XDG_RUNTIME_DIR"]
             report = subprocess.run([*prefix, "doctor", "--json"], env=environment, capture_output=True)
             assert json.loads(report.stdout)["daemon"]["pid"] == started.pid

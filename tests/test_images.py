@@ -4,6 +4,7 @@ import json
 import lzma
 import os
 import socket
+import struct
 import subprocess
 import tarfile
 import uuid
@@ -177,6 +178,49 @@ def test_the_hosts_architecture_and_a_named_image_are_chosen(client, scratch):
     assert out(client.start(image="chosen"), "cat /which") == ARCHITECTURE
 
 
+@pytest.mark.parametrize("nested", [False, True])
+def test_an_index_may_list_other_things_and_other_variants(client, scratch, nested):
+    layout, platform = Layout(scratch / "l"), {"os": "linux", "architecture": ARCHITECTURE}
+    listed = [
+        layout.blob(b"<a/>", "") | {"mediaType": "application/xml"},
+        layout.manifest([]) | {"artifactType": "application/spdx+json"},
+        layout.manifest([tar(member("which", b"v9"))]) | {"platform": platform | {"variant": "v9"}},
+        layout.manifest([tar(member("which", b"plain"))]) | {"platform": platform},
+    ]
+    top = [layout.blob(layout.index(*listed), "index.v1+json")] if nested else listed
+    client.import_image("i", layout.finish(*top))
+    assert client.start(image="i").read_file("/which") == b"plain"
+
+
+def test_a_whole_name_goes_before_the_end_of_another(client, scratch):
+    layout = Layout(scratch / "l")
+    listed = [
+        layout.manifest([tar(member("which", name.encode()))])
+        | {"annotations": {"org.opencontainers.image.ref.name": name}}
+        for name in ("debug/v1", "v1")
+    ]
+    client.import_image("i", f"{layout.finish(*listed)}:v1")
+    assert client.start(image="i").read_file("/which") == b"v1"
+
+
+def test_accounts_and_etc_may_be_links(client, scratch, feature):
+    feature("users")
+    members = [link("etc", "/usr/etc"), link("usr/etc/passwd", "../../store/passwd")]
+    members.append(member("store/passwd", b"web:x:1000:50::/:/bin/sh\n"))
+    client.import_image("linked", oci(scratch / "l", [busybox(*members)], User="1000"))
+    assert out(client.start(image="linked"), "id -g; id -un; cat /etc/hostname") == "50\nweb\ncapsule\n"
+
+
+def test_access_control_lists_are_kept(client, scratch, feature):
+    feature("users")
+    entries = (1, 6, -1), (2, 4, 7), (4, 0, -1), (16, 4, -1), (32, 0, -1)
+    acl = struct.pack("<I", 2) + b"".join(struct.pack("<HHi", *entry) for entry in entries)
+    headers = {"SCHILY.xattr.system.posix_acl_access": os.fsdecode(acl)}
+    client.import_image("acl", saved(scratch, busybox(member("f", b"x", mode=0o640, gid=8, pax_headers=headers))))
+    capsule = client.start(image="acl")
+    assert [capsule.run("cat /f", user=user).stdout for user in ("7:7", "8:8")] == ["x", ""]
+
+
 def test_equal_layers_are_stored_once_and_go_with_their_last_user(daemon, client, scratch):
     client.start().delete()
     base, before = busybox(member("unique", os.urandom(8))), layers_of(daemon)
@@ -245,6 +289,8 @@ def test_a_pull_from_a_registry(any_daemon, any_client, scratch):
             ]
             eventually(lambda: subprocess.run(push, capture_output=True).returncode == 0)
             any_client.import_image("pulled", f"docker://{address}/t:1")
+            pinned = json.loads((scratch / "l/index.json").read_text())["manifests"][0]["digest"]
+            any_client.import_image("pinned", f"docker://{address}/t:1@{pinned}")
             with pytest.raises(InvalidParams, match="manifest unknown"):
                 any_client.import_image("absent", f"docker://{address}/t:2")
         finally:

@@ -21,6 +21,8 @@ INFO = b'{"jsonrpc": "2.0", "id": 7, "method": "daemon.info"}'
         (rb'{"jsonrpc": "2.0", "id": 1, "method": "capsuleRuns.get", "params": {"capsuleId": "\ud800"}}', -32700, None),
         pytest.param(b"[" * 100_000, -32700, None, id="deep"),
         (b"[]", -32600, None),
+        (b'{"jsonrpc": "2.0", "method": "daemon.info", "params": "bar"}', -32600, None),
+        (b'{"jsonrpc": "2.0", "id": 1, "method": "daemon.info", "params": 3}', -32600, 1),
         (b"3", -32600, None),
         (b'{"jsonrpc": "1.0", "id": "a", "method": "daemon.info"}', -32600, "a"),
         (b'{"jsonrpc": "2.0", "id": [], "method": "daemon.info"}', -32600, None),
@@ -53,6 +55,12 @@ def test_a_bad_parameter_is_named(daemon, capsule, params, named):
     with daemon.raw() as raw:
         error = raw.ask("commands.run", capsuleId=capsule.id, **params)["error"]
     assert error["code"] == -32602 and named in error["message"]
+
+
+@pytest.mark.parametrize("params", [b"{}", b" { }", b"[]", b"[ ]", b"null"])
+def test_empty_params_in_any_spelling(daemon, params):
+    with daemon.raw() as raw:
+        assert "result" in raw.say(b'{"jsonrpc": "2.0", "id": 1, "method": "daemon.info", "params": %b}' % params)
 
 
 def test_batches_notifications_and_a_half_closed_connection(daemon, capsule):

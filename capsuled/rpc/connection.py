@@ -5,6 +5,7 @@ starts its successor, which trio runs only once this one waits.
 """
 
 import collections
+import re
 from typing import Any, Literal
 
 import msgspec
@@ -24,7 +25,7 @@ MOST_UNSENT_BYTES = 64 * MIB
 MOST_BULK_BYTES = 8 * MIB
 SMALL_ANSWER = 4096
 LARGEST_BATCH = 10_000
-NO_PARAMS = (Raw(b"[]"), Raw(b"null"))
+NO_PARAMS = re.compile(rb"null|\[\s*\]")
 
 
 class Request(Struct):
@@ -32,6 +33,10 @@ class Request(Struct):
     method: str
     params: Raw = Raw(b"{}")
     id: Id | UnsetType = UNSET
+
+    def __post_init__(self) -> None:
+        if memoryview(self.params)[0] not in b"{[n":
+            raise ValueError("`params` must be an object")
 
 
 _encode = msgspec.json.Encoder().encode
@@ -150,7 +155,7 @@ class Connection:
         if method is None:
             raise errors.MethodNotFound(f"no method {request.method!r}; rpc.discover lists them")
         try:
-            return method, method.decode(b"{}" if request.params in NO_PARAMS else request.params)
+            return method, method.decode(b"{}" if NO_PARAMS.match(request.params) else request.params)
         except msgspec.ValidationError as error:
             raise errors.InvalidParams(clarify(str(error))) from None
         except (msgspec.DecodeError, RecursionError, UnicodeError) as error:

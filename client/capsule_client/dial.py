@@ -10,6 +10,7 @@ from .exceptions import ConnectionFailed
 from .locations import SOCKET_NAME, SYSTEM_SOCKET, default_state, own_socket, search_path
 from .unix import short_address
 
+SYSTEMD_VARIABLES = ("NOTIFY_SOCKET", "WATCHDOG_", "LISTEN_")
 IDLE_SECONDS = 900
 START_SECONDS = 60
 # How long a daemon that lost the race for the lock waits for the winner.
@@ -53,7 +54,11 @@ def start_daemon() -> tuple[socket.socket, str]:
         program = os.path.join(os.path.dirname(sys.executable), "capsuled")
         argv = [program] if os.access(program, os.X_OK) else [sys.executable, "-P", "-m", "capsuled"]
         argv += ["--idle-exit", str(IDLE_SECONDS)]
-        daemon = subprocess.Popen(argv, stdin=subprocess.DEVNULL, stdout=output, stderr=output, start_new_session=True)
+        # What systemd told the caller's service is not meant for the daemon.
+        env = {name: value for name, value in os.environ.items() if not name.startswith(SYSTEMD_VARIABLES)}
+        daemon = subprocess.Popen(
+            argv, stdin=subprocess.DEVNULL, stdout=output, stderr=output, env=env, start_new_session=True
+        )
     threading.Thread(target=daemon.wait, daemon=True).start()
     deadline = time.monotonic() + START_SECONDS
     while time.monotonic() < deadline:

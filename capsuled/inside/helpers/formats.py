@@ -27,6 +27,16 @@ ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64", "armv7l": "arm", "i686":
 ARCHITECTURE = ARCHITECTURES.get(os.uname().machine, os.uname().machine)
 DIGEST = re.compile(r"sha256:[0-9a-f]{64}|sha512:[0-9a-f]{128}")
 NAME_ANNOTATIONS = ("org.opencontainers.image.ref.name", "io.containerd.image.name")
+IMAGE_TYPES = (
+    "application/vnd.oci.image.manifest.v1+json",
+    "application/vnd.oci.image.index.v1+json",
+    "application/vnd.docker.distribution.manifest.v2+json",
+    "application/vnd.docker.distribution.manifest.list.v2+json",
+)
+# An image's `artifactType`, where it has one, is the type of its config.
+CONFIG_TYPES = (None, "", "application/vnd.oci.image.config.v1+json", "application/vnd.docker.container.image.v1+json")
+# Every amd64 or arm64 processor runs these.
+BASE_VARIANTS = (None, "", "v1", "v8")
 DECOMPRESSORS: dict[bytes, Callable[[IO[bytes]], Any]] = {
     b"\x1f\x8b": gzip.open,
     b"\xfd7zXZ\0": lzma.open,
@@ -120,12 +130,10 @@ def _contents(config: bytes, blobs: list[tuple[str, str | None]]) -> Contents:
     return Contents(f"sha256:{hashlib.sha256(config).hexdigest()}", found.get("config") or {}, layers)
 
 
-def _matches(reference: str, names: list[str]) -> bool:
-    return any(name == reference or name.endswith((f"/{reference}", f":{reference}")) for name in names)
-
-
 def _choose(candidates: list[tuple[Json, list[str]]], reference: str) -> Json:
-    chosen = [found for found, names in candidates if not reference or _matches(reference, names)]
+    endings = f"/{reference}", f":{reference}"
+    chosen = [found for found, names in candidates if not reference or reference in names]
+    chosen = chosen or [found for found, names in candidates if any(name.endswith(endings) for name in names)]
     if not chosen or any(other != chosen[0] for other in chosen):
         names = ", ".join(name for _, names in candidates for name in names) or "none has a name"
         problem = f"no image named {reference!r}" if not chosen else "several images"
@@ -133,27 +141,41 @@ def _choose(candidates: list[tuple[Json, list[str]]], reference: str) -> Json:
     return chosen[0]
 
 
+def _names(descriptor: Json) -> list[str]:
+    notes = descriptor.get("annotations") or {}
+    return [notes[key] for key in NAME_ANNOTATIONS if key in notes]
+
+
+def _is_image(descriptor: Json) -> bool:
+    return descriptor.get("mediaType") in (None, *IMAGE_TYPES) and descriptor.get("artifactType") in CONFIG_TYPES
+
+
+def _needs_more_of_the_cpu(descriptor: Json) -> bool:
+    return (descriptor.get("platform") or {}).get("variant") not in BASE_VARIANTS
+
+
 def _for_this_host(descriptors: list[Json]) -> list[Json]:
     def platform(descriptor: Json) -> str:
         found = descriptor.get("platform") or {}
         return f"{found.get('os', 'linux')}/{found.get('architecture', ARCHITECTURE)}"
 
-    fitting = [descriptor for descriptor in descriptors if platform(descriptor) == f"linux/{ARCHITECTURE}"]
+    images = list(filter(_is_image, descriptors))
+    fitting = [image for image in images if platform(image) == f"linux/{ARCHITECTURE}"]
     if not fitting:
-        raise bad(f"it has no image for linux/{ARCHITECTURE}, only for: {', '.join(map(platform, descriptors))}")
-    return fitting
+        others = ", ".join(map(platform, images)) or "none"
+        raise bad(f"it has no image for linux/{ARCHITECTURE}; its platforms are: {others}")
+    plain = {tuple(_names(image)) for image in fitting if not _needs_more_of_the_cpu(image)}
+    return [image for image in fitting if not (_needs_more_of_the_cpu(image) and tuple(_names(image)) in plain)]
 
 
 def read_oci(opener: Opener, reference: str) -> Contents:
     listed = _for_this_host(json.loads(_read(opener, "index.json"))["manifests"])
-    notes = [({"digest": each["digest"]}, each.get("annotations") or {}) for each in listed]
-    descriptor = _choose([(each, [n[key] for key in NAME_ANNOTATIONS if key in n]) for each, n in notes], reference)
+    descriptor = _choose([({"digest": each["digest"]}, _names(each)) for each in listed], reference)
     for _ in range(DEEPEST_INDEX):
         manifest = json.loads(_follow(opener, descriptor))
         if "manifests" not in manifest:
             blobs = [(_blob_name(layer["digest"]), layer["digest"]) for layer in manifest["layers"]]
             return _contents(_follow(opener, manifest["config"]), blobs)
-        # An index lists the preferred variant first.
         descriptor = _for_this_host(manifest["manifests"])[0]
     raise bad("its indexes are nested too deeply")
 

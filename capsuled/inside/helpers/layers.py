@@ -14,7 +14,7 @@ from ..linux.libc import check, libc
 from ..linux.paths import closing, openat2
 from .copying import data_runs
 from .generated import BASE_FILES, BASE_FOLDERS, Plan, layer_name, write_plan
-from .package_lists import open_image, read_file
+from .lookup import locate, open_image, read_file
 from .stacks import FOLDER, attribute_prefix
 
 BLOCK = 1024 * 1024
@@ -36,8 +36,8 @@ def find_user(request: Request) -> None:
     """Replies with an image's user as we will name it, and its uid."""
     user = request["user"]
     with contextlib.ExitStack() as stack:
-        etc = open_image(request, stack).enter("etc", stack)
-        passwd, group = (accounts.parse_rows(read_file(etc, name).encode()) for name in ("passwd", "group"))
+        top = open_image(request, stack)
+        passwd, group = (accounts.parse_rows(read_file(top, path).encode()) for path in ("etc/passwd", "etc/group"))
     try:
         account = accounts.resolve(user, passwd, group)
     except Failure:
@@ -54,10 +54,13 @@ def make_runtime_layer(request: Request) -> None:
     plan = Plan()
     for path in BASE_FOLDERS:
         plan.folder(path)
-    for path, text in BASE_FILES.items():
-        plan.file(path, text.encode())
     with contextlib.ExitStack() as stack:
-        if open_image(request, stack).get("tmp") is None:
+        top = open_image(request, stack)
+        # A folder of ours would cover an `/etc` that is a link.
+        etc = locate(top, "etc", stack).path
+        for path, text in BASE_FILES.items():
+            plan.file(etc + path.removeprefix("/etc"), text.encode())
+        if top.get("tmp") is None:
             plan.folder("/tmp", 0o1777)
     os.mkdir(f"layers/{request['scratch']}")
     write_plan(plan, f"layers/{request['scratch']}/root", IdMap(request["ids"]))

@@ -23,6 +23,7 @@ LARGEST_HEADER = 16 * 1024 * 1024
 WHITEOUT, OPAQUE = ".wh.", ".wh..wh..opq"
 CHECK_SPACE_EVERY = 16 * 1024 * 1024
 XATTR = "SCHILY.xattr."
+KEPT_ATTRIBUTES = ("security.capability", "system.posix_acl_access", "system.posix_acl_default")
 
 
 def _damaged(why: object) -> Failure:
@@ -164,7 +165,7 @@ class Unpacker:
             os.chmod(target, member.mode & 0o7777)
             for key, value in member.pax_headers.items():
                 name = key.removeprefix(XATTR)
-                if name == "security.capability" or (name.startswith("user.") and not name.startswith("user.overlay.")):
+                if name in KEPT_ATTRIBUTES or (name.startswith("user.") and not name.startswith("user.overlay.")):
                     with contextlib.suppress(OSError):
                         os.setxattr(target, name, os.fsencode(value))
         with contextlib.suppress(OverflowError, ValueError):
