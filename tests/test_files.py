@@ -196,3 +196,13 @@ def test_an_absurd_path_is_an_error_and_no_more(capsule):
     with pytest.raises(OperationFailed, match="deep"):
         capsule.mount(Mount("m", "v", target="d/" * 1500))
     assert errno_of(capsule.read_file, f"/proc/{capsule.spawn('sleep 99').wait(0).pid}/environ") == "EACCES"
+
+
+def test_a_listing_follows_the_folder_from_page_to_page(daemon, capsule):
+    capsule.run("touch a b d e", check=True)
+    with daemon.raw() as raw:
+        first = raw.ask("files.list", capsuleId=capsule.id, path=".", limit=2)["result"]
+        capsule.run("rm d; touch c", check=True)
+        second = raw.ask("files.list", capsuleId=capsule.id, path=".", limit=2, cursor=first["nextCursor"])["result"]
+    assert [item["name"] for item in first["items"] + second["items"]] == ["a", "b", "c", "e"]
+    assert second["nextCursor"] is None

@@ -1,5 +1,6 @@
 """File calls. They run in a helper that has entered the capsule, with the rights of one of its users."""
 
+import bisect
 import contextlib
 import errno
 import functools
@@ -101,18 +102,28 @@ def status(request: Request, path: str) -> None:
     request.reply(described | {"realPath": printable(real)})
 
 
+@functools.lru_cache(maxsize=1)
+def _sorted_names(path: str, _version: tuple[int, ...]) -> list[bytes]:
+    """Kept from page to page, or a listing would take quadratic time."""
+    return sorted(os.listdir(os.fsencode(path)))
+
+
 @file_call
 def listing(request: Request, path: str) -> None:
     """A page's position is its last name in hex, since a name need not be UTF-8."""
     after = bytes.fromhex(request["after"])
-    names = sorted(name for name in os.listdir(os.fsencode(path)) if name > after)
-    items = []
-    for name in names[: request["limit"]]:
+    if not after:
+        _sorted_names.cache_clear()
+    # Opening it for each page checks this user's right to read it.
+    with closing(os.open(path, os.O_RDONLY | os.O_DIRECTORY)) as fd:
+        found = os.fstat(fd)
+    names = _sorted_names(path, (found.st_dev, found.st_ino, found.st_ctime_ns))
+    start = bisect.bisect_right(names, after)
+    end, items = start + request["limit"], []
+    for name in names[start:end]:
         with contextlib.suppress(FileNotFoundError):
             items.append(_describe(f"{path}/{os.fsdecode(name)}"))
-    request.reply(
-        {"items": items, "next": names[request["limit"] - 1].hex() if len(names) > request["limit"] else None}
-    )
+    request.reply({"items": items, "next": names[end - 1].hex() if len(names) > end else None})
 
 
 @file_call
