@@ -203,6 +203,6 @@ def test_a_listing_follows_the_folder_from_page_to_page(daemon, capsule):
     with daemon.raw() as raw:
         first = raw.ask("files.list", capsuleId=capsule.id, path=".", limit=2)["result"]
         capsule.run("rm d; touch c", check=True)
-        second = raw.ask("files.list", capsuleId=capsule.id, path=".", limit=2, cursor=first["nextCursor"])["result"]
+        second = raw.ask("files.list", capsuleId=capsule.id, path=".", limit=2, after=first["next"])["result"]
     assert [item["name"] for item in first["items"] + second["items"]] == ["a", "b", "c", "e"]
-    assert second["nextCursor"] is None
+    assert second["next"] is None
