@@ -178,14 +178,15 @@ def test_a_batch_cannot_pile_up_answers(daemon, capsule):
     assert kinds == [None] * 12 + [-32005] * 2
 
 
-def test_a_move_that_cannot_work_changes_nothing(capsule, scratch):
+def test_a_move_that_cannot_work_changes_nothing(daemon, capsule, scratch):
     folder = make_tree(scratch / "f", {"file": "host"}, USER_ID)
     capsule.mount(Mount("ro", host_path=folder))
     capsule.mount(Mount("rw", host_path=folder, mode="readWrite"))
     capsule.write_file("kept", "kept")
     assert [errno_of(capsule.move, path, "kept") for path in ("/mnt/ro/file", "/mnt/rw", "/dev/zero")] == [
         "EROFS",
-        "EACCES",
+        # With one id, the user owns `/mnt` too.
+        "EACCES" if daemon.info.features["users"] else "ENOTDIR",
         "EBUSY",
     ]
     assert out(capsule, "ls -A; cat kept /mnt/rw/file") == "kept\nkepthost"

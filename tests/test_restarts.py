@@ -13,7 +13,7 @@ import pytest
 
 from capsule_client import Mount, Network, SecretMount
 from servers import serving
-from support import eventually, marker, need, out, processes
+from support import IS_ROOT, eventually, is_alive, marker, need, out, processes, running_daemon
 from test_network import ECHO, ask
 
 
@@ -50,6 +50,24 @@ def test_everything_that_a_capsule_had_is_there_afterwards(daemon, client, scrat
         reader.write("-all-along", close=True)
         assert (reader.wait().stdout, waiting.wait().stdout) == ("half-***", "1 2 *** /tmp shell 3 page\n")
     assert ask(socket.create_connection((address.host, address.port))) == b"cba"
+
+
+@pytest.mark.parametrize("ids", ["range", "single"] if IS_ROOT else [None])
+@pytest.mark.parametrize("lost", ["daemon", "launcher"])
+def test_a_rootless_daemon_can_still_enter_its_capsules(ids, lost):
+    with running_daemon(ids) as daemon, daemon.client() as client:
+        capsule = client.start()
+        out(capsule, "echo old >file")
+        for name in ("first", "second"):
+            if lost == "daemon":
+                daemon.restart()
+            else:
+                launcher = daemon.launcher()
+                launcher.kill()
+                eventually(lambda launcher=launcher: not is_alive(launcher))
+            capsule.mount(Mount(name, name))
+            capsule.write_file(f"/mnt/{name}/file", capsule.read_file("file"))
+            assert out(client.start(mounts=[Mount("v", name)]), "cat /mnt/v/file") == "old\n"
 
 
 def test_what_happens_while_the_daemon_is_away(daemon, capsule):

@@ -28,7 +28,7 @@ from .cgroups import UNIFIED, Cgroup, Cgroups
 from .channel import LinkClosed, socket_pair
 from .ids import Ids
 from .launcher import Launcher, refusal
-from .sandbox import Sandbox, link_path, reconnect
+from .sandbox import Sandbox, link_path, open_makers_namespace, reconnect
 
 ROOT_PART = "root"
 HOST_FOLDERS = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32")
@@ -87,7 +87,8 @@ class Factory:
         overlaid = [] if ids.rootless else list(filter(os.path.isdir, paths))
         self.host_parts = {urllib.parse.quote(path[1:], safe=""): path for path in overlaid}
         self._host_binds = [(path, path) for path in paths if path not in overlaid]
-        self.launcher = Launcher(tasks, ids, layout.root, self.host_parts)
+        namespace = open_makers_namespace(layout.path("capsules")) if ids.rootless else None
+        self.launcher = Launcher(tasks, ids, layout.root, self.host_parts, namespace)
         self._sandboxes: weakref.WeakSet[Sandbox] = weakref.WeakSet()
         self.host_memory: int = psutil.virtual_memory().total
 

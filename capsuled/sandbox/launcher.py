@@ -72,9 +72,11 @@ class Helper:
 
 
 class Launcher:
-    def __init__(self, tasks: Tasks, ids: Ids, state: str, host_parts: dict[str, str]) -> None:
+    def __init__(self, tasks: Tasks, ids: Ids, state: str, host_parts: dict[str, str], namespace: int | None) -> None:
         self._tasks, self._ids = tasks, ids
         self._settings: Json = {"state": state, "host_parts": host_parts, "ids": ids.rows(0)}
+        # Without root, every launcher has this one user namespace: from another, no helper could enter older capsules.
+        self._namespace = namespace
         self._channel: Channel | None = None
         self._starting = trio.Lock()
 
@@ -100,8 +102,7 @@ class Launcher:
                     start_new_session=True,
                 )
             self._tasks.start(self._reap, process)
-            await channel.call("unshare", rootless=self._ids.rootless)
-            await self._ids.map_launcher(process.pid)
+            await self._place(channel, process.pid)
             await channel.call("restart", argv=_argv("server", fd))
             await channel.call("prepare", **self._settings)
         except BaseException as error:
@@ -110,6 +111,15 @@ class Launcher:
                 raise refusal(str(error) if isinstance(error, RpcError) else explain(error)) from error
             raise
         return channel
+
+    async def _place(self, channel: Channel, pid: int) -> None:
+        if self._namespace is not None:
+            await channel.call("unshare", fds=[self._namespace], new_user=False)
+            return
+        await channel.call("unshare", new_user=self._ids.rootless)
+        await self._ids.map_launcher(pid)
+        if self._ids.rootless:
+            self._namespace = os.open(f"/proc/{pid}/ns/user", os.O_RDONLY)
 
     @staticmethod
     async def _reap(process: trio.Process) -> None:

@@ -1,6 +1,7 @@
 """One running sandbox, as the daemon sees it: a link to its init, a pidfd and a cgroup."""
 
 import contextlib
+import fcntl
 import os
 import socket
 import struct
@@ -13,12 +14,14 @@ from capsule_client.unix import short_address
 
 from ..concurrency import READABLE, Tasks
 from ..inside.link import VERSION, close_all
+from ..inside.linux.paths import closing
 from . import events
 from .cgroups import Cgroup
 from .channel import CapsuleGone, Channel
 from .launcher import kill
 
 MOST_UNRELEASED = 8
+NS_GET_PARENT = 0xB702
 
 
 class Listener(Protocol):
@@ -155,14 +158,31 @@ def link_path(folder: str) -> str:
     return f"{folder}/link"
 
 
+def _connect(link: socket.socket, folder: str) -> int:
+    """Gives the init's pid. Only it holds the listening socket, so a connection proves that it lives."""
+    with short_address(link_path(folder)) as address:
+        link.connect(address)
+    pid: int = struct.unpack("3i", link.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))[0]
+    return pid
+
+
 def reconnect(tasks: Tasks, folder: str, cgroup: Cgroup) -> Sandbox | None:
-    """Only its init holds the listening socket, so a connection proves that it lives."""
     link = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET | socket.SOCK_NONBLOCK)
     try:
-        with short_address(link_path(folder)) as address:
-            link.connect(address)
-        pid, _, _ = struct.unpack("3i", link.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
+        pid = _connect(link, folder)
         return Sandbox(tasks, link, pid, os.pidfd_open(pid), cgroup)
     except (ConnectionRefusedError, FileNotFoundError, ProcessLookupError, BlockingIOError):
         link.close()
         return None
+
+
+def open_makers_namespace(capsules: str) -> int | None:
+    """The user namespace of the launcher that made the sandboxes that are still there, if any is."""
+    for key in os.listdir(capsules):
+        with (
+            contextlib.suppress(OSError),
+            socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET | socket.SOCK_NONBLOCK) as link,
+            closing(os.open(f"/proc/{_connect(link, f'{capsules}/{key}')}/ns/user", os.O_RDONLY)) as own,
+        ):
+            return fcntl.ioctl(own, NS_GET_PARENT)
+    return None

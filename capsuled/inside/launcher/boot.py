@@ -9,11 +9,14 @@ import sys
 
 from ..link import Failure, Link, Request
 from ..linux.mounts import MS_REC, MS_SLAVE, bind_read_only, mount
-from ..linux.process import CLONE_NEWNS, CLONE_NEWUSER, unshare
+from ..linux.process import CLONE_NEWNS, CLONE_NEWUSER, setns, unshare
 
 
 def _unshare(request: Request) -> None:
-    unshare(CLONE_NEWNS | (CLONE_NEWUSER if request["rootless"] else 0))
+    for namespace in request.fds:
+        setns(namespace, CLONE_NEWUSER)
+        os.close(namespace)
+    unshare(CLONE_NEWNS | (CLONE_NEWUSER if request["new_user"] else 0))
     request.reply()
 
 
