@@ -6,11 +6,11 @@ import time
 
 import trio
 
+from capsule_client.wire.descriptors import closing
 from capsule_client.wire.errors import Unsupported
 from capsule_client.wire.times import TICKS_PER_SECOND, format_timespan
 
 from ..caller import Caller
-from ..inside.linux.paths import closing
 from .capsule import Capsule
 from .record import Client
 

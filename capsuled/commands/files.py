@@ -10,9 +10,9 @@ import contextlib
 import os
 from typing import NamedTuple
 
+from capsule_client.wire.descriptors import closing
 from capsule_client.wire.errors import NotFound
 
-from ..inside.linux.paths import closing
 from .record import Summary
 
 STDOUT, STDERR = 0, 1

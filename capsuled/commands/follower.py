@@ -9,11 +9,11 @@ import time
 import structlog
 
 from capsule_client.wire.base import MIB
+from capsule_client.wire.descriptors import closing
 from capsule_client.wire.errors import RpcError
 
 from ..concurrency import Pulse, Tasks
 from ..inside.digest import Digest, Figures
-from ..inside.linux.paths import closing
 from ..sandbox.launcher import Helper, Launcher
 from .files import STDERR, STDOUT, OutputFiles
 from .record import Summary

@@ -7,8 +7,9 @@ from typing import Any
 import msgspec
 import trio
 
+from capsule_client.wire.descriptors import closing
+
 from ..inside.link import Json, close_all, memfd_with, read_memfd
-from ..inside.linux.paths import closing
 from ..sandbox import events
 from ..sandbox.channel import LinkClosed
 from ..sandbox.sandbox import Sandbox

@@ -3,7 +3,9 @@
 import os
 from collections.abc import Iterable, Sequence
 
-from .linux.paths import closing, write_setting
+from capsule_client.wire.descriptors import closing
+
+from .linux.paths import write_setting
 from .linux.process import CLONE_NEWUSER, clone
 
 NOBODY = 65534

@@ -12,11 +12,12 @@ from pathlib import Path
 import trio
 from msgspec import Struct
 
+from capsule_client.wire.descriptors import closing
 from capsule_client.wire.settings import Limits
 
 from ..config import StartupError
 from ..inside.linux.mountinfo import mount_table
-from ..inside.linux.paths import closing, write_setting
+from ..inside.linux.paths import write_setting
 
 CONTROLLERS = ("memory", "pids", "cpu")
 UNIFIED = ""

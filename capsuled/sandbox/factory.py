@@ -14,6 +14,7 @@ import psutil
 from msgspec import Struct
 
 from capsule_client.unix import short_address
+from capsule_client.wire.descriptors import closing
 from capsule_client.wire.errors import RpcError, Unsupported
 from capsule_client.wire.settings import Limits
 
@@ -22,7 +23,6 @@ from ..inside.disks import TOOLS_PATH
 from ..inside.launcher.stage import STAGE
 from ..inside.link import Json, explain
 from ..inside.linux.mountinfo import mount_table
-from ..inside.linux.paths import closing
 from ..store.layout import Layout, new_key
 from .cgroups import UNIFIED, Cgroup, Cgroups
 from .channel import LinkClosed, socket_pair

@@ -11,10 +11,10 @@ from typing import Protocol
 import trio
 
 from capsule_client.unix import short_address
+from capsule_client.wire.descriptors import closing
 
 from ..concurrency import READABLE, Tasks
 from ..inside.link import VERSION, close_all
-from ..inside.linux.paths import closing
 from . import events
 from .cgroups import Cgroup
 from .channel import CapsuleGone, Channel

@@ -11,8 +11,10 @@ import shutil
 import stat
 from collections.abc import Iterator
 
+from capsule_client.wire.descriptors import closing
+
 from ..link import Failure, Request, printable
-from ..linux.paths import closing, openat2
+from ..linux.paths import openat2
 from .changes import Change, Walk, open_part
 from .removal import remove_tree
 from .stacks import Node, read_attribute

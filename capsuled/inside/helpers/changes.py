@@ -6,8 +6,9 @@ import stat
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from capsule_client.wire.descriptors import closing
+
 from ..link import Failure, Json, Request, printable
-from ..linux.paths import closing
 from .rights import acting_in, open_as, rights_of
 from .stacks import Folder, Layer, Node, open_stack
 

@@ -12,8 +12,9 @@ import shutil
 import stat
 from collections.abc import Iterator
 
+from capsule_client.wire.descriptors import closing
+
 from ..link import Request
-from ..linux.paths import closing
 from .changes import split
 from .stacks import FOLDER, Folder, Layer, Node, attribute_prefix, open_stack
 

@@ -11,10 +11,11 @@ import stat
 from collections.abc import Callable
 
 from capsule_client.wire import tree
+from capsule_client.wire.descriptors import closing
 
 from ..init.attachments import SECRETS
 from ..link import Handler, Json, Request, printable
-from ..linux.paths import closing, open_regular
+from ..linux.paths import open_regular
 from .entering import acting_as
 from .removal import remove_tree
 

@@ -7,11 +7,13 @@ import hashlib
 import os
 import stat
 
+from capsule_client.wire.descriptors import closing
+
 from .. import accounts
 from ..idmap import IdMap
 from ..link import Failure, Request
 from ..linux.libc import check, libc
-from ..linux.paths import closing, openat2
+from ..linux.paths import openat2
 from .copying import data_runs
 from .generated import BASE_FILES, BASE_FOLDERS, Plan, layer_name, write_plan
 from .lookup import locate, open_image, read_file

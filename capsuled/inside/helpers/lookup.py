@@ -4,8 +4,9 @@ import contextlib
 import stat
 from typing import NamedTuple
 
+from capsule_client.wire.descriptors import closing
+
 from ..link import Request
-from ..linux.paths import closing
 from .stacks import Folder, Layer, Node, open_stack
 
 LARGEST = 256 * 1024

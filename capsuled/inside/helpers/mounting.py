@@ -5,11 +5,13 @@ import os
 import stat
 import time
 
+from capsule_client.wire.descriptors import closing
+
 from ..idmap import NOBODY, IdMap, open_user_namespace
 from ..launcher.stage import STAGE
 from ..link import Failure, Request
 from ..linux import mounts
-from ..linux.paths import closing, openat2
+from ..linux.paths import openat2
 from ..overlay import make_upper, mount_overlay
 from .rights import Rights, acting_in, open_as, rights_of
 

@@ -6,8 +6,10 @@ import os
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+from capsule_client.wire.descriptors import closing
+
 from ..link import Failure
-from ..linux.paths import closing, openat2
+from ..linux.paths import openat2
 
 
 class Rights(NamedTuple):

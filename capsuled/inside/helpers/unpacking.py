@@ -10,11 +10,12 @@ import stat
 import tarfile
 from typing import Self
 
+from capsule_client.wire.descriptors import closing
+
 from ..identity import Identities
 from ..idmap import NOBODY, IdMap, open_user_namespace
 from ..link import Failure, Request, printable
 from ..linux import process
-from ..linux.paths import closing
 from ..sealing import forbid_imports
 from .removal import remove_tree
 

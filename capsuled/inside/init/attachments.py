@@ -4,10 +4,12 @@ import contextlib
 import os
 from typing import NamedTuple
 
+from capsule_client.wire.descriptors import closing
+
 from ..link import Failure, Handler, Request
 from ..linux import mounts
 from ..linux.mountinfo import mount_id, mount_table
-from ..linux.paths import closing, make_folders, openat2
+from ..linux.paths import make_folders, openat2
 from .masking import Masks
 from .spawner import Spawner
 

@@ -10,6 +10,8 @@ import signal
 import socket
 from typing import NamedTuple, NoReturn
 
+from capsule_client.wire.descriptors import closing
+
 from ..disks import enter_disk
 from ..identity import Identities
 from ..idmap import IdMap
@@ -18,7 +20,7 @@ from ..link import Failure, Json, Link, close_all, explain, printable
 from ..linux import mounts, process
 from ..linux.mounts import MS_NODEV, MS_NOEXEC, MS_NOSUID, MS_RDONLY, mount
 from ..linux.network import raise_loopback
-from ..linux.paths import closing, openat2, write_setting
+from ..linux.paths import openat2, write_setting
 from ..linux.seccomp import load_filter
 from ..overlay import make_upper, mount_overlay
 from ..sealing import forbid_imports

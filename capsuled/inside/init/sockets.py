@@ -5,9 +5,10 @@ import os
 import socket
 from collections.abc import Iterator
 
+from capsule_client.wire.descriptors import closing
+
 from ..link import Handler, Request
 from ..linux.network import raise_loopback
-from ..linux.paths import closing
 from ..linux.process import CLONE_NEWNET, setns, unshare
 
 # Away from the ports that servers usually take, and below those that the kernel hands out.

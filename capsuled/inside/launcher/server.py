@@ -12,6 +12,8 @@ import signal
 import sys
 from typing import NoReturn
 
+from capsule_client.wire.descriptors import closing
+
 from ..helpers import changes, copying, entering, files, mounting, removal  # noqa: F401 - so that no fork has to
 from ..helpers.serve import serve_helper
 from ..idmap import IdMap, write_maps
@@ -20,7 +22,6 @@ from ..init.setup import Inheritance, run_init
 from ..link import Failure, Link, Request, close_all
 from ..linux import process
 from ..linux.mounts import umount
-from ..linux.paths import closing
 from ..linux.seccomp import build_filter
 from .stage import build_stage
 

@@ -3,9 +3,10 @@
 import contextlib
 import os
 
+from capsule_client.wire.descriptors import closing
+
 from ..idmap import IdMap, open_user_namespace
 from ..linux import mounts
-from ..linux.paths import closing
 
 STAGE = "stage"
 DEVICES = ("null", "zero", "full", "random", "urandom", "tty")

@@ -1,11 +1,11 @@
 """Opening paths that someone else controls."""
 
-import contextlib
 import errno
 import os
 import stat
 import struct
-from collections.abc import Iterator
+
+from capsule_client.wire.descriptors import closing
 
 from .libc import syscall
 from .mounts import AT_FDCWD
@@ -26,14 +26,6 @@ def openat2(path: str, flags: int, mode: int = 0, *, root: int | None = None, li
             # The kernel asks for another try when any rename or mount raced with a "..".
             if root is None:
                 raise
-
-
-@contextlib.contextmanager
-def closing(fd: int) -> Iterator[int]:
-    try:
-        yield fd
-    finally:
-        os.close(fd)
 
 
 def open_regular(path: str, flags: int, mode: int = 0) -> int:

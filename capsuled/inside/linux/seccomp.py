@@ -5,8 +5,9 @@ import errno
 import os
 import struct
 
+from capsule_client.wire.descriptors import closing
+
 from .libc import check
-from .paths import closing
 from .process import CLONE_NEWUSER, PR_SET_SECCOMP, prctl
 
 ALLOW = 0x7FFF0000

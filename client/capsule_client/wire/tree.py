@@ -10,8 +10,10 @@ import errno
 import os
 import stat
 import struct
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Container
 from io import BufferedIOBase
+
+from .descriptors import closing
 
 HEADER = struct.Struct("<cHI")
 # A folder's records and a file's DATA follow its own, until END. A link's bytes are its name, a NUL and its target.
@@ -26,14 +28,6 @@ Progress = Callable[[int], object]
 
 class BrokenStream(ConnectionError):
     pass
-
-
-@contextlib.contextmanager
-def _closing(fd: int) -> Iterator[int]:
-    try:
-        yield fd
-    finally:
-        os.close(fd)
 
 
 def _locate(error: OSError, path: bytes) -> None:
@@ -68,7 +62,7 @@ class Sender:
             if stat.S_ISREG(found.st_mode):
                 self._send_file(os.open(name, os.O_RDONLY | os.O_NONBLOCK | flags, dir_fd=parent), label)
             elif stat.S_ISDIR(found.st_mode):
-                with _closing(os.open(name, _FOLDER | flags, dir_fd=parent)) as fd:
+                with closing(os.open(name, _FOLDER | flags, dir_fd=parent)) as fd:
                     self._send_folder(fd, found.st_mode, label, path, depth)
             elif stat.S_ISLNK(found.st_mode):
                 self._record(LINK, 0, label + b"\0" + os.readlink(name, dir_fd=parent))
@@ -170,7 +164,7 @@ class Receiver:
         with contextlib.suppress(FileExistsError):
             os.mkdir(name, 0o700, dir_fd=parent)
             made = True
-        with _closing(os.open(name, _FOLDER | os.O_NOFOLLOW, dir_fd=parent)) as fd:
+        with closing(os.open(name, _FOLDER | os.O_NOFOLLOW, dir_fd=parent)) as fd:
             while (record := self._next())[0] != END:
                 kind, child_mode, child = record
                 own, *targets = child.split(b"\0")
