@@ -108,8 +108,11 @@ async def _tidy(registry: Registry) -> None:
     services = registry.services
     with trio.move_on_after(TIDY_SECONDS):
         await services.spares.close()
-        await services.factory.cleared()
-        await trio.lowlevel.checkpoint()
-        await services.trash.emptied()
+        # Connections that are open may delete more meanwhile.
+        while (clearing := services.factory.clearing()) or not services.trash.is_empty:
+            for sandbox in clearing:
+                await sandbox.cleared.wait()
+            await trio.lowlevel.checkpoint()
+            await services.trash.emptied()
     if not registry.live:
         services.cgroups.close()

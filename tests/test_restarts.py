@@ -11,7 +11,7 @@ import time
 
 import pytest
 
-from capsule_client import Mount, Network, SecretMount
+from capsule_client import ConnectionFailed, Mount, Network, SecretMount
 from servers import serving
 from support import IS_ROOT, eventually, is_alive, marker, need, out, processes, running_daemon
 from test_network import ECHO, ask
@@ -129,6 +129,21 @@ def test_a_dead_init_ends_its_capsule_and_keeps_its_files(daemon, capsule, when)
     )
     assert (running.wait().status, running.wait().stdout, capsule.read_file("f")) == ("killed", "kept\n", b"kept\n")
     assert capsule.get_command(waiting.id).status == "AbortedOnTermination"
+
+
+def test_a_daemon_that_is_stopping_makes_no_spare(daemon, client):
+    """It stops only once the trash is empty, and the starts that come until then would ask for spares."""
+    capsule = client.start()
+    out(capsule, "seq 30000 | xargs touch")
+    capsule.delete()
+    daemon.process.terminate()
+    eventually(lambda: not daemon.socket.exists())
+    client.inner._session.reconnect_seconds = 0
+    with contextlib.suppress(ConnectionFailed):
+        for _ in range(3):
+            client.start().delete()
+    assert daemon.process.wait() == 0
+    assert (os.listdir(daemon.state / "capsules"), daemon.cgroups()) == ([], [])
 
 
 def test_a_store_from_a_later_version_is_left_alone(daemon):

@@ -92,11 +92,9 @@ class Factory:
         self._sandboxes: weakref.WeakSet[Sandbox] = weakref.WeakSet()
         self.host_memory: int = psutil.virtual_memory().total
 
-    async def cleared(self) -> None:
-        """Wait until nothing is left of the sandboxes that have been destroyed."""
-        for sandbox in list(self._sandboxes):
-            if sandbox.channel.closed:
-                await sandbox.cleared.wait()
+    def clearing(self) -> list[Sandbox]:
+        """Those that have been destroyed, and of which something is left."""
+        return [sandbox for sandbox in self._sandboxes if sandbox.channel.closed and not sandbox.cleared.is_set()]
 
     def reconnect(self, key: str, cgroup: Cgroup) -> Sandbox | None:
         if sandbox := reconnect(self._tasks, self._layout.path("capsules", key), cgroup):

@@ -53,6 +53,7 @@ class Spares:
         self._leaving: list[Spare] = []
         self._changed = Pulse()
         self._making: Kind | None = None
+        self._closed = False
 
     def take(self, kind: Kind) -> Spare | None:
         seen = self._asked.pop(kind, None) is not None
@@ -71,6 +72,8 @@ class Spares:
 
     def expect(self, kind: Kind) -> None:
         """Keep some of this kind, until it goes unused."""
+        if self._closed:
+            return
         self._asked.setdefault(kind, trio.current_time())
         if kind not in self._ready:
             self._layers.acquire(kind.shape.rootfs.layers)
@@ -135,6 +138,7 @@ class Spares:
             self._trash.discard(self._layout.path("capsules", key))
 
     async def close(self) -> None:
+        self._closed = True
         for kind in list(self._asked):
             self._forget(kind)
         await self._changed.until(lambda: self._making is None)

@@ -36,8 +36,12 @@ class Trash:
         self._paths.append(target)
         self._changed.fire()
 
+    @property
+    def is_empty(self) -> bool:
+        return not (self._paths or self._busy)
+
     async def emptied(self) -> None:
-        await self._changed.until(lambda: not (self._paths or self._busy))
+        await self._changed.until(lambda: self.is_empty)
 
     async def serve(self) -> NoReturn:
         while True:
