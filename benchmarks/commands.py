@@ -113,7 +113,7 @@ def output(bench):
     producers |= {f"lines of {width} bytes": f"yes {'x' * (width - 1)} | head -c {GIB}" for width in (80, 16)}
     for kind, producer in producers.items():
         ours, theirs = [], []
-        for _ in range(3):
+        for _ in range(7):
             capsule = bench.client.start()
             ours.append(seconds(lambda: capsule.run(producer, check=True)))  # noqa: B023 - called at once
             bench.clear()

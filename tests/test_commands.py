@@ -208,3 +208,9 @@ def test_a_missing_interpreter_is_named_as_the_cause(capsule):
     capsule.run("echo '#!/no/such/program' >script; chmod +x script", check=True)
     assert "interpreter or its loader is missing" in capsule.run(["./script"]).stderr
     assert "No such file" in capsule.run(["./absent"]).stderr
+
+
+def test_what_follows_a_flood_on_the_other_stream_comes_last(capsule):
+    for size in range(3_000_000, 9_000_000, 700_001):
+        result = capsule.run(["python3", "-c", f"import os; os.write(1, bytes({size})); os.write(2, b'done')"])
+        assert capsule.command(result.command_id).read(offset=size) == b"done"

@@ -49,7 +49,6 @@ def test_counts_and_tails_do_not_depend_on_chunking(data, retain, extra):
             if len(switches) % 2 != stream:
                 switches.append(size)
             size += os.write(fd, chunk)
-            digest.hash(fd, size)
             digest.count(fd, size)
             digest.copy(fd, size, targets)
         close_all([fd, *targets])

@@ -3,15 +3,20 @@ import contextlib
 import hashlib
 import os
 import random
+import select
 import socket
 import sqlite3
+import stat
 import subprocess
 import threading
 import time
+from pathlib import Path
 
+import psutil
 import pytest
 
 from capsule_client import ConnectionFailed, Mount, Network, SecretMount
+from capsule_client.wire.descriptors import closing
 from servers import serving
 from support import IS_ROOT, eventually, is_alive, marker, need, out, processes, running_daemon
 from test_network import ECHO, ask
@@ -86,6 +91,34 @@ def test_what_happens_while_the_daemon_is_away(daemon, capsule):
     with pytest.raises(TimeoutError):
         overdue.wait()
     assert not processes("sleep", name)
+
+
+def stop_with_bytes_on_their_way(process):
+    """Only the pipe that a flood passes through has bytes while the daemon holds its writing end."""
+    for _ in range(20):
+        process.suspend()
+        eventually(lambda: all(psutil.Process(each.id).status() == psutil.STATUS_STOPPED for each in process.threads()))
+        for link in Path(f"/proc/{process.pid}/fd").iterdir():
+            if link.is_fifo() and link.lstat().st_mode & stat.S_IWUSR:
+                with closing(os.open(link, os.O_RDONLY | os.O_NONBLOCK)) as pipe:
+                    if select.select([pipe], [], [], 0)[0]:
+                        return True
+        process.resume()
+    return False
+
+
+def test_a_flood_is_whole_wherever_a_kill_finds_it(daemon, capsule):
+    block = random.Random(0).randbytes(1_000_003)
+    capsule.write_file("block", block)
+    script = "while [ ! -e enough ]; do cat block; done"
+    command = capsule.spawn(script, output_limit_bytes=2**33)
+    eventually(lambda: stop_with_bytes_on_their_way(psutil.Process(daemon.process.pid)))
+    daemon.restart()
+    capsule.write_file("enough", "")
+    result = command.wait()
+    with open(result.output_path, "rb") as file:
+        assert all(piece == block for piece in iter(lambda: file.read(len(block)), b""))
+        assert (result.exit_code, result.byte_count) == (0, file.tell())
 
 
 def test_the_cli_carries_on(daemon, capsule):

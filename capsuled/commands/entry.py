@@ -17,7 +17,7 @@ from ..sandbox.events import StopReason
 from ..sandbox.launcher import Launcher
 from ..sandbox.sandbox import Sandbox
 from .files import STDERR, OutputFiles
-from .output import Output
+from .output import Output, unstored
 from .record import Record
 
 log = structlog.get_logger()
@@ -145,7 +145,7 @@ class Entry:
         record.output = self.output.close()
         if self.output.failure and record.end_reason in ("exited", "signaled"):
             record.exit_code = None
-            self.conclude("outputLimit", f"its output could not be stored: {self.output.failure.strerror}")
+            self.conclude("outputLimit", unstored(self.output.failure))
         record.ended = record.ended or time.time_ns()
         self.done = True
         self.changed.fire()

@@ -67,7 +67,6 @@ class Follower:
         return [stack.enter_context(closing(self._files.open_for_writing(path))) for path in paths]
 
     def _advance_here(self, digest: Digest, fd: int) -> None:
-        digest.hash(fd, self._end)
         digest.count(fd, self._end)
         self.summary = Summary(*digest.figures(), self._split)
         if self._split and not self.failure:

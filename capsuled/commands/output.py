@@ -14,6 +14,10 @@ from .record import Summary
 NOTHING = Summary()
 
 
+def unstored(error: OSError) -> str:
+    return f"its output could not be stored: {error.strerror}"
+
+
 class Output:
     def __init__(self, tasks: Tasks, launcher: Launcher, files: OutputFiles, final: Summary | None = None) -> None:
         self._tasks, self._launcher, self.files = tasks, launcher, files

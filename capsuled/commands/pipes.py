@@ -4,23 +4,18 @@ import contextlib
 import fcntl
 import functools
 import os
-import select
 import sys
 import termios
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 
 import trio
 
 from ..concurrency import HANGUP, READABLE, Pulse, Tasks
-from ..inside.init.streams import LARGE_PIPE, enlarge, open_pipe
-from .output import Output
+from ..inside.init.streams import enlarge, open_pipe
+from .flood import FLOOD_BYTES, Sluice, Spell, splice
+from .output import Output, unstored
 
 SMALL_PIPE = 64 * 1024
-# A stream that has this much waiting is a flood, which a thread takes, for a spell at a time.
-FLOOD_BYTES = 128 * 1024
-SPELL_SECONDS, LULL_MS = 0.02, 2
-GIVE_WAY_SECONDS = 0.0002
 _THREADS = trio.CapacityLimiter(16)
 
 
@@ -52,30 +47,19 @@ def _available(pipe: int) -> int:
     return int.from_bytes(fcntl.ioctl(pipe, termios.FIONREAD, bytes(4)), sys.byteorder)
 
 
-def _splice(pipe: int, file: int, offset: int, count: int) -> int:
-    """This leaves each byte either in the pipe or in the file, whenever we are killed."""
-    return os.splice(pipe, file, count, offset_dst=offset, flags=os.SPLICE_F_NONBLOCK)
-
-
-def _take_flood(pipe: int, pipes: list[int], file: int, start: int, limit: int, give_way: bool) -> int:
-    """Runs in a thread, until anything but more of the same happens. The event loop then meets that itself."""
-    poll, end, until = select.poll(), start, time.monotonic() + SPELL_SECONDS
-    for each in pipes:
-        poll.register(each, select.POLLIN)
-    with contextlib.suppress(OSError):
-        while end < limit:
-            end += _splice(pipe, file, end, min(FLOOD_BYTES if give_way else LARGE_PIPE, limit - end))
-            if give_way:
-                # This also holds the writer back, which would otherwise take the other core.
-                time.sleep(GIVE_WAY_SECONDS)
-            if time.monotonic() > until or poll.poll(LULL_MS) != [(pipe, select.POLLIN)]:
-                break
-    return end - start
-
-
 class Pipes:
-    def __init__(self, tasks: Tasks, output: Output, limit: int, changed: Callable[[], None]) -> None:
-        self._tasks, self._output, self._limit, self._changed = tasks, output, limit, changed
+    """`hold` must see to it that a descriptor outlasts the daemon."""
+
+    def __init__(
+        self,
+        tasks: Tasks,
+        output: Output,
+        limit: int,
+        changed: Callable[[], None],
+        hold: Callable[[int], Awaitable[None]],
+    ) -> None:
+        self._tasks, self._output, self._limit, self._changed, self._hold = tasks, output, limit, changed, hold
+        self._sluice: Sluice | None = None
         self.open: dict[int, int] = {}
         self._enlarged: set[int] = set()
         # While a thread has the pipes, what it fires when it is done.
@@ -88,6 +72,15 @@ class Pipes:
         """Takes over the descriptors."""
         self.open, self._enlarged, self._may_lend = dict(enumerate(pipes)), set(), True
         self._watch(list(self.open))
+
+    def recover(self, outlet: int) -> None:
+        """Store what an earlier daemon left in its sluice. It belongs to the stream that was stored last."""
+        try:
+            while (count := _available(outlet)) and not self.overflow:
+                file = self._output.switch_to(len(self._output.switches) % 2)
+                self._output.grew(splice(outlet, file, self._output.size, count))
+        except OSError as error:
+            self.overflow = unstored(error)
 
     def _watch(self, streams: list[int]) -> None:
         for stream in streams:
@@ -122,13 +115,13 @@ class Pipes:
                 if count >= FLOOD_BYTES and self._may_lend:
                     self._lend(stream, file)
                 else:
-                    output.grew(_splice(pipe, file, output.size, min(count, self._limit - output.size)))
+                    output.grew(splice(pipe, file, output.size, min(count, self._limit - output.size)))
                 return
             self.overflow = f"its output passed the limit of {self._limit} bytes (outputLimitBytes)"
         except BlockingIOError:
             return
         except OSError as error:
-            self.overflow = f"its output could not be stored: {error.strerror}"
+            self.overflow = unstored(error)
         self._changed()
 
     def _lend(self, stream: int, file: int) -> None:
@@ -138,22 +131,30 @@ class Pipes:
         self._tasks.start(self._take_in_thread, stream, file, self._lent)
 
     async def _take_in_thread(self, stream: int, file: int, returned: Pulse) -> None:
-        moved = 0
+        spell = Spell(0, yielded=False)
         try:
+            if self._sluice is None:
+                self._sluice = Sluice()
+                await self._hold(self._sluice.outlet)
             arguments = self.open[stream], list(self.open.values()), file, self._output.size, self._limit
             async with self._tasks.bulk.turn() as give_way:
-                moved = await trio.to_thread.run_sync(_take_flood, *arguments, give_way, limiter=_THREADS)
-            self._output.grew(moved)
+                spell = await trio.to_thread.run_sync(self._sluice.pass_flood, *arguments, give_way, limiter=_THREADS)
+            self._output.grew(spell.moved)
         finally:
-            self._lent, self._may_lend = None, self._may_lend and moved > 0
-            # The other stream has been waiting, so it goes first.
-            self._watch(sorted(self.open, key=lambda each: each == stream))
+            self._lent, self._may_lend = None, self._may_lend and spell.moved > 0
+            self._watch(sorted(self.open, key=lambda each: (each == stream) == spell.yielded))
             returned.fire()
+        if spell.failure:
+            self.overflow = unstored(spell.failure)
+            self._changed()
 
     def _close(self, stream: int) -> None:
         pipe = self.open.pop(stream)
         self._tasks.watcher.forget(pipe)
         os.close(pipe)
+        if self._sluice and not self.open:
+            self._sluice.close()
+            self._sluice = None
 
     async def recall(self) -> None:
         """Call before `close`."""

@@ -25,6 +25,7 @@ UNRESPONSIVE_SECONDS = 20
 # Only if the init is lost does the store need to know of a start, so a short command skips that write.
 NOTED_AFTER_SECONDS = 0.05
 PID_SECONDS = 1
+SLUICE = ":sluice"
 CANCELLED = "it was cancelled"
 
 
@@ -34,8 +35,11 @@ class Process(Entry):
         self._private = private
         if private:
             self.weight += len(private.stdin) + sum(map(len, private.variables.values()))
-        self._held = False
-        self._pipes = Pipes(home.tasks, self.output, record.options.output_limit, self._pipes_changed)
+        # The keys under which the init keeps descriptors for it.
+        self._held: set[str] = set()
+        self._pipes = Pipes(
+            home.tasks, self.output, record.options.output_limit, self._pipes_changed, self._hold_sluice
+        )
         self._sandbox: Sandbox | None = None
         self._relayed = False
         self._exited = self._lingered = False
@@ -47,18 +51,31 @@ class Process(Entry):
         if self.record.has_private and self._private and not (self._held or self.active):
             with closing(memfd_with(encode(self._private))) as fd:
                 sandbox.hold(self.record.id, fd)
-            self._held = True
+            self._held.add(self.record.id)
+
+    async def _hold_sluice(self, outlet: int) -> None:
+        if self._sandbox:
+            self._held.add(self.record.id + SLUICE)
+            self._sandbox.hold(self.record.id + SLUICE, outlet)
+            await self._sandbox.channel.flushed()
 
     def recover(self, sandbox: Sandbox) -> bool:
         """Take up what the init has of it. False if it cannot run, which means that it was never acknowledged."""
         self.output.recover()
+        self._pipes.overflow = self.record.overflow
+        self._held = {self.record.id, self.record.id + SLUICE} & sandbox.held.keys()
         if fds := sandbox.held.pop(self.record.id, None):
-            self._private, self._held = msgspec.json.decode(read_memfd(fds[0]), type=Private), True
+            self._private = msgspec.json.decode(read_memfd(fds[0]), type=Private)
+            close_all(fds)
+        if fds := sandbox.held.pop(self.record.id + SLUICE, None):
+            self._pipes.recover(fds[0])
             close_all(fds)
         if found := sandbox.found.pop(self.record.id, None):
             event, pipes = found
             self.record.started, self.record.pid, self._relayed = event.time, event.pid, event.relayed
             self._listen(sandbox, pipes)
+            if self._pipes.overflow:
+                self.home.tasks.in_a_moment(self._pipes_changed)
             if end := sandbox.found_ended.get(self.record.id):
                 self.ended(end)
             return True
@@ -150,7 +167,8 @@ class Process(Entry):
         if self._pipes.overflow and not self.record.overflow:
             self.record.overflow = self._pipes.overflow
             self.store()
-            self.stop("outputLimit", self._pipes.overflow)
+        if self.record.overflow:
+            self.stop("outputLimit", self.record.overflow)
         if self._exited:
             self._publish_if_whole()
             self.changed.fire()
@@ -227,8 +245,9 @@ class Process(Entry):
     def after_storing(self) -> None:
         if self._sandbox:
             self._sandbox.release(self.record.id, at_once=self._lingered)
-        if self._held and self.home.sandbox:
-            self.home.sandbox.drop(self.record.id)
+        if self.home.sandbox:
+            for key in self._held:
+                self.home.sandbox.drop(key)
 
     @functools.cached_property
     def _controls(self) -> trio.StrictFIFOLock:

@@ -1,7 +1,6 @@
 """Digesting a large output. In a thread of the daemon, the counting would hold its interpreter lock."""
 
 import array
-import concurrent.futures
 import errno
 import os
 
@@ -10,7 +9,6 @@ from ..link import Request, close_all
 
 _switches = array.array("Q")
 _digest = Digest(_switches)
-_second_thread = concurrent.futures.ThreadPoolExecutor(1)
 
 
 def _copy(fd: int, end: int, targets: list[int]) -> int | None:
@@ -26,18 +24,10 @@ def advance(request: Request) -> None:
     """Replies with the figures, and the number of the error that kept the streams from being copied."""
     (fd, *targets), end = request.fds, request["end"]
     _switches.frombytes(request.data)
-    if request["give_way"]:
-        failure = None
-        for step in [*range(_digest.counted + BLOCK, end, BLOCK), end]:
-            _digest.hash(fd, step)
-            os.sched_yield()
-            _digest.count(fd, step)
-            failure = failure or _copy(fd, step, targets)
-            os.sched_yield()
-    else:
-        hashing = _second_thread.submit(_digest.hash_mapped, fd, end)
-        _digest.count(fd, end)
-        failure = _copy(fd, end, targets)
-        hashing.result()
+    failure, steps = None, range(_digest.counted + BLOCK, end, BLOCK) if request["give_way"] else ()
+    for step in [*steps, end]:
+        _digest.count(fd, step)
+        failure = failure or _copy(fd, step, targets)
+        os.sched_yield()
     close_all(request.fds)
     request.reply([_digest.figures(), failure])
