@@ -1,12 +1,13 @@
+import os
 import random
 import shutil
 import subprocess
 
 import pytest
 
-from capsule_client import Conflict, Mount
+from capsule_client import Conflict, Limits, Mount, OperationFailed
 from capsule_client.wire.files import Diff
-from support import USER_ID, make_tree, out, tree_of
+from support import USER_ID, Daemon, make_tree, needs_root, out, tree_of
 
 FILES = {"edit": "old\n", "same": "same\n", "gone": "x", "a/one": "1", "a/b/two": "2", "c/three": "3"}
 
@@ -91,9 +92,15 @@ def test_work_goes_on_after_applying_and_setuid_stays_inside(any_client, folder)
         ("echo mine >new", "echo theirs >new", "new"),
         ("rm -r a", "echo theirs >a/b/new", "a/b/new"),
         ("echo mine >c/three", "mv c old; mv a c; cp -p old/three c", "c/three"),
+        ("echo mine >a/b/two", "mv a old; mv v2 a; touch a/more", "a/b/two"),
+        ("echo mine >>a/one", "mv a moved", ": a;"),
+        ("echo mine >a/new", "rm -r a", ": a;"),
+        ("sed -i s/old/mine/ edit", "rm edit", "edit"),
+        ("sed -i s/old/mine/ edit", "mv edit renamed", "edit"),
     ],
 )
 def test_a_conflict_writes_nothing(any_client, folder, inside, outside, named):
+    make_tree(folder, {"v2/b/two": "their only copy"}, USER_ID)
     capsule = on_a_copy(any_client, folder)
     out(capsule, f"{inside}; touch 0-first")
     subprocess.run(outside, shell=True, cwd=folder, check=True)
@@ -115,6 +122,76 @@ def test_other_changes_on_the_host_are_kept(any_client, folder):
         "theirs",
         "",
     ]
+
+
+def test_what_the_host_adds_to_an_applied_folder_is_no_change(any_client, folder):
+    capsule = on_a_copy(any_client, folder)
+    out(capsule, "mkdir new; touch new/mine new/brief; rm gone")
+    capsule.apply_changes("m")
+    make_tree(folder, {"new/theirs": "", "new/cache/file": ""})
+    out(capsule, "rm new/brief; echo back >gone")
+    assert listed(capsule) == ["a gone", "d new/brief"]
+    capsule.apply_changes("m")
+    assert sorted(path.name for path in (folder / "new").iterdir()) == ["cache", "mine", "theirs"]
+
+
+def test_a_large_folder_and_a_fork_have_their_conflicts_too(client, folder):
+    make_tree(folder, {f"many/{n // 5}/{n}": "x" for n in range(5000)}, USER_ID)
+    (fork,) = on_a_copy(client, folder).fork()
+    out(fork, "sed -i s/x/y/ many/999/4999")
+    (folder / "many/999/4999").unlink()
+    with pytest.raises(Conflict, match="many/999/4999"):
+        fork.apply_changes("m")
+
+
+def test_applying_keeps_times_and_attributes(any_client, folder):
+    os.setxattr(folder / "edit", "user.note", b"kept")
+    capsule = on_a_copy(any_client, folder)
+    out(capsule, "echo new >edit; touch -d @1000 built")
+    capsule.apply_changes("m")
+    assert ((folder / "built").stat().st_mtime, os.getxattr(folder / "edit", "user.note")) == (1000, b"kept")
+
+
+def test_a_name_is_not_reused_over_unapplied_changes(any_client, folder):
+    capsule, again = on_a_copy(any_client, folder), Mount("m", host_path=folder, mode="overlay")
+    out(capsule, "echo new >edit")
+    capsule.unmount("m")
+    with pytest.raises(OperationFailed, match="still has changes"):
+        capsule.mount(again)
+    capsule.apply_changes("m")
+    assert (folder / "edit").read_text() == "new\n"
+    for _ in range(2):
+        capsule.mount(again)
+        capsule.unmount("m")
+
+
+def test_an_applied_overlay_gives_its_space_back(client, folder, feature):
+    feature("diskLimit")
+    capsule = client.start(limits=Limits(disk_bytes=32 * 2**20))
+    for name in "xyz":
+        capsule.mount(Mount("m", host_path=folder, mode="overlay"))
+        out(capsule, f"head -c 15M /dev/zero >/mnt/m/{name}")
+        capsule.unmount("m")
+        assert capsule.apply_changes("m").added == 1
+
+
+@needs_root
+@pytest.mark.parametrize("inside", ["rm -r a", "echo mine >a/b/out", "rmdir a/b"])
+def test_applying_never_reaches_into_a_mount_on_the_host(scratch, folder, inside):
+    (folder / "a/b/two").unlink()
+    other, daemon = make_tree(scratch / "other", {"out": "theirs"}, USER_ID), Daemon(scratch)
+    daemon.prefix = ["unshare", "--mount", "sh", "-c", f'mount --bind {other} {folder}/a/b && exec "$@"', "sh"]
+    daemon.start()
+    try:
+        with daemon.client() as client:
+            capsule = on_a_copy(client, folder)
+            out(capsule, inside)
+            assert {"d a/b/out", "m a/b/out"}.isdisjoint(listed(capsule))
+            with pytest.raises(Conflict, match="mounted"):
+                capsule.apply_changes("m")
+    finally:
+        daemon.stop()
+    assert (other / "out").read_text() == "theirs" and (folder / "a/one").exists()
 
 
 def test_the_cli_keeps_a_capsule_whose_overlay_changed(daemon, client, folder):

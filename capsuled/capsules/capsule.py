@@ -26,7 +26,6 @@ from ..sandbox.sandbox import Sandbox
 from ..services import Services
 from ..store.layout import output_mode
 from .access import FileAccess
-from .mounting import upper_folder
 from .record import CapsuleRecord, Ending
 from .scheduler import Scheduler
 
@@ -88,13 +87,6 @@ class Capsule:
 
     def is_on_a_read_only_host(self) -> bool:
         return self.services.ids.rootless and self.record.base.on_host
-
-    def forget_unmounted(self, name: str) -> None:
-        gone = [mounted for mounted in self.record.unmounted if mounted.mount.mount_name == name]
-        self.record.unmounted = [mounted for mounted in self.record.unmounted if mounted not in gone]
-        self.save()
-        for mounted in gone:
-            self.services.trash.discard(self.services.layout.path(upper_folder(self.record, mounted)))
 
     def save(self) -> None:
         if not self.deleted:

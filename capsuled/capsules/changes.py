@@ -4,7 +4,7 @@ import os
 import posixpath
 
 from capsule_client.wire.base import Page
-from capsule_client.wire.errors import InvalidParams, NotFound
+from capsule_client.wire.errors import Conflict, InvalidParams, NotFound
 from capsule_client.wire.files import Applied, Change
 
 from ..caller import Caller
@@ -28,23 +28,50 @@ def root_parts(capsule: Capsule) -> list[Json]:
     ]
 
 
+async def _diff(
+    capsule: Capsule, parts: list[Json], covered: list[str], within: str, after: str, limit: int
+) -> Page[Change]:
+    async with capsule.services.launcher.helper() as helper:
+        found = await helper.call(
+            "changes.diff",
+            parts=parts,
+            covered=covered,
+            within=within,
+            after=after,
+            disks=capsule.record.disks,
+            limit=limit,
+            rootless=capsule.services.ids.rootless,
+        )
+    return found.decode(Page[Change])
+
+
 async def diff(capsule: Capsule, path: str, after: str, limit: int) -> Page[Change]:
     await capsule.ready()
     capsule.files.require_files()
     record, services = capsule.record, capsule.services
     overlays = [mounting.overlay_part(services, record, each) for each in record.mounts if each.mount.mode == "overlay"]
-    async with services.launcher.helper() as helper:
-        found = await helper.call(
-            "changes.diff",
-            parts=root_parts(capsule) + overlays,
-            covered=[SECRETS, *(each.mount.target for each in record.mounts)],
-            within=posixpath.normpath(posixpath.join(record.directory, path)),
-            after=after,
-            disks=record.disks,
-            limit=limit,
-            rootless=services.ids.rootless,
-        )
-    return found.decode(Page[Change])
+    covered = [SECRETS, *(each.mount.target or "" for each in record.mounts)]
+    within = posixpath.normpath(posixpath.join(record.directory, path))
+    return await _diff(capsule, root_parts(capsule) + overlays, covered, within, after, limit)
+
+
+async def free_name(capsule: Capsule, name: str) -> None:
+    """Forget an unmounted overlay, unless that would lose changes."""
+    for mounted in capsule.record.unmounted:
+        if mounted.mount.mount_name == name:
+            part = mounting.overlay_part(capsule.services, capsule.record, mounted)
+            if (await _diff(capsule, [part], [], "/", "", 1)).items:
+                raise Conflict(f"the unmounted overlay {name!r} still has changes; apply them, or use another name")
+            await discard_overlay(capsule, mounted)
+            return
+
+
+async def discard_overlay(capsule: Capsule, mounted: Mounted) -> None:
+    record = capsule.record
+    record.unmounted = [other for other in record.unmounted if other is not mounted]
+    capsule.save()
+    async with capsule.services.launcher.helper() as helper:
+        await helper.call("removal.remove", paths=[mounting.upper_folder(record, mounted)], disks=record.disks)
 
 
 def _find_overlay(capsule: Capsule, name: str) -> Mounted:
@@ -75,5 +102,5 @@ async def apply(capsule: Capsule, caller: Caller, name: str) -> Applied:
         async with paused(capsule):
             applied = (await helper.call("applying.apply", **fields)).decode(Applied)
     if mounted in record.unmounted:
-        capsule.forget_unmounted(name)
+        await discard_overlay(capsule, mounted)
     return applied

@@ -76,6 +76,7 @@ async def build(services: Services, record: CapsuleRecord, mounted: Mounted) -> 
             hidden=[services.layout.root, services.socket_path],
             folder=upper_folder(record, mounted),
             since=mounted.since,
+            is_new=not mounted.inode,
             disks=record.disks if mount.mode == "overlay" else [],
             **common,
         )

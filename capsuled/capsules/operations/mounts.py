@@ -6,7 +6,7 @@ from capsule_client.wire import operations
 from capsule_client.wire.errors import Conflict, NotFound
 from capsule_client.wire.settings import Mount
 
-from .. import mounting
+from .. import changes, mounting
 from ..record import Mounted
 from .base import Operation
 
@@ -29,6 +29,7 @@ class MountVfs(Operation[operations.MountVfs]):
                 return
             if other.mount.mount_name == name:
                 raise Conflict(f"there is already a mount named {name!r}")
+        await changes.free_name(capsule, name)
         sandbox, mounted = capsule.live_sandbox(), None
         if self.recovered:
             # Mounting an overlay's folders a second time would break the first mount.
@@ -40,7 +41,7 @@ class MountVfs(Operation[operations.MountVfs]):
             self.commit()
             await mounting.attach(sandbox, mounted, tree).get()
         record.mounts.append(mounted)
-        capsule.forget_unmounted(name)
+        capsule.save()
 
 
 class UnmountVfs(Operation[operations.UnmountVfs]):
@@ -54,5 +55,10 @@ class UnmountVfs(Operation[operations.UnmountVfs]):
             raise NotFound(f"there is no mount named {name!r}")
         await self.capsule.live_sandbox().channel.call("detach", name=name)
         record.mounts = [mounted for mounted in record.mounts if mounted not in found]
-        record.unmounted += [mounted for mounted in found if mounted.mount.mode == "overlay"]
+        overlays = [mounted for mounted in found if mounted.mount.mode == "overlay"]
+        record.unmounted += overlays
         self.capsule.save()
+        for mounted in overlays:
+            if mounted.volume:
+                # Only a host folder's changes can still be applied.
+                await changes.discard_overlay(self.capsule, mounted)

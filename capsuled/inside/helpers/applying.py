@@ -5,7 +5,7 @@ Everything is checked before anything is written, and each file takes its place 
 
 import collections
 import contextlib
-import json
+import errno
 import os
 import shutil
 import stat
@@ -15,16 +15,33 @@ from capsule_client.wire.descriptors import closing
 
 from ..link import Failure, Request, printable
 from ..linux.paths import openat2
-from .changes import Change, Walk, open_part
+from .baseline import Path
+from .changes import Change, Walk, baseline_of, open_part
 from .removal import remove_tree
-from .stacks import Node, read_attribute
+from .stacks import Node
 
-Path = tuple[str, ...]
 SHOWN_CONFLICTS = 10
 
 
 def _permissions(node: Node) -> int:
     return node.stat.st_mode & 0o1777
+
+
+def _shown(paths: list[Path]) -> str:
+    return ", ".join(printable("/".join(path)) for path in paths[:SHOWN_CONFLICTS]) + ", …" * (
+        len(paths) > SHOWN_CONFLICTS
+    )
+
+
+def _keep_group_and_attributes(old: Node, fd: int) -> None:
+    """As far as the caller may. Among the attributes is the file's ACL."""
+    with contextlib.suppress(OSError):
+        os.fchown(fd, -1, old.stat.st_gid)
+    path = f"/proc/self/fd/{old.parent}/{old.name}"
+    with contextlib.suppress(OSError):
+        for key in os.listxattr(path, follow_symlinks=False):
+            if key.startswith("user.") or key == "system.posix_acl_access":
+                os.setxattr(fd, key, os.getxattr(path, key, follow_symlinks=False))
 
 
 class Application:
@@ -34,91 +51,82 @@ class Application:
         self._view = open_part(part, request["rootless"], stack)
         layer, self._host = self._view.levels[-1]
         self._rights = layer.rights
-        # The times of change that an earlier application itself left on the host.
-        self._ledger_path = f"{os.path.dirname(part['upper'])}/applied"
-        self._ledger: dict[str, int] = {}
-        with contextlib.suppress(FileNotFoundError), open(self._ledger_path, "rb") as file:
-            self._ledger = dict(json.loads(line) for line in file if line.endswith(b"\n"))
-        self.walk = Walk(on_host=True)
+        self._baseline = baseline_of(part)
+        self.walk = Walk(self._baseline)
 
     def changes(self) -> Iterator[Change]:
         return self.walk.changes(self._view, self._view.unchanged(), ())
 
-    def _open_parent(self, path: Path) -> int:
+    def _open(self, path: Path, flags: int) -> int:
         with self._rights.assumed():
-            return openat2("/".join((".", *path[:-1])), os.O_RDONLY | os.O_DIRECTORY, root=self._host, links=False)
+            return openat2("/".join((".", *path)), flags, root=self._host, links=False, mounts=False)
+
+    def _open_parent(self, path: Path) -> int:
+        return self._open(path[:-1], os.O_RDONLY | os.O_DIRECTORY)
+
+    def _look(self, path: Path) -> os.stat_result | None:
+        try:
+            with closing(self._open(path, os.O_PATH | os.O_NOFOLLOW)) as fd:
+                return os.fstat(fd)
+        except OSError as error:
+            if error.errno == errno.EXDEV:
+                message = f"nothing was written, since the host has something mounted at or above {_shown([path])}"
+                raise Failure(f"{message}, which the capsule never saw; undo that change", "conflict") from None
+            return None
 
     def _is_newer(self, path: Path, found: os.stat_result) -> bool:
-        if stat.S_ISDIR(found.st_mode) and found.st_ctime_ns == found.st_mtime_ns:
-            # Only its entries changed, and each of those is judged by itself.
-            return False
-        return found.st_ctime_ns > self._since and found.st_ctime_ns != self._ledger.get("/".join(path))
+        return found.st_ctime_ns > self._since and found.st_ctime_ns != self._baseline.applied_at(path)
 
-    def _was_removed_on_the_host(self, change: Change, parent: os.stat_result) -> bool:
-        """The overlay notes on a copy that it had an original."""
-        if change.new is None or not stat.S_ISREG(change.new.stat.st_mode) or not change.new.layer.changed:
-            return False
-        with closing(change.new.open()) as fd:
-            copied = read_attribute(fd, f"{self._view.prefix}origin") is not None
-        return (
-            copied
-            and parent.st_mtime_ns > self._since
-            and parent.st_ctime_ns != self._ledger.get("/".join(change.path[:-1]))
-        )
+    def _was_moved_here(self, path: Path, parent: os.stat_result) -> bool:
+        if listing := self._baseline.listing(path[:-1]):
+            return listing.inode != parent.st_ino or path[-1] not in listing.names
+        above = (path[:length] for length in range(1, len(path)))
+        return any((found := self._look(folder)) and self._is_newer(folder, found) for folder in above)
 
     def _conflicts(self, change: Change) -> bool:
-        try:
-            fd = self._open_parent(change.path)
-        except OSError:
+        path, found, parent = change.path, self._look(change.path), self._look(change.path[:-1])
+        if parent is None or not stat.S_ISDIR(parent.st_mode):
             # Its folder is itself added or replaced.
             return False
-        with closing(fd):
-            with self._rights.assumed():
-                if not os.access(".", os.W_OK, dir_fd=fd, effective_ids=True):
-                    raise Failure(f"no right to write {printable('/'.join(change.path))} on the host", "denied")
-            parent = os.fstat(fd)
-        if change.old is None:
-            return self._was_removed_on_the_host(change, parent)
-        moved_here = len(change.path) > 1 and self._is_newer(change.path[:-1], parent)
-        return moved_here or self._is_newer(change.path, change.old.stat)
+        with closing(self._open(path[:-1], os.O_PATH)) as fd, self._rights.assumed():
+            if not os.access(".", os.W_OK, dir_fd=fd, effective_ids=True):
+                raise Failure(f"no right to write {_shown([path])} on the host", "denied")
+        if found is None:
+            return bool(self._baseline.has(path))
+        # Where only a folder's entries have changed, each of those is judged by itself.
+        only_entries = stat.S_ISDIR(found.st_mode) and found.st_ctime_ns == found.st_mtime_ns
+        return self._was_moved_here(path, parent) or (self._is_newer(path, found) and not only_entries)
 
     def check(self) -> None:
-        conflicts = ["/".join(change.path) for change in self.changes() if self._conflicts(change)]
-        if conflicts:
-            shown = ", ".join(map(printable, conflicts[:SHOWN_CONFLICTS])) + ", …" * (len(conflicts) > SHOWN_CONFLICTS)
-            raise Failure(
-                f"nothing was written, since the host has changed these too: {shown}; merge them by hand", "conflict"
-            )
+        if conflicts := [change.path for change in self.changes() if self._conflicts(change)]:
+            message = f"nothing was written, since the host has changed these too: {_shown(conflicts)}"
+            raise Failure(f"{message}; merge them by hand", "conflict")
 
     def apply(self) -> collections.Counter[str]:
         counts: collections.Counter[str] = collections.Counter()
         # What is removed may be the source of a renamed folder, so removals and modes of folders come last.
         removals: list[Path] = []
         folders: list[tuple[Path, int, bool]] = []
-        with open(self._ledger_path, "a", buffering=1) as self._notes:
-            for change in self.changes():
-                counts[change.kind] += 1
-                if change.new is None:
-                    removals.append(change.path)
-                    continue
-                self._write(change, change.new, removals)
-                if change.new.is_folder:
-                    folders.append((change.path, _permissions(change.new), not (change.old and change.old.is_folder)))
-            for path in reversed(removals):
-                self._remove(path)
-            for path, mode, is_new in reversed(folders):
-                self._set_mode(path, mode)
-                if is_new:
-                    self._make_opaque(path)
+        for change in self.changes():
+            counts[change.kind] += 1
+            if change.new is None:
+                removals.append(change.path)
+                continue
+            self._write(change, change.new, removals)
+            if change.new.is_folder:
+                folders.append((change.path, _permissions(change.new), not (change.old and change.old.is_folder)))
+        for path in reversed(removals):
+            self._remove(path)
+        for path, mode, is_new in reversed(folders):
+            self._set_mode(path, mode)
+            if is_new:
+                self._make_opaque(path)
         return counts
 
     def _note(self, path: Path, parent: int) -> None:
-        noted = {path[:-1]: os.fstat(parent)}
-        with contextlib.suppress(FileNotFoundError):
-            noted[path] = os.lstat(path[-1], dir_fd=parent)
-        self._notes.write(
-            "".join(json.dumps(["/".join(key), found.st_ctime_ns]) + "\n" for key, found in noted.items())
-        )
+        if path[:-1]:
+            self._baseline.note(path[:-1], os.fstat(parent))
+        self._baseline.note(path, self._look(path))
 
     def _write(self, change: Change, node: Node, removals: list[Path]) -> None:
         name, beside = change.path[-1], f".capsuled-{os.urandom(6).hex()}"
@@ -137,6 +145,8 @@ class Application:
                     os.rename(name, f"{beside}.old", src_dir_fd=parent, dst_dir_fd=parent)
                     removals.append((*change.path[:-1], f"{beside}.old"))
                 os.rename(beside, name, src_dir_fd=parent, dst_dir_fd=parent)
+            if node.is_folder:
+                self._baseline.note_new_folder(change.path, os.lstat(name, dir_fd=parent))
             self._note(change.path, parent)
 
     def _create(self, node: Node, source: int | str | None, name: str, parent: int, old: Node | None) -> bool:
@@ -148,18 +158,20 @@ class Application:
         elif source is None:
             return False
         else:
-            self._copy(source, name, parent, _permissions(node), old)
+            self._copy(source, name, parent, node, old)
         return True
 
-    def _copy(self, source: int, name: str, parent: int, mode: int, old: Node | None) -> None:
+    def _copy(self, source: int, name: str, parent: int, new: Node, old: Node | None) -> None:
         fd = os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=parent)
         try:
             with open(source, "rb", closefd=False) as reading, open(fd, "wb") as writing:
                 shutil.copyfileobj(reading, writing)
+                writing.flush()
                 if old:
-                    with contextlib.suppress(OSError):
-                        os.fchown(fd, -1, old.stat.st_gid)
-                os.fchmod(fd, mode)
+                    _keep_group_and_attributes(old, fd)
+                os.fchmod(fd, _permissions(new))
+                # Build tools tell by these times what is stale.
+                os.utime(fd, ns=(new.stat.st_atime_ns, new.stat.st_mtime_ns))
         except OSError:
             os.unlink(name, dir_fd=parent)
             raise

@@ -1,6 +1,7 @@
 """What a capsule has changed. Runs in a helper, with the launcher's privileges."""
 
 import contextlib
+import itertools
 import os
 import stat
 from collections.abc import Iterator
@@ -9,6 +10,7 @@ from typing import NamedTuple
 from capsule_client.wire.descriptors import closing
 
 from ..link import Failure, Json, Request, printable
+from .baseline import Baseline
 from .rights import acting_in, open_as, rights_of
 from .stacks import Folder, Layer, Node, open_stack
 
@@ -52,8 +54,9 @@ def _same(old: Node, new: Node, *, on_host: bool) -> bool:
 class Walk:
     """Changes in the order of their paths, so a folder comes before what it holds."""
 
-    def __init__(self, *, on_host: bool, within: tuple[str, ...] = (), after: tuple[str, ...] = ()) -> None:
-        self._on_host, self._within, self._after = on_host, within, after
+    def __init__(self, baseline: Baseline | None, within: tuple[str, ...] = (), after: tuple[str, ...] = ()) -> None:
+        """Only a host folder has a baseline."""
+        self._baseline, self._within, self._after = baseline, within, after
         self.renamed: list[tuple[str, ...]] = []
 
     def changes(self, new: Folder, old: Folder, path: tuple[str, ...]) -> Iterator[Change]:
@@ -66,7 +69,15 @@ class Walk:
 
     def _changes_at(self, new: Folder, old: Folder, path: tuple[str, ...]) -> Iterator[Change]:
         was, now = old.get(path[-1]), new.get(path[-1])
-        differs = not _same(was, now, on_host=self._on_host) if was and now else was is not now
+        if (
+            self._baseline
+            and new.levels
+            and new.lacks(path[-1])
+            and self._baseline.has(path[-old.depth - 1 :]) is False
+        ):
+            # The host has added it to a folder of which the capsule has a copy of its own.
+            return
+        differs = not _same(was, now, on_host=self._baseline is not None) if was and now else was is not now
         if differs and len(path) >= len(self._within) and path > self._after:
             yield Change(path, was, now)
         if (was and was.is_folder) or (now and now.is_folder):
@@ -84,6 +95,10 @@ def open_host_folder(part: Json) -> tuple[Layer, int]:
         os.close(fd)
         raise Failure(f"{part['path']} is no longer the folder that was mounted", "conflict")
     return Layer(changed=False, rights=acting_in(fd, rights)), fd
+
+
+def baseline_of(part: Json) -> Baseline:
+    return Baseline(os.path.dirname(part["upper"]))
 
 
 def open_part(part: Json, rootless: bool, stack: contextlib.ExitStack) -> Folder:
@@ -107,7 +122,7 @@ def diff(request: Request) -> None:
     for part in request["parts"]:
         top = split(part["target"])
         covers = [target for target in targets if len(target) > len(top)]
-        walk = Walk(on_host=bool(part.get("path")), within=split(request["within"]), after=after)
+        walk = Walk(baseline_of(part) if part.get("path") else None, split(request["within"]), after)
         with contextlib.ExitStack() as stack:
             folder = open_part(part, request["rootless"], stack)
             seen = (
@@ -115,7 +130,7 @@ def diff(request: Request) -> None:
                 for c in walk.changes(folder, folder.unchanged(), top)
                 if not any(c.path[: len(t)] == t for t in covers)
             )
-            found += [(change.path, change.kind) for _, change in zip(range(limit + 1), seen, strict=False)]
+            found += [(change.path, change.kind) for change in itertools.islice(seen, limit + 1)]
     found.sort()
     items = [{"path": printable("/" + "/".join(path)), "change": kind} for path, kind in found[:limit]]
     request.reply(

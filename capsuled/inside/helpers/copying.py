@@ -8,15 +8,16 @@ import contextlib
 import errno
 import fcntl
 import os
-import shutil
 import stat
 from collections.abc import Iterator
 
 from capsule_client.wire.descriptors import closing
 
 from ..link import Request
+from ..linux.paths import FOLDER
+from . import baseline
 from .changes import split
-from .stacks import FOLDER, Folder, Layer, Node, attribute_prefix, open_stack
+from .stacks import Folder, Layer, Node, attribute_prefix, open_stack
 
 FICLONE = 0x40049409
 Path = tuple[str, ...]
@@ -163,6 +164,5 @@ def copy_overlay(request: Request) -> None:
         Copier(new, None, set()).copy_verbatim(old, new, ())
         os.fchown(new, os.fstat(old).st_uid, os.fstat(old).st_gid)
         os.fchmod(new, os.fstat(old).st_mode)
-    with contextlib.suppress(FileNotFoundError):
-        shutil.copyfile(f"{source}/applied", f"{target}/applied")
+    baseline.copy(source, target)
     request.reply()

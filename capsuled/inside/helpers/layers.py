@@ -13,11 +13,11 @@ from .. import accounts
 from ..idmap import IdMap
 from ..link import Failure, Request
 from ..linux.libc import check, libc
-from ..linux.paths import openat2
+from ..linux.paths import FOLDER, openat2
 from .copying import data_runs
 from .generated import BASE_FILES, BASE_FOLDERS, Plan, layer_name, write_plan
 from .lookup import locate, open_image, read_file
-from .stacks import FOLDER, attribute_prefix
+from .stacks import attribute_prefix
 
 BLOCK = 1024 * 1024
 

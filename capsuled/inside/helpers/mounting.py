@@ -13,6 +13,7 @@ from ..link import Failure, Request
 from ..linux import mounts
 from ..linux.paths import openat2
 from ..overlay import make_upper, mount_overlay
+from . import baseline
 from .rights import Rights, acting_in, open_as, rights_of
 
 INERT = mounts.MOUNT_ATTR_NOSUID | mounts.MOUNT_ATTR_NODEV
@@ -100,6 +101,8 @@ def build(request: Request) -> None:
         if _beneath(folder, [os.getcwd()]):
             raise Failure(f"{request['path']} holds the daemon's own folder; choose one beneath it", "denied")
         tree = _overlay(request, tree, os.fstat(folder).st_mode)
+        if request["is_new"] and not request["volume"]:
+            baseline.record(folder, acting_in(folder, rights_of(request["caller"])), request["folder"])
         _outlast_tick(request["since"])
     found = os.fstat(folder)
     request.reply(found.st_ino, fds=[_cover(tree, hidden) if hidden and mode != "overlay" else tree])

@@ -4,8 +4,7 @@ import contextlib
 import os
 
 from ..link import Request
-
-FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
+from ..linux.paths import FOLDER
 
 
 def _empty_files(fd: int) -> list[str]:

@@ -10,11 +10,11 @@ import stat
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from ..link import Failure
-from .rights import OWN, Rights
+from capsule_client.wire.tree import DEEPEST
 
-FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
-DEEPEST = 400
+from ..link import Failure
+from ..linux.paths import FOLDER, openat2
+from .rights import OWN, Rights
 
 
 def attribute_prefix(rootless: bool) -> str:
@@ -95,14 +95,24 @@ class Folder:
         node = next(self._nodes(name), None)
         return None if node is None or is_whiteout(node.stat) else node
 
+    def lacks(self, name: str) -> bool:
+        """Whether it has not even a whiteout of this name."""
+        return next(self._nodes(name), None) is None
+
     def enter(self, name: str, stack: contextlib.ExitStack) -> "Folder":
         """Empty if there is no such folder. Its descriptors close with the stack."""
         child = Folder([], self.prefix, self.top, self.depth + 1)
         for node in self._nodes(name):
             if not node.is_folder:
                 break
-            with node.layer.rights.assumed():
-                fd = os.open(name, FOLDER, dir_fd=node.parent)
+            try:
+                with node.layer.rights.assumed():
+                    fd = openat2(name, FOLDER, root=node.parent, mounts=False)
+            except OSError as error:
+                if error.errno != errno.EXDEV:
+                    raise
+                # An overlay does not show what is mounted within a layer.
+                continue
             stack.callback(os.close, fd)
             child.levels.append((node.layer, fd))
             if read_attribute(fd, f"{self.prefix}opaque") == b"y":

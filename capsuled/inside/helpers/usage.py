@@ -5,8 +5,10 @@ import os
 import stat
 from collections.abc import Iterator
 
+from capsule_client.wire.tree import DEEPEST
+
 from ..link import Request
-from .stacks import DEEPEST, FOLDER
+from ..linux.paths import FOLDER
 
 
 def _within(parent: int | None, name: str, depth: int = 0) -> Iterator[os.stat_result]:

@@ -10,14 +10,18 @@ from capsule_client.wire.descriptors import closing
 from .libc import syscall
 from .mounts import AT_FDCWD
 
+FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
+RESOLVE_NO_XDEV = 0x01
 RESOLVE_NO_MAGICLINKS = 0x02
 RESOLVE_NO_SYMLINKS = 0x04
 RESOLVE_IN_ROOT = 0x10
 
 
-def openat2(path: str, flags: int, mode: int = 0, *, root: int | None = None, links: bool = True) -> int:
+def openat2(
+    path: str, flags: int, mode: int = 0, *, root: int | None = None, links: bool = True, mounts: bool = True
+) -> int:
     """Open without following a link of `/proc`; with `root`, as if that folder were `/`."""
-    resolve = RESOLVE_NO_MAGICLINKS if links else RESOLVE_NO_SYMLINKS
+    resolve = (RESOLVE_NO_MAGICLINKS if links else RESOLVE_NO_SYMLINKS) | (0 if mounts else RESOLVE_NO_XDEV)
     how = struct.pack("3Q", flags | os.O_CLOEXEC, mode, resolve | (0 if root is None else RESOLVE_IN_ROOT))
     while True:
         try:

@@ -1,0 +1,132 @@
+"""What a host folder held when it was mounted as an overlay, and what has been applied to it since.
+
+Times of change show that the host has written a file, but not that it has removed one or swapped a folder.
+Runs in a helper; the host is read with the caller's rights.
+"""
+
+import contextlib
+import fcntl
+import functools
+import json
+import os
+import select
+import shutil
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from capsule_client.wire.descriptors import closing
+
+from ..linux.paths import FOLDER, openat2
+from ..linux.process import close_all_but
+from .rights import Rights
+
+Path = tuple[str, ...]
+# Each line is a folder's path, inode and names, or an entry's path and its time of change, null once it is removed.
+NAME = "baseline"
+PATIENCE_SECONDS = 0.02
+MOST_NAMES = 1_000_000
+
+
+def _line(path: Path, *facts: object) -> str:
+    return json.dumps(["/".join(path), *facts]) + "\n"
+
+
+def _survey(top: int) -> Iterator[str]:
+    waiting: list[Path] = [()]
+    count = 0
+    for path in waiting:
+        with (
+            contextlib.suppress(OSError),
+            closing(openat2("/".join((".", *path)), FOLDER, root=top, links=False, mounts=False)) as fd,
+            os.scandir(fd) as found,
+        ):
+            entries = list(found)
+            waiting += [(*path, entry.name) for entry in entries if entry.is_dir(follow_symlinks=False)]
+            count += len(entries)
+            yield _line(path, os.fstat(fd).st_ino, [entry.name for entry in entries])
+        if count > MOST_NAMES:
+            return
+
+
+def record(top: int, rights: Rights, folder: str) -> None:
+    """A large tree is finished by a process of its own, so that the mount does not wait for it."""
+    done, working = os.pipe()
+    with open(f"{folder}/{NAME}", "w") as file, closing(done):
+        fcntl.flock(file, fcntl.LOCK_EX)
+        if os.fork() == 0:
+            try:
+                close_all_but(top, working, file.fileno())
+                with rights.assumed():
+                    for line in _survey(top):
+                        file.write(line)
+                        if os.fstat(file.fileno()).st_nlink == 0:
+                            break
+                file.flush()
+            finally:
+                os._exit(0)
+        os.close(working)
+        select.select([done], [], [], PATIENCE_SECONDS)
+
+
+@contextlib.contextmanager
+def _finished(folder: str) -> Iterator[Iterator[bytes]]:
+    with open(f"{folder}/{NAME}", "a+b") as file:
+        fcntl.flock(file, fcntl.LOCK_SH)
+        file.seek(0)
+        yield file
+
+
+def copy(source: str, target: str) -> None:
+    with _finished(source):
+        shutil.copyfile(f"{source}/{NAME}", f"{target}/{NAME}")
+
+
+class Listing(NamedTuple):
+    inode: int
+    names: set[str]
+
+
+class Baseline:
+    """It is read on first use. Paths are relative to the mounted folder."""
+
+    def __init__(self, folder: str) -> None:
+        self._folder = folder
+
+    @functools.cached_property
+    def _facts(self) -> tuple[dict[str, Listing], dict[str, int | None]]:
+        folders: dict[str, Listing] = {}
+        times: dict[str, int | None] = {}
+        with _finished(self._folder) as lines:
+            for line in lines:
+                # A full disk or a kill may have cut a line short.
+                with contextlib.suppress(ValueError):
+                    match json.loads(line):
+                        case [path, inode, names]:
+                            folders[path] = Listing(inode, set(names))
+                        case [path, time]:
+                            times[path] = time
+                            parent, _, name = path.rpartition("/")
+                            if listing := folders.get(parent):
+                                listing.names.discard(name) if time is None else listing.names.add(name)
+        return folders, times
+
+    def listing(self, path: Path) -> Listing | None:
+        return self._facts[0].get("/".join(path))
+
+    def has(self, path: Path) -> bool | None:
+        """None if its folder is not known."""
+        listing = self.listing(path[:-1])
+        return listing and path[-1] in listing.names
+
+    def applied_at(self, path: Path) -> int | None:
+        return self._facts[1].get("/".join(path))
+
+    def _append(self, line: str) -> None:
+        with open(f"{self._folder}/{NAME}", "a") as file:
+            file.write(f"\n{line}")
+
+    def note(self, path: Path, found: os.stat_result | None) -> None:
+        self._append(_line(path, found and found.st_ctime_ns))
+
+    def note_new_folder(self, path: Path, found: os.stat_result) -> None:
+        self._append(_line(path, found.st_ino, []))
