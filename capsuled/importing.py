@@ -12,7 +12,7 @@ import msgspec
 from msgspec import Struct
 
 from capsule_client.wire.errors import InvalidParams, RpcError, Unsupported
-from capsule_client.wire.images import ImportImage, ImportProgress
+from capsule_client.wire.images import LOCAL_KINDS, ImportImage, ImportProgress
 
 from .caller import Caller
 from .images.catalog import WORKSPACE, Image
@@ -67,7 +67,7 @@ def _registry_fields(services: Services, caller: Caller, call: ImportImage) -> J
 
 def _local_fields(source: str) -> Json:
     kind, _, rest = source.partition(":")
-    if kind not in ("oci", "oci-archive", "docker-archive"):
+    if kind not in LOCAL_KINDS:
         kind, rest = "root", source
     path, _, reference = (rest, "", "") if kind == "root" else rest.partition(":")
     if not path.startswith("/"):

@@ -218,6 +218,19 @@ def running_daemon(ids=None, config=""):
                 daemon.crash()
 
 
+@contextlib.contextmanager
+def daemon_after(setup, folder, ids=None):
+    """One in a private mount namespace, which this shell text sets up."""
+    daemon = Daemon(folder, ids)
+    os.chown(folder, daemon.uid, daemon.uid)
+    daemon.prefix = ["unshare", "--mount", "sh", "-c", f'{setup} && exec "$@"', "sh", *daemon.prefix]
+    daemon.start()
+    try:
+        yield daemon
+    finally:
+        daemon.stop()
+
+
 class RawConnection:
     def __init__(self, path):
         self.socket = socket.socket(socket.AF_UNIX)

@@ -7,7 +7,7 @@ import pytest
 
 from capsule_client import Conflict, Limits, Mount, OperationFailed
 from capsule_client.wire.files import Diff
-from support import USER_ID, Daemon, make_tree, needs_root, out, tree_of
+from support import USER_ID, daemon_after, make_tree, needs_root, out, tree_of
 
 FILES = {"edit": "old\n", "same": "same\n", "gone": "x", "a/one": "1", "a/b/two": "2", "c/three": "3"}
 
@@ -179,18 +179,13 @@ def test_an_applied_overlay_gives_its_space_back(client, folder, feature):
 @pytest.mark.parametrize("inside", ["rm -r a", "echo mine >a/b/out", "rmdir a/b"])
 def test_applying_never_reaches_into_a_mount_on_the_host(scratch, folder, inside):
     (folder / "a/b/two").unlink()
-    other, daemon = make_tree(scratch / "other", {"out": "theirs"}, USER_ID), Daemon(scratch)
-    daemon.prefix = ["unshare", "--mount", "sh", "-c", f'mount --bind {other} {folder}/a/b && exec "$@"', "sh"]
-    daemon.start()
-    try:
-        with daemon.client() as client:
-            capsule = on_a_copy(client, folder)
-            out(capsule, inside)
-            assert {"d a/b/out", "m a/b/out"}.isdisjoint(listed(capsule))
-            with pytest.raises(Conflict, match="mounted"):
-                capsule.apply_changes("m")
-    finally:
-        daemon.stop()
+    other = make_tree(scratch / "other", {"out": "theirs"}, USER_ID)
+    with daemon_after(f"mount --bind {other} {folder}/a/b", scratch) as daemon, daemon.client() as client:
+        capsule = on_a_copy(client, folder)
+        out(capsule, inside)
+        assert {"d a/b/out", "m a/b/out"}.isdisjoint(listed(capsule))
+        with pytest.raises(Conflict, match="mounted"):
+            capsule.apply_changes("m")
     assert (other / "out").read_text() == "theirs" and (folder / "a/one").exists()
 
 
@@ -202,3 +197,10 @@ def test_the_cli_keeps_a_capsule_whose_overlay_changed(daemon, client, folder):
     assert daemon.cli("diff", id, "/src").stdout == "M /src/edit\nD /src/gone\n"
     assert "+++ b/edit\n@@ -1 +1 @@\n-old\n+new\n" in daemon.cli("diff", "--patch", id).stdout
     assert daemon.cli("apply", id).stdout == "0 added, 1 modified, 1 deleted\n"
+
+
+def test_a_patch_shows_a_last_newline_and_goes_on_past_an_odd_name(daemon, client, folder):
+    capsule = on_a_copy(client, folder)
+    out(capsule, "printf old >edit; touch $'b\\377'")
+    shown = daemon.cli("diff", "--patch", capsule.id).stdout
+    assert shown.startswith("added: b\ufffd") and shown.endswith("-old\n+old\n\\ No newline at end of file\n")

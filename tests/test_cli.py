@@ -191,3 +191,8 @@ def test_changing_a_capsule(daemon, scratch):
     say("rm", "box")
     say("volume", "rm", "cli-cache")
     say("secret", "rm", "token")
+
+
+def test_a_device_that_is_no_terminal_is_passed_on(daemon, capsule):
+    with open("/dev/zero") as zeros:
+        assert daemon.cli("exec", capsule.id, "--", "head", "-c", "3", stdin=zeros).stdout == "\0\0\0"

@@ -217,3 +217,12 @@ def test_deleting_a_capsule_ends_its_observers(client, capsule):
     capsule.delete()
     with pytest.raises(NotFound):
         list(chunks)
+
+
+def test_input_goes_on_from_where_the_caller_stopped_reading_text(capsule):
+    reading, writing = os.pipe()
+    with open(writing, "w") as pipe:
+        pipe.write("header\na\nb\n")
+    with open(reading) as pipe:
+        pipe.readline()
+        assert capsule.run(["cat"], input=pipe).stdout == "a\nb\n"

@@ -6,7 +6,7 @@ import stat
 
 import pytest
 
-from capsule_client import CapsuleEnded, FileError, Mount, OperationFailed
+from capsule_client import CapsuleEnded, FileError, Limits, Mount, OperationFailed
 from capsule_client.wire import tree
 from capsule_client.wire.files import ListFiles
 from support import USER_ID, make_tree, out, tree_of
@@ -207,3 +207,33 @@ def test_a_listing_follows_the_folder_from_page_to_page(daemon, capsule):
         second = raw.ask("files.list", capsuleId=capsule.id, path=".", limit=2, after=first["next"])["result"]
     assert [item["name"] for item in first["items"] + second["items"]] == ["a", "b", "c", "e"]
     assert second["next"] is None
+
+
+@pytest.mark.parametrize("name", ["big", "."])
+def test_a_file_copied_onto_itself_stays_whole(capsule, scratch, name):
+    text = "0123456789" * 800_000
+    folder = make_tree(scratch / "f", {"big": text}, USER_ID)
+    capsule.mount(Mount("m", host_path=folder, mode="readWrite"))
+    capsule.upload(f"{folder}/{name}", "/mnt/m")
+    capsule.download(f"/mnt/m/{name}", folder)
+    assert [path.read_text() == text for path in folder.iterdir()] == [True]
+
+
+def test_a_shorter_file_replaces_a_longer(capsule, scratch):
+    capsule.write_file("file", "new")
+    capsule.download("file", make_tree(scratch, {"file": "old and long"}))
+    assert (scratch / "file").read_text() == "new"
+
+
+@pytest.mark.parametrize("disk", [None, 64 * 2**20])
+def test_a_move_to_another_mount_keeps_what_a_rename_would(client, feature, disk):
+    feature("users", *["diskLimit"] * bool(disk))
+    capsule = client.start(mounts=[Mount("v", f"moved-{disk}")], limits=Limits(disk_bytes=disk))
+    look = "cd {}; stat -c '%n %F %a %u %h %Y' tree/* file"
+    before = out(capsule, f"mkdir tree; touch file tree/a; ln tree/a tree/b; mkfifo tree/p; {look.format('.')}")
+    for name in ("tree", "file"):
+        capsule.move(name, f"/mnt/v/{name}", user="root")
+    assert out(capsule, look.format("/mnt/v")) == before
+    out(capsule, "mkdir shut; touch shut/file; chmod 0 shut/file")
+    assert errno_of(capsule.move, "shut", "/mnt/v/shut") == "EACCES"
+    assert out(capsule, "ls -A /mnt/v shut") == "/mnt/v:\nfile\ntree\n\nshut:\nfile\n"

@@ -7,7 +7,8 @@ from pathlib import Path
 import pytest
 
 from capsule_client import Client, StartFailed, Unsupported
-from support import Daemon, needs_root, out
+from capsuled.inside.helpers.host_layer import without_credentials
+from support import USER_ID, Daemon, daemon_after, needs_root, out
 
 
 def strongest(daemon):
@@ -125,19 +126,12 @@ def test_no_credential_or_person_of_the_host_is_in_the_image(any_daemon, any_cap
 @pytest.mark.parametrize("ids", [None, "single"])
 def test_private_files_and_submounts_of_usr(scratch, ids):
     """A private mount namespace gives the daemon a `/usr/local/src` of our making."""
-    daemon = Daemon(scratch, ids)
-    os.chown(scratch, daemon.uid, daemon.uid)
     setup = f"""mount -t tmpfs -o mode=755 x /usr/local/src && cd /usr/local/src && echo open >open && umask 077 &&
-        echo shut >shut && mkdir folder && echo shut >folder/file && chown -R {daemon.uid} shut folder && umask 022 &&
-        cd / && exec "$@" """
-    daemon.prefix = ["unshare", "--mount", "sh", "-c", setup, "sh", *daemon.prefix]
-    daemon.start()
-    try:
-        with daemon.client() as client:
-            seen = client.start().run("cd /usr/local/src; cat open shut folder/file", **strongest(daemon))
-        assert seen.stdout == "open\n"
-    finally:
-        daemon.stop()
+        echo shut >shut && mkdir folder && echo shut >folder/file && chown -R {USER_ID if ids else 0} shut folder &&
+        umask 022 && cd /"""
+    with daemon_after(setup, scratch, ids) as daemon, daemon.client() as client:
+        seen = client.start().run("cd /usr/local/src; cat open shut folder/file", **strongest(daemon))
+    assert seen.stdout == "open\n"
 
 
 @needs_root
@@ -170,3 +164,28 @@ def test_a_second_daemon_on_the_same_state_is_refused(daemon):
     assert second.returncode == 1 and f"pid {daemon.process.pid}" in second.stderr
     with Client(daemon.socket) as client:
         assert client.info().pid == daemon.process.pid
+
+
+@pytest.mark.parametrize(
+    ("path", "text", "kept"),
+    [
+        ("/etc/apt/sources.list", "deb https://a:b@x.test/debian-proxy main", "deb https://x.test/debian-proxy main"),
+        ("/etc/apt/apt.conf.d/1", 'Acquire { http { Proxy "http://x.test"; }; };', ""),
+        (
+            "/etc/yum.repos.d/a.repo",
+            "[proxy]\nproxy_password = b\nbaseurl=http://proxy.test",
+            "[proxy]\n\nbaseurl=http://proxy.test",
+        ),
+    ],
+)
+def test_the_hosts_package_settings_lose_credentials_and_keep_sources(path, text, kept):
+    assert without_credentials(path, text.encode()) == kept.encode()
+
+
+@needs_root
+@pytest.mark.parametrize("ids", [None, "single"])
+@pytest.mark.parametrize("option", ["noatime", "strictatime"])
+def test_a_host_may_mount_proc_and_sys_with_other_access_times(scratch, ids, option):
+    setup = f"mount -o remount,bind,{option} /sys && mount -o remount,bind,{option} /proc"
+    with daemon_after(setup, scratch, ids) as daemon, daemon.client() as client:
+        assert out(client.start(), "ls /sys/class/net") == "lo\n"

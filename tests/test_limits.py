@@ -216,3 +216,17 @@ def test_a_full_disk_gives_clear_errors_and_a_whole_store(small_disk):
         small_disk.restart()
         assert (client.command(earlier.command_id).wait(), talker.wait().status) == (earlier, "killed")
         assert out(kept, "echo later") == "later\n"
+
+
+def test_a_command_fails_rather_than_lose_its_output_for_lack_of_descriptors(scratch):
+    daemon = Daemon(scratch)
+    daemon.prefix = ["prlimit", "--nofile=100"]
+    daemon.start()
+    try:
+        with daemon.client() as client:
+            capsule = client.start()
+            results = [capsule.run("sleep 99 >&- 2>&- & echo a; echo b >&2") for _ in range(100)]
+    finally:
+        daemon.stop()
+    assert {result.stdout + result.stderr for result in results if result.status == "completed"} == {"a\nb\n"}
+    assert results[-1].status == "spawn_failed" and "open files" in results[-1].stderr

@@ -1,4 +1,5 @@
 import os
+import shutil
 
 import pytest
 
@@ -123,3 +124,13 @@ def test_a_peer_inside_a_capsule_is_denied(any_daemon, any_capsule, scratch):
     ask = "import socket; s = socket.socket(1); s.connect('/mnt/m/socket')"
     ask += """; s.sendall(b'{"jsonrpc":"2.0","id":1,"method":"daemon.info"}\\n'); print(s.recv(999))"""
     assert '"kind":"denied"' in out(any_capsule, ["python3", "-c", ask])
+
+
+def test_a_mount_that_the_host_took_away_is_not_mistaken_for_a_later_one(capsule, scratch):
+    folder = make_tree(scratch / "taken", {"cache/file": ""}, USER_ID)
+    capsule.mount(Mount("h", host_path=folder))
+    capsule.mount(Mount("inner", "inner", target="/mnt/h/cache"))
+    shutil.rmtree(folder / "cache")
+    capsule.mount(Mount("later", "later"))
+    capsule.unmount("inner")
+    assert "/mnt/later" in out(capsule, "cat /proc/mounts")

@@ -8,6 +8,7 @@ import pytest
 
 from capsule_client import Conflict, InvalidParams, Network, Unsupported
 from capsuled.network.allowlist import Allowlist, Destination
+from capsuled.network.wiring import OWN_HOSTS, PROXY_URL
 from servers import serving
 from support import USER_ID, Daemon, acting_as, eventually, is_alive, need, needs_root, out
 
@@ -152,3 +153,21 @@ def test_full_reaches_the_outside_but_not_the_hosts_own_addresses(scratch):
         finally:
             server.kill()
             daemon.stop()
+
+
+def test_a_server_learns_that_the_proxys_client_has_left(capsule):
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        address = f"127.0.0.1:{server.getsockname()[1]}"
+        capsule.set_network(Network("allowlist", [address]))
+        waiting = capsule.spawn(["curl", "--noproxy", "", f"http://{address}/"])
+        with server.accept()[0] as peer, peer.makefile("rb") as request:
+            assert request.readline().startswith(b"GET")
+            waiting.cancel()
+            assert request.read().endswith(b"\r\n\r\n")
+
+
+def test_a_capsules_own_proxy_settings_are_not_lost(client):
+    capsule = client.start(network=Network("allowlist"), variables={"NO_PROXY": "mine.test", "https_proxy": "mine"})
+    assert out(capsule, "echo $NO_PROXY $https_proxy") == f"{OWN_HOSTS},mine.test {PROXY_URL}\n"
+    capsule.set_network(Network("none"))
+    assert out(capsule, "echo $NO_PROXY $https_proxy") == "mine.test mine\n"

@@ -84,3 +84,12 @@ def test_without_bash_directory_and_variables_carry_over(capsule, sh, feature):
     out(capsule, "rm -f /bin/bash /usr/bin/bash", elevated=True)
     sh("cd /tmp; export A='it'\\''s\n'; B=2", check=True)
     assert sh("""pwd; echo $B; sh -c 'echo "$A${B-}"'""").stdout == "/tmp\n2\nit's\n\n"
+
+
+def test_a_program_gets_a_shells_state_and_no_shell(sh):
+    sh("mkdir bin; printf '#!/bin/sh\\numask; pwd; echo $A ${B-unset} ${LANG-unset} $C' >bin/tool; chmod +x bin/tool")
+    sh("export PATH=$PWD/bin:$PATH A='1 2'; B=own; unset LANG; umask 027; cd /tmp; f() { :; }")
+    assert sh(["tool"], variables={"C": "given"}).stdout == "0027\n/tmp\n1 2 unset unset given\n"
+    assert [sh([name]).status for name in ("absent", "f")] == ["spawn_failed"] * 2
+    assert sh("echo $B ${C-unset}; umask").stdout == "own unset\n0027\n"
+    assert sh("umask", shell=None).stdout == "0022\n"

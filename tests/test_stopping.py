@@ -1,7 +1,10 @@
+import shutil
+from pathlib import Path
+
 import pytest
 
-from capsule_client import DeadlineExceeded
-from support import eventually, marker, out, processes
+from capsule_client import DeadlineExceeded, Mount
+from support import USER_ID, eventually, make_tree, marker, needs_root, out, processes
 
 
 def test_a_cancel_takes_every_descendant_and_no_other(any_capsule):
@@ -110,3 +113,26 @@ def test_a_signal_reaches_the_process_group(capsule):
     command.expect("ready")
     command.signal("SIGUSR1")
     assert command.wait().stdout == "ready\ncaught\n138\n"
+
+
+def test_a_process_that_asks_to_be_traced_runs_on(capsule):
+    script = (
+        "import ctypes, os; ctypes.CDLL(None).ptrace(0, 0, 0, 0); os.system('true'); os.execlp('echo', 'echo', 'on')"
+    )
+    assert out(capsule, ["python3", "-c", script]) == "on\n"
+    script = "import ctypes, os; ctypes.CDLL(None).ptrace(0, 0, 0, 0); os.kill(os.getpid(), 15); print('on')"
+    assert capsule.run(["python3", "-c", script]).signal == "SIGTERM"
+
+
+@needs_root
+def test_a_program_that_nobody_inside_may_read_is_stopped_too(capsule, scratch):
+    """The kernel hides such a process's namespaces, from the init too."""
+    folder = make_tree(scratch / "folder", {"file": ""}, USER_ID)
+    Path(shutil.copy("/bin/sleep", folder / "sleep")).chmod(0o711)
+    capsule.mount(Mount("m", host_path=folder))
+    name, other, sleep = marker(), marker(), "/mnt/m/sleep"
+    capsule.spawn([sleep, other])
+    command = capsule.spawn(f"({sleep} {name} &); setsid {sleep} {name} & exec {sleep} {name}")
+    eventually(lambda: len(processes(sleep, name)) == 3)
+    assert command.cancel().signal == "SIGTERM"
+    assert (len(processes(sleep, name)), len(processes(sleep, other))) == (0, 1)

@@ -71,3 +71,10 @@ def test_no_user_gains_root_against_the_policy(client):
     with pytest.raises(Denied):
         capsule.write_file("/etc/passwd", "", user="root")
     capsule.add_user("a")
+
+
+def test_a_group_that_was_there_before_its_namesake_stays(capsule):
+    out(capsule, "echo crew:x:77: >>/etc/group", elevated=True)
+    capsule.add_user("crew")
+    capsule.remove_user("crew")
+    assert out(capsule, "grep crew /etc/group") == "crew:x:77:\n"

@@ -72,7 +72,7 @@ class Forking:
 
     async def _fork(self, helper: Helper, stack: contextlib.ExitStack) -> None:
         parent, missing = self._parent, [id for id in self._ids if id not in self._made]
-        variables = (await parent.live_sandbox().channel.call("variables", changes={})).decode(dict[str, str])
+        variables = (await parent.live_sandbox().channel.call("variables")).decode(dict[str, str])
         self._services.quotas.check(self._caller.uid, "capsules", len(missing))
         self._supplies, self._mounts = await _secrets_of(parent), list(parent.record.mounts)
         for mounted in self._mounts:

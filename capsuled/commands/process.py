@@ -88,11 +88,10 @@ class Process(Entry):
 
     def spawn_fields(self) -> Json:
         record, options = self.record, self.record.options
-        as_text = options.is_text or options.shell
         return {
             "id": record.id,
-            "argv": None if as_text else [record.command, *record.arguments],
-            "text": record.line() if as_text else None,
+            "argv": None if options.is_text else [record.command, *record.arguments],
+            "text": record.line() if options.is_text else None,
             "user": record.user,
             "deny_root": not self.home.policy.allow_elevated,
             "directory": options.directory,

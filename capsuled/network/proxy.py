@@ -142,6 +142,10 @@ class Proxy:
         # A server may answer, and close, without reading it all.
         with contextlib.suppress(trio.BrokenResourceError):
             await client.copy_body_to(server)
+            # A server that is never told that its client has left might hold the connection for ever.
+            client.http.receive_data(data := await client.stream.receive_some(CHUNK))
+            if not data:
+                await server.stream.send_eof()
 
     async def _return_response(self, server: Peer, client: Peer) -> None:
         while isinstance(response := await server.next(), h11.InformationalResponse):

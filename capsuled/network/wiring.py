@@ -7,6 +7,7 @@ import shutil
 import socket
 from collections.abc import AsyncIterator, Awaitable, Callable
 
+import structlog
 import trio
 
 from capsule_client.wire.errors import Conflict, InvalidParams, Unsupported
@@ -21,6 +22,7 @@ from .allowlist import Allowlist
 from .proxy import Proxy
 from .relay import relay, serve_connections
 
+log = structlog.get_logger()
 PROXY_URL = f"http://{PROXY[0]}:{PROXY[1]}"
 OWN_HOSTS = "localhost,127.0.0.1,::1,capsule"
 FULL_REMEDY = "install the system packages passt and nftables, and let the daemon's user open /dev/net/tun"
@@ -88,12 +90,12 @@ class Wiring:
                 listener = await self._listen(apart=False)
                 self._proxy = Proxy(self._name, self._owner, Allowlist(network.allow))
                 self._run("proxy", functools.partial(self._proxy.serve, listener))
-                await channel.call("variables", changes=proxy_variables())
+                await channel.call("proxy", variables=proxy_variables())
             elif self._proxy:
                 self._proxy = None
                 self._running.pop("proxy").cancel()
                 channel.send("unlisten", {"apart": False})
-                await channel.call("variables", changes=dict.fromkeys(proxy_variables()))
+                await channel.call("proxy", variables={})
 
     @contextlib.asynccontextmanager
     async def package_proxy(self, sources: list[str]) -> AsyncIterator[None]:
@@ -130,7 +132,9 @@ class Wiring:
         self._run(outer, functools.partial(serve_connections, trio.socket.from_stdlib_socket(listener), handle))
 
     async def _forward_connection(self, port: int, outer: trio.SocketStream) -> None:
-        if forwarding.peer_uid(outer.socket) not in (0, self._owner or os.geteuid()):
+        if (uid := forwarding.peer_uid(outer.socket)) not in (0, self._owner or os.geteuid()):
+            why = "its client closed before its owner could be checked" if uid is None else f"it is user {uid}'s"
+            log.warning("forwarded connection refused", capsule=self._name, port=port, why=why)
             return
         with self._in_use():
             if inner := await forwarding.connect_inside(self._sandbox, port):

@@ -6,11 +6,14 @@ from collections.abc import AsyncIterable, Callable, Iterable, Mapping, Sequence
 from datetime import timedelta
 from typing import IO, Any, TypedDict
 
+import msgspec
+
 from .abort import AbortSignal
 from .terminal import Terminal
 from .wire.capsules import Start
 from .wire.commands import Channel, Run, Schedule
 from .wire.errors import InvalidParams
+from .wire.images import LOCAL_KINDS
 from .wire.settings import CapsuleProcessCommandInput, Limits, Mount, Network, Policy, SecretMount, User
 from .wire.times import TICKS_PER_SECOND, format_timespan
 
@@ -96,13 +99,12 @@ def absolute(mount: Mount) -> Mount:
     """The daemon does not share our working directory."""
     if not isinstance(mount, Mount) or mount.host_path is None:
         return mount
-    host_path = os.path.abspath(mount.host_path)
-    return Mount(mount.mount_name, mount.volume, host_path, mount.mode, mount.target, mount.as_host_root)
+    return msgspec.structs.replace(mount, host_path=os.path.abspath(mount.host_path))
 
 
 def absolute_source(source: str) -> str:
     kind, _, path = source.partition(":")
-    if kind in ("oci", "oci-archive", "docker-archive"):
+    if kind in LOCAL_KINDS:
         return f"{kind}:{os.path.join(os.getcwd(), os.path.expanduser(path))}"
     return source if source.startswith("docker://") else os.path.abspath(source)
 

@@ -20,9 +20,18 @@ CHUNK = 1024 * 1024
 SMALL_PIPE = 64 * 1024
 
 
+def _has_read_ahead(text: io.TextIOWrapper) -> bool:
+    """A text layer refuses new settings while it holds decoded text."""
+    try:
+        text.reconfigure(errors=text.errors)
+    except io.UnsupportedOperation:
+        return True
+    return False
+
+
 def _waitable(source: object) -> io.FileIO | io.BufferedReader | None:
     """Waiting before each read lets us stop without swallowing what comes after the command's end."""
-    binary = source.buffer if isinstance(source, io.TextIOWrapper) else source
+    binary = source.buffer if isinstance(source, io.TextIOWrapper) and not _has_read_ahead(source) else source
     if isinstance(binary, io.FileIO | io.BufferedReader) and isinstance(getattr(binary, "raw", binary), io.FileIO):
         is_stream = stat.S_IFMT(os.fstat(binary.fileno()).st_mode) in (stat.S_IFIFO, stat.S_IFSOCK)
         return binary if is_stream or binary.isatty() else None

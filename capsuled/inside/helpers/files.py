@@ -15,7 +15,7 @@ from capsule_client.wire.descriptors import closing
 
 from ..init.attachments import SECRETS
 from ..link import Handler, Json, Request, printable
-from ..linux.paths import open_regular
+from ..linux.paths import open_regular, openat2
 from .entering import acting_as
 from .removal import remove_tree
 
@@ -162,27 +162,52 @@ def move(request: Request, path: str) -> None:
     request.reply()
 
 
-def _copy_one(path: str, target: str) -> None:
+def _refuse_a_mount(path: str) -> None:
+    """Device numbers cannot tell: those of an overlay's files may be its layers'."""
+    with closing(os.open(os.path.dirname(path), os.O_PATH)) as parent:
+        try:
+            os.close(openat2(os.path.basename(path), os.O_PATH | os.O_NOFOLLOW, root=parent, mounts=False))
+        except OSError as error:
+            if error.errno == errno.EXDEV:
+                raise OSError(errno.EBUSY, "Something is mounted there", path) from None
+            error.filename = path
+            raise
+
+
+def _copy(path: str, target: str, copies: dict[tuple[int, int], str]) -> None:
+    """With what a rename would keep: links between files and, as far as the user may, owners."""
     found = os.lstat(path)
-    if found.st_dev in _guarded_devices() or stat.S_IFMT(found.st_mode) not in (stat.S_IFREG, stat.S_IFLNK):
-        raise PermissionError(errno.EACCES, "Only files, links and folders can move to another mount", path)
-    shutil.copy2(path, target, follow_symlinks=False)
+    if found.st_dev in _guarded_devices() or stat.S_IFMT(found.st_mode) not in (*KINDS, stat.S_IFIFO):
+        raise PermissionError(errno.EACCES, "A secret, a socket or a device cannot move to another mount", path)
+    if stat.S_ISDIR(found.st_mode):
+        _refuse_a_mount(path)
+        os.mkdir(target, 0o700)
+        for name in os.listdir(path):
+            _copy(f"{path}/{name}", f"{target}/{name}", copies)
+    elif (first := copies.setdefault((found.st_dev, found.st_ino), target)) != target:
+        os.link(first, target, follow_symlinks=False)
+    elif stat.S_ISFIFO(found.st_mode):
+        os.mkfifo(target)
+    else:
+        shutil.copyfile(path, target, follow_symlinks=False)
+    with contextlib.suppress(OSError):
+        os.lchown(target, found.st_uid, found.st_gid)
+    shutil.copystat(path, target, follow_symlinks=False)
 
 
 def _move_across_mounts(path: str, destination: str) -> None:
     """The copy takes its place by a rename, so the destination is treated as on one mount."""
     parent = os.path.dirname(path)
-    if os.path.ismount(path):
-        raise OSError(errno.EBUSY, "Something is mounted there", path)
+    _refuse_a_mount(path)
     if not os.access(parent, os.W_OK):
         number = errno.EROFS if os.statvfs(parent).f_flag & os.ST_RDONLY else errno.EACCES
         raise OSError(number, os.strerror(number), path)
     beside = f"{os.path.dirname(destination)}/.moving-{os.urandom(6).hex()}"
     is_folder = stat.S_ISDIR(os.lstat(path).st_mode)
     try:
-        shutil.copytree(path, beside, True, copy_function=_copy_one) if is_folder else _copy_one(path, beside)
+        _copy(path, beside, {})
         os.rename(beside, destination)
-    except OSError:
+    except (OSError, RecursionError):
         with contextlib.suppress(OSError):
             remove_tree(beside) if is_folder else os.unlink(beside)
         raise

@@ -37,7 +37,8 @@ COPIED = """
     /var/lib/texmf /var/lib/ucf/hashfile /var/lib/ucf/registry /var/lib/xml-core
 """.split()
 PACKAGE_SETTINGS = ("/etc/apk/", "/etc/apt/apt.conf.d/", "/etc/apt/sources.list", "/etc/dnf/", "/etc/yum.repos.d/")
-PROXY_LINES = re.compile(rb"^.*(proxy|password|username).*$", re.IGNORECASE | re.MULTILINE)
+APT_SETTINGS = re.compile(rb"^.*(proxy|password|username).*$", re.IGNORECASE | re.MULTILINE)
+DNF_SETTINGS = re.compile(rb"^[ \t]*(proxy\w*|password|username)[ \t]*=.*$", re.IGNORECASE | re.MULTILINE)
 URL_CREDENTIALS = re.compile(rb"(?<=://)[^/@\s]+@")
 FOLDERS = """
     /etc/profile.d /etc/sudoers.d /home /media /mnt
@@ -78,6 +79,12 @@ def _walk(path: str, found: os.stat_result) -> Iterator[tuple[str, os.stat_resul
                         continue
 
 
+def without_credentials(path: str, text: bytes) -> bytes:
+    """The host's proxy goes too, since a capsule has ours. A source stays, whatever its address spells."""
+    settings = APT_SETTINGS if path.startswith("/etc/apt/apt.conf.d/") else DNF_SETTINGS
+    return URL_CREDENTIALS.sub(b"", settings.sub(b"", text))
+
+
 def _add_copies(plan: Plan) -> None:
     for top in sorted(path for pattern in COPIED for path in glob.glob(pattern)):
         for path, found in _walk(top, os.lstat(top)):
@@ -89,7 +96,7 @@ def _add_copies(plan: Plan) -> None:
                 plan.link(path, os.readlink(path))
             elif path.startswith(PACKAGE_SETTINGS):
                 with open(path, "rb") as file:
-                    plan.file(path, URL_CREDENTIALS.sub(b"", PROXY_LINES.sub(b"", file.read())))
+                    plan.file(path, without_credentials(path, file.read()))
             else:
                 plan.copy(path, found)
 

@@ -118,7 +118,9 @@ def remove(request: Request) -> None:
     with contextlib.suppress(FileNotFoundError):
         os.unlink(_sudoers(name))
     primary = {row[3] for row in tables["passwd"] if len(row) > 3 and row[0] != name}
-    shared = str(_ids(tables["group"]).get(name)) in primary
+    gid = _ids(tables["group"]).get(name)
+    # A group that was made with the user has the user's number.
+    shared = str(gid) in primary or gid != _ids(tables["passwd"]).get(name)
     for table, rows in tables.items():
         rows[:] = [row for row in rows if row[0] != name or (shared and table in ("group", "gshadow"))]
         for row in rows if table in ("group", "gshadow") else ():

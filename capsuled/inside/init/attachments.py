@@ -22,6 +22,8 @@ LONGEST_VARIABLE = 128_000
 class Attached(NamedTuple):
     key: str
     mount_id: int
+    # The kernel reuses the id of a mount that is gone, unless it is held open.
+    tree: int
     made_point: bool
     # The daemon's own record of it.
     note: object
@@ -70,7 +72,7 @@ class Attachments:
                 self.make_for_default_user(real)
                 with closing(openat2(real, os.O_PATH | os.O_DIRECTORY, links=False)) as point:
                     mounts.move_mount(tree, point)
-                self._attached[name] = Attached(request["key"], mount_id(tree), made, request["note"])
+                self._attached[name] = Attached(request["key"], mount_id(tree), os.dup(tree), made, request["note"])
         request.reply()
 
     def _find_attached(self, request: Request) -> None:
@@ -97,7 +99,7 @@ class Attachments:
                 if attached.made_point:
                     with contextlib.suppress(OSError):
                         os.rmdir(point)
-            del self._attached[request["name"]]
+            os.close(self._attached.pop(request["name"]).tree)
         request.reply()
 
     def _secrets_folder(self) -> int:

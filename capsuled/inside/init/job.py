@@ -1,6 +1,7 @@
 """One command as the init knows it: from its spawn until the daemon has stored its result."""
 
 import contextlib
+import errno
 import os
 import resource
 import signal
@@ -16,6 +17,13 @@ from .terminal import Terminal
 from .tree import Stop
 
 NULL = 0
+SPARE_DESCRIPTORS = 24
+
+
+def _check_room(pipes: list[int]) -> None:
+    """The kernel drops received descriptors for which we have no room, so some room is always kept."""
+    if len(pipes) < 4 or max(pipes) + SPARE_DESCRIPTORS > resource.getrlimit(resource.RLIMIT_NOFILE)[0]:
+        raise OSError(errno.EMFILE, "the capsule has too many commands and leftovers for the limit on open files")
 
 
 class Job:
@@ -45,6 +53,7 @@ class Job:
         # What only the child needs once it has started.
         lent = list(sinks)
         try:
+            _check_room(request.fds)
             self._launch = Launch(spawner, request.fields)
             if request["terminal"]:
                 self.terminal = Terminal(self._launch.account, *request["terminal"])

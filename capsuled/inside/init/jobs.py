@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from ..link import Handler, Json, Link, Request, close_all
 from ..linux.paths import open_regular
-from ..linux.process import signalfd
+from ..linux.process import ptrace_detach, signalfd
 from . import tree
 from .job import Job
 from .loop import Loop
@@ -22,6 +22,12 @@ REHEARSAL: Json = dict.fromkeys(["text", "user", "directory", "terminal", "shell
 _LIBRARIES = f"/lib/{os.uname().machine}-linux-gnu"
 USUAL_FILES = ["/bin/bash", "/etc/ld.so.cache", "/etc/ld.so.preload", "/lib64/ld-linux-x86-64.so.2"]
 USUAL_FILES += [f"{_LIBRARIES}/libc.so.6", f"{_LIBRARIES}/libtinfo.so.6"]
+
+
+def _let_go(pid: int, number: int) -> None:
+    """A process can make us its tracer, and then stops at each signal. SIGTRAP is the tracing's own."""
+    with contextlib.suppress(OSError):
+        ptrace_detach(pid, 0 if number == signal.SIGTRAP else number)
 
 
 class Jobs:
@@ -95,7 +101,9 @@ class Jobs:
     def _collect(self) -> None:
         try:
             while (child := os.wait4(-1, os.WNOHANG))[0]:
-                if job := self._running.pop(child[0], None):
+                if os.WIFSTOPPED(child[1]):
+                    _let_go(child[0], os.WSTOPSIG(child[1]))
+                elif job := self._running.pop(child[0], None):
                     job.reaped(*child[1:])
                     self._follow(job)
         except ChildProcessError:
@@ -192,6 +200,10 @@ class Jobs:
             self._sweep(set(map(tree.mark_of, tree.pids())))
 
     def _sweep(self, marks: set[int | None]) -> None:
-        gone = [self._released.pop(job.id) for job in list(self._released.values()) if job.mark not in marks]
+        gone = [
+            self._released.pop(job.id)
+            for job in list(self._released.values())
+            if marks.isdisjoint([job.mark, tree.HIDDEN])
+        ]
         close_all(job.mark_fd for job in gone if job.mark_fd is not None)
         self._sweep_at = 2 * len(self._released) + SWEEP_AFTER

@@ -27,7 +27,8 @@ class Init:
         self._handlers: dict[str, Handler] = {
             "claim": self._claim,
             "prepare": self._prepare,
-            "variables": self._variables,
+            "variables": lambda request: request.reply(self._spawner.variables),
+            "proxy": self._set_proxy,
             "hold": self._hold,
             "drop": self._drop,
             **self._jobs.handlers,
@@ -88,11 +89,13 @@ class Init:
             # The CPU's caches have forgotten us, and the first command is still on its way.
             self._jobs.rehearse(request.link, look_around=False)
 
-    def _variables(self, request: Request) -> None:
-        """Set some of the capsule's variables, remove those set to null, and give them all."""
-        merged = self._spawner.variables | request["changes"]
-        self._spawner.variables = {name: value for name, value in merged.items() if value is not None}
-        request.reply(self._spawner.variables)
+    def _set_proxy(self, request: Request) -> None:
+        """These win over the capsule's own variables, but its own list of direct hosts is added to."""
+        own, self._spawner.proxy = self._spawner.variables, request["variables"]
+        direct = own.get("no_proxy") or own.get("NO_PROXY")
+        for name in self._spawner.proxy.keys() & {"no_proxy", "NO_PROXY"} if direct else ():
+            self._spawner.proxy[name] += f",{direct}"
+        request.reply()
 
     def _hold(self, request: Request) -> None:
         close_all(self._held.get(request["key"], ()))

@@ -95,11 +95,18 @@ def _mount_root(plan: Json, ids: IdMap) -> None:
     if plan["hidden"]:
         _cover(root, plan["hidden"])
     with closing(_open_mount_point(root, "/proc")) as point:
-        mount("proc", f"/proc/self/fd/{point}", "proc", INERT)
+        mount("proc", f"/proc/self/fd/{point}", "proc", INERT | _access_times("/proc"))
     # A rootless capsule's user is the caller, whose keys this file would list.
     with contextlib.suppress(FileNotFoundError):
         mount(f"{root}/dev/null", f"{root}/proc/keys", flags=mounts.MS_BIND)
     os.chdir(f"../{STAGE}")
+
+
+def _access_times(path: str) -> int:
+    """In a user namespace, proc and sysfs mount only with the host's own setting for these."""
+    found = os.statvfs(path).f_flag
+    strict = 0 if found & (os.ST_NOATIME | os.ST_RELATIME) else mounts.MS_STRICTATIME
+    return strict | found & (os.ST_NOATIME | os.ST_NODIRATIME)
 
 
 def _cover(root: str, listing: str) -> None:
@@ -129,7 +136,7 @@ def _mount_kernel_filesystems(plan: Json, ids: IdMap) -> None:
     # pivot_root refuses a locked mount, and a copy of one is not locked.
     mount("root", "root", flags=mounts.MS_BIND | mounts.MS_REC)
     with closing(_open_mount_point("root", "/sys")) as point:
-        mount("sysfs", f"/proc/self/fd/{point}", "sysfs", INERT | MS_RDONLY)
+        mount("sysfs", f"/proc/self/fd/{point}", "sysfs", INERT | MS_RDONLY | _access_times("/sys"))
     if plan["shown_cgroups"]:
         _show_limits(plan["shown_cgroups"])
     terminals = "ptmxmode=666,mode=620,max=256" + ("" if ids.single else ",gid=5")
@@ -177,8 +184,9 @@ def _restrict(plan: Json, filter: bytes) -> None:
         _, most = resource.getrlimit(resource.RLIMIT_NPROC)
         limit = plan["processes"] if most == resource.RLIM_INFINITY else min(plan["processes"], most)
         resource.setrlimit(resource.RLIMIT_NPROC, (limit, limit))
-    # A host's core handler runs outside the capsule.
-    resource.setrlimit(resource.RLIMIT_CORE, (0, resource.getrlimit(resource.RLIMIT_CORE)[1]))
+    # A host's core handler runs outside the capsule. A pipe to one ignores every limit but this.
+    _, most = resource.getrlimit(resource.RLIMIT_CORE)
+    resource.setrlimit(resource.RLIMIT_CORE, (1 if most else 0, most))
     with open("/proc/sys/kernel/cap_last_cap", "rb", buffering=0) as file:
         last = int(file.read())
     for capability in set(range(last + 1)) - COMMAND_CAPABILITIES:

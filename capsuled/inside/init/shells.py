@@ -4,6 +4,7 @@ No process waits between commands, so there is nothing that a command could wedg
 """
 
 import os
+import re
 import shlex
 import string
 
@@ -11,6 +12,9 @@ from ..linux.paths import read_regular
 
 STATE_BYTES = 32 * 1024 * 1024
 END = "capsule-state-end"
+UMASK = 0o022
+SAVED_UMASK = re.compile(r"^umask ([0-7]+)$", re.MULTILINE)
+EXPORTED = re.compile(r"export |declare -[b-zB-Z]*x[b-zB-Z]* \w+=")
 # The shell keeps these itself.
 OWN = frozenset(
     """
@@ -68,6 +72,9 @@ class Shell:
         self.directory: str | None = None
         self._definitions = ""
         self._variables: dict[str, str] = {}
+        # What a program gets of the state. None stands for a variable that is not exported.
+        self.exported: dict[str, str | None] = {}
+        self.umask = UMASK
 
     def script(self, text: str, own: dict[str, str], state_path: str, *, bash: bool) -> str:
         """What the shell loads before it runs `text`. The command's own variables win over saved ones."""
@@ -87,12 +94,16 @@ class Shell:
             return
         self.directory, self._definitions = directory or None, definitions
         kept = {name: f"unset {name}\n" for name in given if name.isidentifier()}
+        exported: dict[str, str | None] = {}
         for name, (value, line) in found.items():
+            exported[name] = value if EXPORTED.match(line) else None
             kept.pop(name, None)
             if given.get(name) != value:
                 kept[name] = f"unset {name}; {line}" if name in given else line
             elif name in self._variables and name in own:
-                kept[name] = self._variables[name]
+                kept[name], exported[name] = self._variables[name], self.exported[name]
         self._variables = {
             name: line for name, line in kept.items() if name not in OWN and not name.startswith(OWN_PREFIXES)
         }
+        self.exported = {name: exported.get(name) for name in self._variables}
+        self.umask = int(mask[1], 8) if (mask := SAVED_UMASK.search(definitions)) else UMASK

@@ -44,6 +44,7 @@ class Spawner:
         self.user = "0"
         self.directory = "/"
         self.variables: dict[str, str] = {}
+        self.proxy: dict[str, str] = {}
         # By the name of its mount: whose commands get it, the variable's name and its value.
         self.secrets: dict[str, tuple[int, str, str]] = {}
         self.shells: dict[str, shells.Shell] = {}
@@ -109,7 +110,7 @@ class Launch:
 
     def _build_environment(self) -> dict[str, str]:
         name, uid, _, _, home = self.account
-        environment = {"HOME": home, "USER": name, "LOGNAME": name, **self._spawner.variables}
+        environment = {"HOME": home, "USER": name, "LOGNAME": name, **self._spawner.variables, **self._spawner.proxy}
         if self._request["terminal"]:
             environment.setdefault("TERM", "xterm-256color")
         if self._shell:
@@ -117,6 +118,9 @@ class Launch:
         for owner, variable, value in self._spawner.secrets.values():
             if owner == uid:
                 environment[variable] = value
+        if self._shell and self._request["argv"]:
+            merged = environment | self._shell.exported
+            environment = {name: value for name, value in merged.items() if value is not None}
         environment.update(self._request["variables"])
         return environment
 
@@ -143,6 +147,8 @@ class Launch:
                 self._shell.directory = None
             raise SpawnFailure("directory", f"cannot enter directory {self._directory}: ", error) from error
         program = self._program
+        if self._shell:
+            os.umask(self._shell.umask)
         try:
             program = program or _find_program(self._argv[0], self._environment.get("PATH", os.defpath))
             return posix_spawn(program, self._argv, self._environment, streams)
@@ -152,9 +158,12 @@ class Launch:
             elif error.errno == errno.ENOENT and self._program:
                 error.strerror = "the image has no shell; give a program and its arguments"
             raise SpawnFailure("program", f"cannot run {self._argv[0]}: ", error) from error
+        finally:
+            if self._shell:
+                os.umask(shells.UMASK)
 
     def finish(self, *, keep_state: bool) -> None:
-        if self._shell and keep_state:
+        if self._shell and self._files and keep_state:
             own, before = self._request["variables"], self._shell.directory
             self._shell.load(self._files[0], self._environment, own, bash=self._argv[0] == "bash")
             if self._request["directory"] and self._shell.directory == self._directory:

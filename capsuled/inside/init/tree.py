@@ -15,6 +15,8 @@ from .loop import Callback, Loop
 # A process outlives SIGKILL this long only when it is stuck in the kernel.
 KILL_SECONDS = 5.0
 FREEZE_ROUNDS = 100
+# Stands for the mark of a process that runs a program which nobody in the capsule may read.
+HIDDEN = -1
 
 
 class Process(NamedTuple):
@@ -23,6 +25,7 @@ class Process(NamedTuple):
     name: str
     started: int
     state: bytes
+    session: int
 
 
 def pids() -> list[int]:
@@ -32,6 +35,8 @@ def pids() -> list[int]:
 def mark_of(pid: int) -> int | None:
     try:
         return os.stat(f"/proc/{pid}/ns/cgroup").st_ino
+    except PermissionError:
+        return HIDDEN
     except OSError:
         pass
     # A process whose main thread has exited shows its namespaces only under its other threads.
@@ -48,7 +53,12 @@ def describe(pid: int) -> Process | None:
             head, _, tail = file.read().rpartition(b")")
         fields = tail.split()
         return Process(
-            pid, int(fields[1]), head.partition(b"(")[2].decode(errors="replace"), int(fields[19]), fields[0]
+            pid,
+            int(fields[1]),
+            head.partition(b"(")[2].decode(errors="replace"),
+            int(fields[19]),
+            fields[0],
+            int(fields[3]),
         )
     except (OSError, IndexError):
         return None
@@ -131,8 +141,21 @@ class Stop:
         for callback in self.waiting:
             callback()
 
+    def _is_chosen(self, pid: int) -> bool:
+        while (mark := mark_of(pid)) == HIDDEN:
+            process = describe(pid)
+            if process is None or process.state == b"Z":
+                return False
+            seen = self._seen.get(pid)
+            if process.session == self._root or (seen and seen.started == process.started):
+                return True
+            if process.parent <= 1:
+                return self._root is None
+            pid = process.parent
+        return mark is not None and self._chosen(mark)
+
     def _find(self) -> list[int]:
-        found = [pid for pid in pids() if (mark := mark_of(pid)) is not None and self._chosen(mark)]
+        found = list(filter(self._is_chosen, pids()))
         for pid in found:
             if pid not in self._seen and (process := describe(pid)):
                 self._seen[pid] = process

@@ -22,6 +22,7 @@ PR_SET_DUMPABLE = 4
 PR_SET_NAME = 15
 PR_SET_SECCOMP = 22
 PR_CAPBSET_DROP = 24
+PTRACE_DETACH = 17
 CAPABILITY_VERSION_3 = 0x20080522
 SIGSET_BYTES = 128
 
@@ -59,6 +60,10 @@ def capset(capabilities: Iterable[int]) -> None:
     high, low = divmod(sum(1 << number for number in capabilities), 1 << 32)
     header = ctypes.create_string_buffer(struct.pack("Ii", CAPABILITY_VERSION_3, 0))
     check(libc.capset(header, struct.pack("6I", low, low, 0, high, high, 0)), "capset")
+
+
+def ptrace_detach(pid: int, signal_number: int) -> None:
+    check(libc.ptrace(PTRACE_DETACH, pid, None, ctypes.c_long(signal_number)), "ptrace")
 
 
 def signalfd(number: int) -> int:

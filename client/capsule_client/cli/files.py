@@ -8,7 +8,7 @@ import sys
 
 from ..blocking import Capsule, Client
 from ..wire.base import LARGEST_READ
-from ..wire.errors import InvalidParams
+from ..wire.errors import FileError, InvalidParams
 from ..wire.files import Change
 from ..wire.settings import Mount
 from .display import progress_bar
@@ -71,22 +71,29 @@ def _in_the_capsule(capsule: Capsule, path: str) -> bytes:
     return f"link to {found.target}\n".encode() if found.kind == "symlink" else b""
 
 
+def _lines(data: bytes) -> list[str]:
+    *whole, last = data.decode(errors="backslashreplace").split("\n")
+    return [*whole, f"{last}\n\\ No newline at end of file"] if last else whole
+
+
 def _patch(capsule: Capsule, mount: Mount, change: Change) -> list[str]:
     inner = change.path.removeprefix(f"{mount.target}/")
-    old = b"" if change.change == "added" else _on_the_host(f"{mount.host_path}/{inner}")
-    new = b"" if change.change == "deleted" else _in_the_capsule(capsule, change.path)
+    try:
+        old = b"" if change.change == "added" else _on_the_host(f"{mount.host_path}/{inner}")
+        new = b"" if change.change == "deleted" else _in_the_capsule(capsule, change.path)
+    except (OSError, FileError):
+        return [f"{change.change}: {inner} (cannot be read under this name)"]
     if b"\0" in old + new or LARGEST_READ in (len(old), len(new)):
         return [f"{change.change}: {inner} (binary or large)"]
-    texts = (
-        data.decode(errors="backslashreplace").removesuffix("\n").split("\n") if data else [] for data in (old, new)
-    )
-    return [*difflib.unified_diff(next(texts), next(texts), f"a/{inner}", f"b/{inner}", lineterm="")] or [
-        f"{change.change}: {inner}"
-    ]
+    names = (f"{side}/{harmless(inner)}" for side in "ab")
+    hunks = "\n".join(difflib.unified_diff(_lines(old), _lines(new), next(names), next(names), lineterm=""))
+    return hunks.split("\n") if hunks else [f"{change.change}: {inner}"]
 
 
 def _diff(client: Client, arguments: Arguments) -> None:
     capsule = client.capsule(arguments.capsule)
+    if arguments.patch and client.address.startswith("ssh://"):
+        arguments.parser.error("--patch reads the host's files, so run it on the daemon's host")
     changes = capsule.diff(arguments.path)
     if arguments.json:
         print_json(changes)

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import stat
 from typing import IO, Any, cast
 
 from ..blocking import Capsule, Client
@@ -53,7 +52,7 @@ def _raw(fd: int, mode: str) -> IO[Any]:
 def _standard_input(arguments: Arguments) -> IO[Any] | None:
     with contextlib.suppress(OSError):
         # A terminal is passed on only when asked for, and /dev/null needs no passing on.
-        piped = not stat.S_ISCHR(os.fstat(0).st_mode)
+        piped = not (os.isatty(0) or os.path.samestat(os.fstat(0), os.stat(os.devnull)))
         if not arguments.no_input and (piped or arguments.interactive or arguments.tty):
             return _raw(0, "rb")
     return None
@@ -109,7 +108,8 @@ def offer_changes(capsule: Capsule) -> bool:
     changed = {mount.mount_name: count for mount in mounts if (count := len(capsule.diff(mount.target or "/")))}
     id = capsule.id[:8]
     if changed:
-        takes = "".join(f"  take them:   capsule apply {id} {name}\n" for name in changed)
+        names = [mount.mount_name for mount in mounts if mount.host_path and mount.mount_name in changed]
+        takes = "".join(f"  take them:   capsule apply {id} {name}\n" for name in names)
         summary = f"kept capsule {id} for its {sum(changed.values())} changes"
         complain(f"{summary}\n  review them: capsule diff --patch {id}\n{takes}  drop them:   capsule rm {id}")
     return bool(changed)

@@ -153,7 +153,7 @@ class CapsuleBackend:
 
     async def move(self, src: str, dst: str) -> None:
         async with self._using(src) as capsule:
-            await capsule.mkdir(posixpath.dirname(dst))
+            await capsule.mkdir(posixpath.dirname(dst) or ".")
             await capsule.move(src, dst)
 
     async def exists(self, path: str) -> bool:

@@ -9,6 +9,9 @@ from .capsules import CapsuleProcess
 
 ImageName = Annotated[str, Meta(pattern=rf"^[A-Za-z0-9_][A-Za-z0-9_.:/@+-]*{END}", max_length=255)]
 
+# The sources that are written `kind:PATH`.
+LOCAL_KINDS = ("oci", "oci-archive", "docker-archive")
+
 
 class ImageInfo(Answer):
     name: str

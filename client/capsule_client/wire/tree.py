@@ -121,7 +121,7 @@ class Receiver:
     def _receive(self, parent: int | None, kind: bytes, mode: int, name: bytes, path: bytes, depth: int) -> None:
         try:
             if kind == FILE:
-                self._receive_file(self._create(parent, name), mode)
+                self._receive_file(parent, name, mode)
             elif kind == FOLDER and depth <= DEEPEST:
                 self._receive_folder(parent, name, mode, path, depth)
             elif kind in (LINK, FIFO):
@@ -135,27 +135,40 @@ class Receiver:
             _locate(error, path.partition(b"\0")[0])
             raise
 
-    def _create(self, parent: int | None, name: bytes) -> int:
-        """A new file, so that nothing is written through a link of either kind."""
-        flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
+    def _receive_file(self, parent: int | None, name: bytes, mode: int) -> None:
+        """The file that is replaced may be the very one that is being sent, so it is never emptied first."""
+        new = os.O_WRONLY | os.O_CREAT | os.O_EXCL
+        with contextlib.suppress(FileExistsError):
+            self._fill(os.open(name, new, 0o600, dir_fd=parent), mode)
+            return
+        if parent is None and stat.S_IFMT(os.lstat(name).st_mode) in (stat.S_IFREG, stat.S_IFCHR):
+            # The caller named this very file, and may have no right to its folder.
+            self._fill(os.open(name, os.O_WRONLY | os.O_NOFOLLOW), mode)
+            return
+        # A new file, so that nothing is written through a link of either kind.
+        beside = os.path.join(os.path.dirname(name), b".copying-" + os.urandom(6).hex().encode())
+        fd = os.open(beside, new, 0o600, dir_fd=parent)
         try:
-            return os.open(name, flags, 0o600, dir_fd=parent)
-        except FileExistsError:
-            if parent is None and stat.S_IFMT(os.lstat(name).st_mode) in (stat.S_IFREG, stat.S_IFCHR):
-                # The caller named this very file, and may have no right to its folder.
-                return os.open(name, os.O_WRONLY | os.O_TRUNC | os.O_NOFOLLOW)
-            os.unlink(name, dir_fd=parent)
-            return os.open(name, flags, 0o600, dir_fd=parent)
+            self._fill(fd, mode)
+            os.rename(beside, name, src_dir_fd=parent, dst_dir_fd=parent)
+        except BaseException:
+            os.unlink(beside, dir_fd=parent)
+            raise
 
-    def _receive_file(self, fd: int, mode: int) -> None:
+    def _fill(self, fd: int, mode: int) -> None:
+        size = 0
         try:
             while (record := self._next())[0] == DATA:
                 view = memoryview(record[2])
+                size += len(view)
                 while view:
                     view = view[os.write(fd, view) :]
                 self._progress(len(record[2]))
-            if stat.S_ISREG((found := os.fstat(fd)).st_mode) and found.st_uid == os.geteuid():
-                os.fchmod(fd, mode)
+            if stat.S_ISREG((found := os.fstat(fd)).st_mode):
+                if found.st_size > size:
+                    os.ftruncate(fd, size)
+                if found.st_uid == os.geteuid():
+                    os.fchmod(fd, mode)
         finally:
             os.close(fd)
 
