@@ -112,7 +112,6 @@ async def _tidy(registry: Registry) -> None:
         while (clearing := services.factory.clearing()) or not services.trash.is_empty:
             for sandbox in clearing:
                 await sandbox.cleared.wait()
-            await trio.lowlevel.checkpoint()
             await services.trash.emptied()
     if not registry.live:
         services.cgroups.close()

@@ -288,9 +288,10 @@ class Capsule:
 
     async def discard_files(self) -> None:
         """Call once, when `record.discarded` is set."""
-        await self.files.release()
-        if self.sandbox:
-            await self.sandbox.dead.wait()
-        async with self.copying:
-            self.services.trash.discard(self.folder)
-            self.services.layers.release(self.record.layers)
+        with self.services.trash.busy():
+            await self.files.release()
+            if self.sandbox:
+                await self.sandbox.dead.wait()
+            async with self.copying:
+                self.services.trash.discard(self.folder)
+                self.services.layers.release(self.record.layers)

@@ -134,8 +134,9 @@ class Spares:
         while self._leaving:
             key, sandbox, _ = self._leaving.pop()
             sandbox.destroy()
-            await sandbox.dead.wait()
-            self._trash.discard(self._layout.path("capsules", key))
+            with self._trash.busy():
+                await sandbox.dead.wait()
+                self._trash.discard(self._layout.path("capsules", key))
 
     async def close(self) -> None:
         self._closed = True

@@ -1,6 +1,8 @@
 """Deleting folders: out of sight at once, off the disk in the background."""
 
+import contextlib
 import os
+from collections.abc import Iterator
 from typing import NoReturn
 
 import structlog
@@ -22,7 +24,17 @@ class Trash:
         self._layout, self._launcher = layout, launcher
         self._paths = [layout.path("trash", name) for name in os.listdir(layout.path("trash"))]
         self._changed = Pulse()
-        self._busy = False
+        # How many are at work on it, or about to add to it.
+        self._busy = 0
+
+    @contextlib.contextmanager
+    def busy(self) -> Iterator[None]:
+        self._busy += 1
+        try:
+            yield
+        finally:
+            self._busy -= 1
+            self._changed.fire()
 
     def discard(self, path: str) -> None:
         target = self._layout.path("trash", new_key())
@@ -47,13 +59,15 @@ class Trash:
         while True:
             await self._changed.until(lambda: self._paths)
             await trio.sleep(GATHER_SECONDS)
-            paths, self._paths, self._busy = self._paths, [], True
-            try:
-                async with self._launcher.helper() as helper:
-                    await helper.call("removal.remove", paths=paths)
-            except (RpcError, OSError) as error:
-                log.warning("cannot empty the trash", error=str(error))
-                self._paths += reversed(paths)
-                await trio.sleep(RETRY_SECONDS)
-            self._busy = False
-            self._changed.fire()
+            with self.busy():
+                await self._empty()
+
+    async def _empty(self) -> None:
+        paths, self._paths = self._paths, []
+        try:
+            async with self._launcher.helper() as helper:
+                await helper.call("removal.remove", paths=paths)
+        except (RpcError, OSError) as error:
+            log.warning("cannot empty the trash", error=str(error))
+            self._paths += reversed(paths)
+            await trio.sleep(RETRY_SECONDS)
