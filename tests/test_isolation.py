@@ -8,7 +8,7 @@ import pytest
 
 from capsule_client import Client, StartFailed, Unsupported
 from capsuled.inside.helpers.host_layer import without_credentials
-from support import USER_ID, Daemon, daemon_after, needs_root, out
+from support import USER_ID, Daemon, daemon_after, make_tree, needs_root, out
 
 
 def strongest(daemon):
@@ -132,6 +132,32 @@ def test_private_files_and_submounts_of_usr(scratch, ids):
     with daemon_after(setup, scratch, ids) as daemon, daemon.client() as client:
         seen = client.start().run("cd /usr/local/src; cat open shut folder/file", **strongest(daemon))
     assert seen.stdout == "open\n"
+
+
+@needs_root
+def test_what_turns_up_private_in_usr_later_is_out_of_reach_too(scratch):
+    shown = make_tree(scratch / "shown", {"folder/open": "open\n"})
+    with daemon_after(f"mount --bind {shown} /usr/local/src", scratch) as daemon, daemon.client() as client:
+        capsule = client.start(directory="/usr/local/src")
+        make_tree(shown, {"folder/shut": "shut\n", "folder/closed/file": "shut\n"})
+        (shown / "folder/shut").chmod(0o600)
+        (shown / "folder/closed").chmod(0o700)
+        look = "chmod a+r */shut; ln */shut link; cat */open */shut */closed/file link"
+        assert capsule.run(look, elevated=True).stdout == "open\n"
+        capsule.run("mv folder renamed", elevated=True, check=True)
+        assert [change.path for change in capsule.diff() if "shut" in change.path or "closed" in change.path] == []
+        capsule.snapshot("copy")
+        assert client.start(image="copy").run(f"cd /usr/local/src; {look}", elevated=True).stdout == "open\n"
+
+
+@needs_root
+def test_a_usr_that_is_itself_an_overlay(scratch):
+    """As in a container. The kernel stacks only two."""
+    make_tree(scratch, {"top/open": "open\n", "bottom/shut": "shut\n"})
+    setup = f"mount -t overlay -o lowerdir={scratch}/top:{scratch}/bottom x /usr/local/src"
+    (scratch / "bottom/shut").chmod(0o600)
+    with daemon_after(setup, scratch) as daemon, daemon.client() as client:
+        assert client.start().run("cd /usr/local/src; cat open shut", elevated=True).stdout == "open\n"
 
 
 @needs_root

@@ -12,7 +12,7 @@ from capsule_client.wire.descriptors import closing
 from ..link import Failure, Json, Request, printable
 from .baseline import Baseline
 from .rights import acting_in, open_as, rights_of
-from .stacks import Folder, Layer, Node, open_stack
+from .stacks import Folder, Layer, Node, lower_layer, open_stack
 
 BLOCK = 1024 * 1024
 
@@ -107,7 +107,7 @@ def open_part(part: Json, rootless: bool, stack: contextlib.ExitStack) -> Folder
     if part.get("path"):
         layers.append(open_host_folder(part))
     else:
-        layers += [(Layer(changed=False), path) for path in part["lower"]]
+        layers += map(lower_layer, part["lower"])
     return open_stack(layers, rootless, stack)
 
 

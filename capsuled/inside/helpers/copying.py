@@ -17,7 +17,7 @@ from ..link import Request
 from ..linux.paths import FOLDER
 from . import baseline
 from .changes import split
-from .stacks import Folder, Layer, Node, attribute_prefix, open_stack
+from .stacks import Folder, Layer, Node, attribute_prefix, lower_layer, open_stack
 
 FICLONE = 0x40049409
 Path = tuple[str, ...]
@@ -143,7 +143,7 @@ def write_layer(request: Request) -> None:
     os.mkdir(f"layers/{request['scratch']}")
     for part in request["parts"]:
         layers: list[tuple[Layer, str | int]] = [(Layer(changed=True), part["upper"])]
-        layers += [(Layer(changed=path.startswith(merged), stored="/../" not in path), path) for path in part["lower"]]
+        layers += [lower_layer(path, changed=path.startswith(merged)) for path in part["lower"]]
         with contextlib.ExitStack() as stack:
             folder = open_stack(layers, rootless, stack)
             if folder.names(changed_only=True):

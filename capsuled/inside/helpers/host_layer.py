@@ -10,6 +10,7 @@ from ..accounts import number, read_rows
 from ..idmap import NOBODY, IdMap
 from ..link import Request
 from .generated import BASE_FILES, BASE_FOLDERS, Plan, layer_name, write_plan
+from .stacks import is_public
 
 USER, UID = "capsule", 1000
 
@@ -58,19 +59,13 @@ root ALL=(ALL:ALL) ALL
 """
 
 
-def _is_public(mode: int) -> bool:
-    if stat.S_ISDIR(mode):
-        return mode & 0o005 == 0o005
-    return stat.S_ISLNK(mode) or (stat.S_ISREG(mode) and bool(mode & 0o004))
-
-
 def _walk(path: str, found: os.stat_result) -> Iterator[tuple[str, os.stat_result]]:
     """Everything at and beneath a path, but not within a folder that is private."""
     pending = [(path, found)]
     while pending:
         path, found = pending.pop()
         yield path, found
-        if stat.S_ISDIR(found.st_mode) and _is_public(found.st_mode):
+        if stat.S_ISDIR(found.st_mode) and is_public(found.st_mode):
             with os.scandir(path) as entries:
                 for entry in entries:
                     try:
@@ -88,7 +83,7 @@ def without_credentials(path: str, text: bytes) -> bytes:
 def _add_copies(plan: Plan) -> None:
     for top in sorted(path for pattern in COPIED for path in glob.glob(pattern)):
         for path, found in _walk(top, os.lstat(top)):
-            if not _is_public(found.st_mode):
+            if not is_public(found.st_mode):
                 continue
             if stat.S_ISDIR(found.st_mode):
                 plan.folder(path)
@@ -154,9 +149,7 @@ def _plan_whiteouts(target: str, hidden: list[str]) -> Plan:
 def build(request: Request) -> None:
     """Reply with the layer's name. It is made only if no layer has the same content."""
     folders = request["folders"]
-    hidden = sorted(
-        path for top in folders for path, found in _walk(top, os.stat(top)) if not _is_public(found.st_mode)
-    )
+    hidden = sorted(path for top in folders for path, found in _walk(top, os.stat(top)) if not is_public(found.st_mode))
     plans = {name: _plan_whiteouts(target, hidden) for name, target in request["parts"].items()}
     plans["root"] = _plan_root(folders, request["candidates"])
     # Without root only the caller's own rights reach further than everyone's.

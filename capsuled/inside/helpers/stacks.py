@@ -25,12 +25,25 @@ def is_whiteout(found: os.stat_result) -> bool:
     return stat.S_ISCHR(found.st_mode) and found.st_rdev == 0
 
 
+def is_public(mode: int) -> bool:
+    if stat.S_ISDIR(mode):
+        return mode & 0o005 == 0o005
+    return stat.S_ISLNK(mode) or (stat.S_ISREG(mode) and bool(mode & 0o004))
+
+
 class Layer(NamedTuple):
     # Whether it holds changes, or what they are compared with.
     changed: bool
     # Whether it never changes and lies in the state folder, so that its files can be linked to.
     stored: bool = False
     rights: Rights = OWN
+    # Whether it is one of the host's system folders, of which only what everyone may read counts.
+    system: bool = False
+
+
+def lower_layer(path: str, *, changed: bool = False) -> tuple[Layer, str]:
+    system = "/../" in path
+    return Layer(changed, stored=not system, system=system), path
 
 
 class Node(NamedTuple):
@@ -89,7 +102,9 @@ class Folder:
     def _nodes(self, name: str) -> Iterator[Node]:
         for layer, fd in self.levels:
             with contextlib.suppress(FileNotFoundError):
-                yield Node(layer, fd, name, os.lstat(name, dir_fd=fd))
+                found = os.lstat(name, dir_fd=fd)
+                if not layer.system or is_public(found.st_mode):
+                    yield Node(layer, fd, name, found)
 
     def get(self, name: str) -> Node | None:
         node = next(self._nodes(name), None)

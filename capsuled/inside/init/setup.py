@@ -33,8 +33,9 @@ NAMESPACES = process.CLONE_NEWUSER | process.CLONE_NEWNS | process.CLONE_NEWNET 
 # CHOWN, DAC_OVERRIDE, FOWNER, FSETID, KILL, SETGID, SETUID, SETPCAP, NET_BIND_SERVICE, NET_RAW,
 # SYS_CHROOT, AUDIT_WRITE and SETFCAP.
 COMMAND_CAPABILITIES = {0, 1, 3, 4, 5, 6, 7, 8, 10, 13, 18, 29, 31}
+CAP_SYS_ADMIN = 21
 # NET_ADMIN, SYS_PTRACE and SYS_ADMIN: to make namespaces, to read their marks and to attach mounts.
-INIT_CAPABILITIES = COMMAND_CAPABILITIES | {12, 19, 21}
+INIT_CAPABILITIES = COMMAND_CAPABILITIES | {12, 19, CAP_SYS_ADMIN}
 
 
 class Inheritance(NamedTuple):
@@ -42,6 +43,7 @@ class Inheritance(NamedTuple):
 
     title: process.Title
     filter: bytes
+    mapped_parts: set[str]
 
 
 def run_init(plan: Json, inherited: Inheritance, fd: int, listener: int, handshake: tuple[int, int]) -> NoReturn:
@@ -65,7 +67,7 @@ def _enter(plan: Json, inherited: Inheritance, handshake: tuple[int, int]) -> In
         write_setting(tasks, "0")
     # Once the process is not dumpable, it may no longer open this.
     oom_score = os.open("/proc/self/oom_score_adj", os.O_RDWR)
-    _mount_root(plan, identities.ids)
+    _mount_root(plan, identities.ids, inherited.mapped_parts)
     _unshare(*handshake)
     identities.assume_root()
     _mount_kernel_filesystems(plan, identities.ids)
@@ -76,7 +78,7 @@ def _enter(plan: Json, inherited: Inheritance, handshake: tuple[int, int]) -> In
     return Init(identities, oom_score)
 
 
-def _mount_root(plan: Json, ids: IdMap) -> None:
+def _mount_root(plan: Json, ids: IdMap, mapped_parts: set[str]) -> None:
     """What needs the launcher's privileges. The next mount namespace locks these mounts in place."""
     mount("none", "/", flags=mounts.MS_REC | mounts.MS_PRIVATE)
     if plan["disk_bytes"]:
@@ -84,6 +86,7 @@ def _mount_root(plan: Json, ids: IdMap) -> None:
     # Mount options hold one page, so the layers' paths are kept short.
     os.chdir("layers")
     root, folder = f"../{STAGE}/root", f"../{plan['folder']}"
+    _guard_host_folders([part["lower"][-1] for part in plan["parts"] if part["name"] in mapped_parts])
     for part in plan["parts"]:
         upper, work = f"{folder}/files/{part['name']}", f"{folder}/work/{part['name']}"
         make_upper(upper, work, ids.outside(0), ids.outside(0))
@@ -100,6 +103,17 @@ def _mount_root(plan: Json, ids: IdMap) -> None:
     with contextlib.suppress(FileNotFoundError):
         mount(f"{root}/dev/null", f"{root}/proc/keys", flags=mounts.MS_BIND)
     os.chdir(f"../{STAGE}")
+
+
+def _guard_host_folders(paths: list[str]) -> None:
+    """Through their id mapping, the capsule's root could read every private file of the host's root there.
+
+    An overlay also checks each access against the rights of whoever mounted it, which here are anyone's.
+    """
+    if paths:
+        with process.using_only(CAP_SYS_ADMIN):
+            for path in paths:
+                mount("overlay", path, "overlay", MS_RDONLY, f"lowerdir={path}:../{STAGE}/dev/mqueue")
 
 
 def _access_times(path: str) -> int:

@@ -53,9 +53,9 @@ class Launcher:
         self._lock = os.open("launcher.lock", os.O_RDWR | os.O_CREAT, 0o600)
         fcntl.flock(self._lock, fcntl.LOCK_EX)
         umount(os.path.realpath(sys.executable))
-        build_stage(request["host_parts"], IdMap(request["ids"]))
+        mapped_parts = build_stage(request["host_parts"], IdMap(request["ids"]))
         try:
-            self._inheritance = Inheritance(self._title, build_filter())
+            self._inheritance = Inheritance(self._title, build_filter(), mapped_parts)
         except OSError as error:
             raise Failure(f"cannot build the seccomp filter ({error}); install libseccomp 2.5 or later") from error
         # A collection in a fork would touch, and so copy, every page that holds an object.

@@ -1,12 +1,12 @@
 """Mounts that the launcher makes once, in its own namespace, for every capsule to copy."""
 
-import contextlib
 import os
 
 from capsule_client.wire.descriptors import closing
 
 from ..idmap import IdMap, open_user_namespace
 from ..linux import mounts
+from ..linux.mountinfo import mount_id, mount_table
 
 STAGE = "stage"
 DEVICES = ("null", "zero", "full", "random", "urandom", "tty")
@@ -20,16 +20,17 @@ DEVICE_LINKS = {
 }
 
 
-def build_stage(host_parts: dict[str, str], ids: IdMap) -> None:
+def build_stage(host_parts: dict[str, str], ids: IdMap) -> set[str]:
+    """Returns the parts that got an id mapping. The files of the others show as nobody's, which grants less."""
     os.makedirs(STAGE, exist_ok=True)
     mounts.mount("tmpfs", STAGE, "tmpfs", mounts.MS_NOSUID, "mode=755,size=1m")
     for name in ("root", "dev", "host"):
         os.mkdir(f"{STAGE}/{name}")
     _build_devices(f"{STAGE}/dev")
-    if host_parts:
-        with closing(open_user_namespace(ids, ids)) as namespace:
-            for name, path in host_parts.items():
-                _show_host_folder(path, f"{STAGE}/host/{name}", namespace)
+    if not host_parts:
+        return set()
+    with closing(open_user_namespace(ids, ids)) as namespace:
+        return {name for name, path in host_parts.items() if _show(path, f"{STAGE}/host/{name}", namespace)}
 
 
 def _build_devices(folder: str) -> None:
@@ -42,11 +43,16 @@ def _build_devices(folder: str) -> None:
         os.symlink(target, f"{folder}/{name}")
 
 
-def _show_host_folder(path: str, target: str, namespace: int) -> None:
+def _show(path: str, target: str, namespace: int) -> bool:
     os.mkdir(target)
-    with closing(mounts.open_tree(path)) as tree:
+    with closing(os.open(path, os.O_PATH)) as source, closing(mounts.open_tree(source)) as tree:
         mounts.mount_setattr(tree, mounts.MOUNT_ATTR_RDONLY)
-        # On a filesystem with no id-mapped mounts the files show as nobody's, which grants less.
-        with contextlib.suppress(OSError):
-            mounts.mount_setattr(tree, mounts.MOUNT_ATTR_IDMAP, namespace)
+        # A mapping needs a guard, and the kernel stacks only two overlays.
+        mapped = {mount.id: mount.kind for mount in mount_table()}.get(mount_id(source)) != "overlay"
+        try:
+            if mapped:
+                mounts.mount_setattr(tree, mounts.MOUNT_ATTR_IDMAP, namespace)
+        except OSError:
+            mapped = False
         mounts.move_mount(tree, target)
+    return mapped

@@ -1,10 +1,11 @@
 """System calls about processes: namespaces, capabilities, signals and names."""
 
+import contextlib
 import ctypes
 import os
 import signal
 import struct
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from .libc import check, libc, syscall
 
@@ -25,6 +26,7 @@ PR_CAPBSET_DROP = 24
 PTRACE_DETACH = 17
 CAPABILITY_VERSION_3 = 0x20080522
 SIGSET_BYTES = 128
+_CAPABILITY_HEADER = ctypes.create_string_buffer(struct.pack("Ii", CAPABILITY_VERSION_3, 0))
 
 
 def clone(flags: int, cgroup: int | None = None) -> tuple[int, int]:
@@ -58,8 +60,20 @@ def die_with_parent() -> None:
 def capset(capabilities: Iterable[int]) -> None:
     """Keep only these capabilities, effective and permitted."""
     high, low = divmod(sum(1 << number for number in capabilities), 1 << 32)
-    header = ctypes.create_string_buffer(struct.pack("Ii", CAPABILITY_VERSION_3, 0))
-    check(libc.capset(header, struct.pack("6I", low, low, 0, high, high, 0)), "capset")
+    check(libc.capset(_CAPABILITY_HEADER, struct.pack("6I", low, low, 0, high, high, 0)), "capset")
+
+
+@contextlib.contextmanager
+def using_only(capability: int) -> Iterator[None]:
+    """For one of the first 32."""
+    sets = (ctypes.c_uint32 * 6)()
+    check(libc.capget(_CAPABILITY_HEADER, sets), "capget")
+    narrowed = struct.pack("6I", 1 << capability, sets[1], sets[2], 0, sets[4], sets[5])
+    check(libc.capset(_CAPABILITY_HEADER, narrowed), "capset")
+    try:
+        yield
+    finally:
+        check(libc.capset(_CAPABILITY_HEADER, sets), "capset")
 
 
 def ptrace_detach(pid: int, signal_number: int) -> None:
