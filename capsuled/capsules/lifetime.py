@@ -1,7 +1,6 @@
 """What ends a capsule by itself: its time limits, and the exit of its client."""
 
 import contextlib
-import os
 import time
 
 import trio
@@ -11,6 +10,7 @@ from capsule_client.wire.errors import Unsupported
 from capsule_client.wire.times import TICKS_PER_SECOND, format_timespan
 
 from ..caller import Caller
+from ..inside.linux.descriptors import pidfd_open
 from .capsule import Capsule
 from .record import Client
 
@@ -49,7 +49,7 @@ async def _watch(capsule: Capsule) -> None:
 
 
 async def _end_with_client(capsule: Capsule, client: Client) -> None:
-    with contextlib.suppress(ProcessLookupError, FileNotFoundError), closing(os.pidfd_open(client.pid)) as pidfd:
+    with contextlib.suppress(ProcessLookupError, FileNotFoundError), closing(pidfd_open(client.pid)) as pidfd:
         if _started(client.pid) == client.started:
             await trio.lowlevel.wait_readable(pidfd)
     capsule.end("Finished", "its client exited")

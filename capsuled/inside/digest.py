@@ -12,6 +12,8 @@ from collections.abc import Iterator, Sequence
 
 import stringzilla
 
+from .linux.descriptors import copy_file_range
+
 BLOCK = 256 * 1024
 NEWLINES = bytes(byte == ord("\n") for byte in range(256))
 
@@ -83,9 +85,7 @@ class Digest:
     def copy(self, fd: int, end: int, targets: Sequence[int]) -> None:
         for stream, _, stop in segments(self._switches, self.copied, end):
             while self.copied < stop:
-                count = os.copy_file_range(
-                    fd, targets[stream], stop - self.copied, self.copied, self._copy_sizes[stream]
-                )
+                count = copy_file_range(fd, targets[stream], stop - self.copied, self.copied, self._copy_sizes[stream])
                 if not count:
                     raise OSError("the output file was cut short")
                 self.copied += count

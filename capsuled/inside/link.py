@@ -13,6 +13,8 @@ import socket
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+from .linux.descriptors import memfd_create
+
 # An init outlives the daemon that made it, so any change to its packets needs a new version.
 VERSION = 1
 INLINE_BYTES = 32 * 1024
@@ -56,7 +58,7 @@ def close_all(fds: Iterable[int]) -> None:
 
 
 def memfd_with(data: bytes) -> int:
-    fd = os.memfd_create("capsuled")
+    fd = memfd_create("capsuled")
     with open(fd, "wb", closefd=False) as file:
         file.write(data)
     return fd

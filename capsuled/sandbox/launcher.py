@@ -17,6 +17,7 @@ from capsule_client.wire.errors import RpcError, StartFailed
 
 from ..concurrency import Tasks
 from ..inside.link import Failure, Json, explain
+from ..inside.linux.descriptors import pidfd_send_signal
 from .channel import Channel, LinkClosed, socket_pair
 from .ids import Ids
 
@@ -50,7 +51,7 @@ def _argv(module: str, fd: int) -> list[str]:
 
 def kill(pidfd: int) -> None:
     with contextlib.suppress(ProcessLookupError):
-        signal.pidfd_send_signal(pidfd, signal.SIGKILL)
+        pidfd_send_signal(pidfd, signal.SIGKILL)
 
 
 class Helper:

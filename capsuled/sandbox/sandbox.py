@@ -15,6 +15,7 @@ from capsule_client.wire.descriptors import closing
 
 from ..concurrency import READABLE, Tasks
 from ..inside.link import VERSION, close_all
+from ..inside.linux.descriptors import pidfd_open
 from . import events
 from .cgroups import Cgroup
 from .channel import CapsuleGone, Channel
@@ -170,7 +171,7 @@ def reconnect(tasks: Tasks, folder: str, cgroup: Cgroup) -> Sandbox | None:
     link = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET | socket.SOCK_NONBLOCK)
     try:
         pid = _connect(link, folder)
-        return Sandbox(tasks, link, pid, os.pidfd_open(pid), cgroup)
+        return Sandbox(tasks, link, pid, pidfd_open(pid), cgroup)
     except (ConnectionRefusedError, FileNotFoundError, ProcessLookupError, BlockingIOError):
         link.close()
         return None

@@ -11,6 +11,7 @@ from ..identity import Identities
 from ..idmap import IdMap
 from ..link import Failure, Request
 from ..linux import mounts, process
+from ..linux.descriptors import memfd_create, pidfd_open, pidfd_send_signal
 from .entering import join_cgroups
 from .generated import RESOLVER
 
@@ -57,7 +58,7 @@ def _supervise(init: int, pasta: int) -> NoReturn:
         for fd in range(3):
             os.close(fd)
         select.select([init, pasta], [], [])
-        signal.pidfd_send_signal(pasta, signal.SIGKILL)
+        pidfd_send_signal(pasta, signal.SIGKILL)
     finally:
         os._exit(0)
 
@@ -76,12 +77,12 @@ def start(request: Request) -> None:
     Identities(IdMap(request["ids"])).assume_root()
     argv = [request["programs"]["pasta"], *OPTIONS.split(), "--dns-forward", RESOLVER, "--runas", "0"]
     argv += ["--netns-only", "--netns", f"/proc/self/fd/{namespace}", "--pid", f"/proc/self/fd/{announce}"]
-    log = os.memfd_create("pasta")
+    log = memfd_create("pasta")
     pasta = subprocess.Popen(
         argv, stdin=subprocess.DEVNULL, stdout=log, stderr=log, pass_fds=[namespace, announce], start_new_session=True
     )
     if os.fork() == 0:
-        _supervise(init, os.pidfd_open(pasta.pid))
+        _supervise(init, pidfd_open(pasta.pid))
     os.close(announce)
     if not os.read(ready, 32):
         pasta.wait()

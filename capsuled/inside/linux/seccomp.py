@@ -7,6 +7,7 @@ import struct
 
 from capsule_client.wire.descriptors import closing
 
+from .descriptors import memfd_create
 from .libc import check
 from .process import CLONE_NEWUSER, PR_SET_SECCOMP, prctl
 
@@ -64,7 +65,7 @@ def build_filter() -> bytes:
         refuse(name, errno.ENOSYS)
     for name, index, mask, value in DENIED_WITH:
         refuse(name, errno.EPERM, struct.pack("IIQQ", index, CMP_MASKED_EQ, mask, value))
-    with closing(os.memfd_create("filter")) as fd:
+    with closing(memfd_create("filter")) as fd:
         check(library.seccomp_export_bpf(context, fd), "seccomp")
         library.seccomp_release(context)
         return os.pread(fd, os.fstat(fd).st_size, 0)
