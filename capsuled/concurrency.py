@@ -15,7 +15,8 @@ log = structlog.get_logger()
 Arguments = TypeVarTuple("Arguments")
 
 READABLE, WRITABLE = select.EPOLLIN, select.EPOLLOUT
-MOMENT_SECONDS = 0.003
+# A wait shorter than the kernel's tick sets a hardware timer, which is slow in a virtual machine.
+MOMENT_SECONDS = 0.02
 BUSY_SECONDS = 0.03
 HANGUP = select.EPOLLHUP | select.EPOLLERR
 
@@ -78,20 +79,21 @@ class Tasks:
         self.watcher = Watcher()
         self.bulk = Bulk()
         self._chores: list[Callable[[], object]] = []
-        self._has_chores = Pulse()
+        self._until_chores = trio.CancelScope()
         nursery.start_soon(self.watcher.serve)
         nursery.start_soon(self._do_chores)
 
     def in_a_moment(self, chore: Callable[[], object]) -> None:
         """For what should not come between an answer and the request that is likely to follow it."""
+        if not self._chores:
+            self._until_chores.deadline = trio.current_time() + MOMENT_SECONDS
         self._chores.append(chore)
-        self._has_chores.fire()
 
     async def _do_chores(self) -> NoReturn:
         while True:
-            await self._has_chores.until(lambda: self._chores)
-            await trio.sleep(MOMENT_SECONDS)
-            chores, self._chores = self._chores, []
+            with self._until_chores:
+                await trio.sleep_forever()
+            chores, self._chores, self._until_chores = self._chores, [], trio.CancelScope()
             for chore in chores:
                 chore()
 

@@ -215,3 +215,20 @@ def test_a_host_may_mount_proc_and_sys_with_other_access_times(scratch, ids, opt
     setup = f"mount -o remount,bind,{option} /sys && mount -o remount,bind,{option} /proc"
     with daemon_after(setup, scratch, ids) as daemon, daemon.client() as client:
         assert out(client.start(), "ls /sys/class/net") == "lo\n"
+
+
+@pytest.mark.skipif(
+    sys.version_info[:2] not in ((3, 12), (3, 13), (3, 14)) or bool(sys.abiflags), reason="no immortals"
+)
+def test_what_the_launcher_shares_with_its_forks_keeps_its_count():
+    program = """
+import sys
+from capsuled.inside.launcher.sharing import share_with_forks
+def function(): return "a constant", 2**40
+share_with_forks()
+items = [function, function.__code__, *function(), sys, bytearray(b"made later")]
+before = list(map(sys.getrefcount, items))
+more = [item for item in items for _ in range(3)]
+print(*(now - then for now, then in zip(map(sys.getrefcount, items), before)))
+"""
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "0 0 0 0 0 3\n"

@@ -5,7 +5,6 @@ It works in the state folder. Every capsule inherits its memory, so no secret ma
 
 import contextlib
 import fcntl
-import gc
 import os
 import resource
 import signal
@@ -21,8 +20,10 @@ from ..init.loop import Loop
 from ..init.setup import Inheritance, run_init
 from ..link import Failure, Link, Request, close_all
 from ..linux import process
+from ..linux.descriptors import pidfd_open
 from ..linux.mounts import umount
 from ..linux.seccomp import build_filter
+from .sharing import share_with_forks
 from .stage import build_stage
 
 OPEN_FILES = 65536
@@ -58,9 +59,7 @@ class Launcher:
             self._inheritance = Inheritance(self._title, build_filter(), mapped_parts)
         except OSError as error:
             raise Failure(f"cannot build the seccomp filter ({error}); install libseccomp 2.5 or later") from error
-        # A collection in a fork would touch, and so copy, every page that holds an object.
-        gc.collect()
-        gc.freeze()
+        share_with_forks()
         request.reply()
 
     def _start_init(self, request: Request) -> None:
@@ -94,7 +93,7 @@ class Launcher:
             process.close_all_but(request.fds[0], self._lock)
             self._title.set("capsuled-helper")
             serve_helper(request.fds[0])
-        with closing(os.pidfd_open(pid)) as pidfd:
+        with closing(pidfd_open(pid)) as pidfd:
             request.reply(pid, fds=[pidfd])
 
 

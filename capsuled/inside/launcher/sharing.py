@@ -1,0 +1,45 @@
+"""Keeping the launcher's pages shared with its forks. A fork gets its own copy of each page that it writes to."""
+
+import ctypes
+import gc
+import sys
+import types
+
+_plugs: list[bytes] = []
+
+
+def _make_immortal(items: list[object]) -> None:
+    """From Python 3.12, an object can have a count that never changes, as `None` has. No public call gives it one."""
+    if sys.version_info[:2] in ((3, 12), (3, 13)):
+        for item in items:
+            ctypes.c_ssize_t.from_address(id(item)).value = sys.getrefcount(None)
+    elif sys.version_info[:2] == (3, 14):
+        for item in items:
+            ctypes.pythonapi._Py_SetImmortal(ctypes.py_object(item))
+
+
+def _all_objects() -> list[object]:
+    pending, found = gc.get_objects(), {}
+    while pending:
+        if id(item := pending.pop()) not in found:
+            found[id(item)] = item
+            pending += gc.get_referents(item)
+            # The collector is not told of these.
+            if isinstance(item, types.CodeType):
+                pending += item.co_consts, item.co_names, item.co_name, item.co_qualname
+            elif isinstance(item, dict):
+                pending += item
+            elif isinstance(item, type):
+                pending += vars(item).values()
+    return list(found.values())
+
+
+def share_with_forks() -> None:
+    """What exists now is never freed. Collections, and most of all reference counts, would write to all of it."""
+    gc.collect()
+    # Debugging and free-threaded builds count in other ways.
+    if sys.version_info >= (3, 12) and not sys.abiflags:
+        _make_immortal(_all_objects())
+    gc.freeze()
+    # New objects would otherwise go into the gaps that imports have left, a few on each page.
+    _plugs.extend(bytes(size) for size in range(640, 0, -16) for _ in range(250))
