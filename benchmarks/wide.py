@@ -56,6 +56,7 @@ def wide(bench):
             yield Row(work, took, "a tenth of that", tenth, most=15)
 
 
+CPYTHON_TESTS = "test_argparse test_csv test_fileinput test_glob test_json"
 FUNCTION = "double f{0}_{1}(double x) {{ for (int i = 0; i < {1}; i++) x = sin(x) * {0} + sqrt(x + i); return x; }}\n"
 TEST = "import json, subprocess, tempfile, unittest\nclass T(unittest.TestCase):\n" + "".join(
     f"  def test_{n}(self):\n    with tempfile.TemporaryFile('w+') as f:\n"
@@ -67,7 +68,7 @@ TEST = "import json, subprocess, tempfile, unittest\nclass T(unittest.TestCase):
 
 @benchmark
 def real_work(bench):
-    """`gcc`, `make` and `unittest` on a generated project."""
+    """`gcc`, `make` and `unittest` on a generated project, and a real test suite."""
     folder, capsule = bench.scratch(), bench.client.start()
     for unit in range(40):
         functions = "".join(FUNCTION.format(unit, number) for number in range(20))
@@ -78,9 +79,14 @@ def real_work(bench):
     (folder / "test_all.py").write_text(TEST)
     capsule.upload(f"{folder}/.")
     environment = {"PATH": "/usr/local/bin:/usr/bin:/bin", "LANG": "C.UTF-8", "HOME": os.fspath(folder)}
-    for work, text in {"A C build": "make -Bs", "A Python test suite": "python3 -m unittest -q"}.items():
+    works = {"A C build": "make -Bs", "300 tests that each start a process": "python3 -m unittest -q"}
+    if capsule.run("python3 -c 'import test.test_json'").exit_code == 0:
+        works["Five of CPython's own test modules"] = f"python3 -m test -q {CPYTHON_TESTS}"
+    else:
+        print("| CPython's own tests | missing: the host's python3 has none | | | |", flush=True)
+    for work, text in works.items():
         options = {"cwd": folder, "env": environment, "capture_output": True, "check": True}
         inside = lambda text=text: capsule.run(text, check=True)  # noqa: E731
         outside = lambda text=text, options=options: subprocess.run(["bash", "-c", text], **options)  # noqa: E731
         found = medians({"inside": inside, "outside": outside}, 7)
-        yield Row(f"{work} in a capsule", found["inside"], "on the host", found["outside"], most=1.05)
+        yield Row(f"{work}, in a capsule", found["inside"], "on the host", found["outside"], most=1.05)
