@@ -8,6 +8,7 @@ import sys
 import trio
 
 from capsule_client.locations import default_state, own_socket
+from capsule_client.wire.framing import keep_large_buffers
 
 from .config import Config, StartupError, load_config
 from .daemon import serve_daemon
@@ -32,6 +33,7 @@ def _run(arguments: argparse.Namespace) -> None:
     config = load_config(arguments.config) if arguments.config else Config()
     config.cgroup = arguments.cgroup or config.cgroup
     configure_logging(config.log_level)
+    keep_large_buffers()
     os.umask(0o022)
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))

@@ -70,8 +70,12 @@ async def discard_overlay(capsule: Capsule, mounted: Mounted) -> None:
     record = capsule.record
     record.unmounted = [other for other in record.unmounted if other is not mounted]
     capsule.save()
-    async with capsule.services.launcher.helper() as helper:
-        await helper.call("removal.remove", paths=[mounting.upper_folder(record, mounted)], disks=record.disks)
+    services, folder = capsule.services, mounting.upper_folder(record, mounted)
+    if not record.disks:
+        services.trash.discard(services.layout.path(folder))
+        return
+    async with services.launcher.helper() as helper:
+        await helper.call("removal.remove", paths=[folder], disks=record.disks)
 
 
 def _find_overlay(capsule: Capsule, name: str) -> Mounted:

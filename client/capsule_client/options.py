@@ -1,7 +1,6 @@
 """The keyword arguments of `start`, `run` and `spawn`: the protocol's parameters, in snake case."""
 
 import os
-import uuid
 from collections.abc import AsyncIterable, Callable, Iterable, Mapping, Sequence
 from datetime import timedelta
 from typing import IO, Any, TypedDict
@@ -82,8 +81,9 @@ class RunOptions(CommandOptions, total=False):
 
 
 def new_id() -> str:
-    """Every call that makes something carries one, so that it can be repeated."""
-    return str(uuid.uuid4())
+    """Every call that makes something carries one, so that it can be repeated. `uuid` is slow to import."""
+    digits = os.urandom(16).hex()
+    return f"{digits[:8]}-{digits[8:12]}-4{digits[13:16]}-a{digits[17:20]}-{digits[20:]}"
 
 
 def timespan(duration: Duration | None) -> str | None:

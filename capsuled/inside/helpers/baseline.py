@@ -9,10 +9,10 @@ import fcntl
 import functools
 import json
 import os
-import select
 import shutil
-from collections.abc import Iterator
-from typing import NamedTuple
+import time
+from collections.abc import Callable, Iterator
+from typing import NamedTuple, TextIO
 
 from capsule_client.wire.descriptors import closing
 
@@ -35,6 +35,7 @@ def _survey(top: int) -> Iterator[str]:
     waiting: list[Path] = [()]
     count = 0
     for path in waiting:
+        line = ""
         with (
             contextlib.suppress(OSError),
             closing(openat2("/".join((".", *path)), FOLDER, root=top, links=False, mounts=False)) as fd,
@@ -43,29 +44,34 @@ def _survey(top: int) -> Iterator[str]:
             entries = list(found)
             waiting += [(*path, entry.name) for entry in entries if entry.is_dir(follow_symlinks=False)]
             count += len(entries)
-            yield _line(path, os.fstat(fd).st_ino, [entry.name for entry in entries])
+            line = _line(path, os.fstat(fd).st_ino, [entry.name for entry in entries])
+        # Nothing is open here, since a fork may take over.
+        yield line
         if count > MOST_NAMES:
             return
 
 
 def record(top: int, rights: Rights, folder: str) -> None:
     """A large tree is finished by a process of its own, so that the mount does not wait for it."""
-    done, working = os.pipe()
-    with open(f"{folder}/{NAME}", "w") as file, closing(done):
+    lines, until = _survey(top), time.monotonic() + PATIENCE_SECONDS
+    with open(f"{folder}/{NAME}", "w") as file, rights.assumed():
         fcntl.flock(file, fcntl.LOCK_EX)
-        if os.fork() == 0:
-            try:
-                close_all_but(top, working, file.fileno())
-                with rights.assumed():
-                    for line in _survey(top):
-                        file.write(line)
-                        if os.fstat(file.fileno()).st_nlink == 0:
-                            break
-                file.flush()
-            finally:
-                os._exit(0)
-        os.close(working)
-        select.select([done], [], [], PATIENCE_SECONDS)
+        if _write(lines, file, lambda: time.monotonic() > until) or os.fork():
+            return
+        try:
+            close_all_but(top, file.fileno())
+            _write(lines, file, lambda: os.fstat(file.fileno()).st_nlink == 0)
+        finally:
+            os._exit(0)
+
+
+def _write(lines: Iterator[str], file: TextIO, enough: Callable[[], bool]) -> bool:
+    """Says whether it wrote them all."""
+    for line in lines:
+        print(line, end="", file=file, flush=True)
+        if enough():
+            return False
+    return True
 
 
 @contextlib.contextmanager
@@ -103,11 +109,11 @@ class Baseline:
                     match json.loads(line):
                         case [path, inode, names]:
                             folders[path] = Listing(inode, set(names))
-                        case [path, time]:
-                            times[path] = time
+                        case [path, changed]:
+                            times[path] = changed
                             parent, _, name = path.rpartition("/")
                             if listing := folders.get(parent):
-                                listing.names.discard(name) if time is None else listing.names.add(name)
+                                listing.names.discard(name) if changed is None else listing.names.add(name)
         return folders, times
 
     def listing(self, path: Path) -> Listing | None:

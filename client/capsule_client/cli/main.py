@@ -12,6 +12,7 @@ from typing import NoReturn
 from ..blocking import Client
 from ..status import OWN_FAILURE
 from ..wire.errors import CapsuleError
+from ..wire.framing import keep_large_buffers
 from .verb import Parser, Verb, complain
 
 # For each verb, its module and what it does.
@@ -116,6 +117,7 @@ def main() -> NoReturn:
     for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT):
         if signal.getsignal(number) is signal.SIG_DFL:
             signal.signal(number, _interrupt)
+    keep_large_buffers()
     try:
         status = _dispatch(sys.argv[1:])
         sys.stdout.flush()

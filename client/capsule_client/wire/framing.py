@@ -43,3 +43,11 @@ class Lines:
         self._pieces, self._length, self._dropping = [], 0, False
         if line and not line.isspace():
             lines.append(line)
+
+
+def keep_large_buffers() -> None:
+    """Have glibc reuse the memory of large messages, where it would map each one's afresh at twice the time.
+
+    It maps only blocks that are larger than the largest it has had back, which this one now is.
+    """
+    bytes(8 * MIB)
