@@ -15,7 +15,9 @@ from ..inside.link import close_all
 
 # A stream that has this much waiting is a flood.
 FLOOD_BYTES = 128 * 1024
-SPELL_SECONDS, LULL_MS = 0.02, 2
+SPELL_SECONDS = 0.02
+# Longer than a busy scheduler keeps the writer waiting.
+LULL_MS = 10
 PAUSE_SECONDS = 0.0002
 
 
