@@ -10,7 +10,7 @@ import pytest
 
 from capsule_client.cli import values
 from capsule_client.cli.main import VERBS
-from support import BIN, IS_ROOT, USER_ID, as_user, eventually, is_alive, marker, processes, scratch_folder
+from support import BIN, IS_ROOT, USER_ID, as_user, eventually, is_alive, marker, need, processes, scratch_folder
 
 
 @pytest.mark.parametrize(
@@ -160,14 +160,39 @@ def test_an_idle_daemon_leaves(scratch):
         ("rm b", "box"),
     ],
 )
-def test_completion_in_bash(daemon, client, typed, offered):
+def test_completion_in_bash(daemon, client, scratch, typed, offered):
     client.start(name="box")
     script = f'eval "$(capsule completion bash)"; COMP_WORDS=(capsule {typed}); COMP_CWORD={len(typed.split())}'
-    environment = {**os.environ, "PATH": f"{BIN}:{os.environ['PATH']}", "CAPSULED_SOCKET": str(daemon.socket)}
+    environment = shell_environment(daemon, scratch)
     done = subprocess.run(
         ["bash", "-c", f'{script}; _capsule; echo "${{COMPREPLY[@]}}"'], env=environment, capture_output=True, text=True
     )
     assert done.stdout == f"{offered}\n"
+
+
+def shell_environment(daemon, home):
+    return {"PATH": f"{BIN}:{os.environ['PATH']}", "CAPSULED_SOCKET": str(daemon.socket), "HOME": str(home)}
+
+
+@pytest.mark.parametrize(("typed", "offered"), [("sna", "snapshot"), ("exec bo", "box"), ("exec ", "box")])
+def test_completion_in_fish(daemon, client, scratch, typed, offered):
+    need("fish")
+    client.start(name="box")
+    argv = ["fish", "-Nc", f"capsule completion fish | source; complete -C 'capsule {typed}'"]
+    assert offered in subprocess.check_output(argv, env=shell_environment(daemon, scratch), text=True).split()
+
+
+def test_completion_in_zsh(daemon, client, scratch):
+    need("zsh")
+    client.start(name="box")
+    (scratch / "keys").write_text("""
+        zmodload zsh/zpty; zpty shell zsh -fi
+        zpty -w shell 'autoload compinit; compinit -u; source <(capsule completion zsh)'
+        zpty -w shell $'capsule insp\\tbo\\t\\C-aprint -l >typed '
+        zpty -w shell exit; zpty -r shell >/dev/null
+    """)
+    subprocess.run(["zsh", "-f", "keys"], cwd=scratch, env=shell_environment(daemon, scratch))
+    assert (scratch / "typed").read_text().split() == ["capsule", "inspect", "box"]
 
 
 def test_changing_a_capsule(daemon, scratch):
