@@ -1,6 +1,7 @@
 import os
 import random
 import shutil
+import stat
 import subprocess
 
 import pytest
@@ -46,6 +47,7 @@ def test_diff_covers_the_image(capsule, feature):
 STEPS = [
     "echo $N >{p}", "echo $N >>{p}", "rm -rf {p}", "mkdir -p {p}", "mv -T {p} {q}", "chmod 750 {p}",
     "rm -rf {p}; ln -s nowhere {p}", "rm -rf {p}; mkdir {p}", "rm -rf {p}; echo $N >{p}",
+    *["mv -T {p} {q}", "mv {p} {q}/"] * 3,
 ]  # fmt: skip
 PATHS = ["edit", "gone", "a", "a/b", "a/one", "a/b/two", "c", "c/a", "new", "new/b", "c/three"]
 
@@ -54,16 +56,80 @@ PATHS = ["edit", "gone", "a", "a/b", "a/one", "a/b/two", "c", "c/a", "new", "new
 def test_applying_gives_what_the_same_steps_give_on_the_host(any_client, folder, scratch, seed):
     chance, direct = random.Random(seed), shutil.copytree(folder, scratch / "direct")
     capsule = on_a_copy(any_client, folder)
-    steps = [chance.choice(STEPS).format(p=chance.choice(PATHS), q=chance.choice(PATHS)) for _ in range(14)]
-    script = "\n".join(f"N={n}; {step}" for n, step in enumerate(steps))
-    capsule.run(script)
-    subprocess.run(["bash", "-c", script], cwd=direct, capture_output=True, umask=0o022)
-    if seed % 2:
-        capsule.terminate()
-    capsule.apply_changes("m")
-    assert tree_of(folder) == tree_of(direct)
+    for turn in range(3):
+        steps = [chance.choice(STEPS).format(p=chance.choice(PATHS), q=chance.choice(PATHS)) for _ in range(9)]
+        script = "\n".join(f"N={turn}{n}; {step}" for n, step in enumerate(steps))
+        capsule.run(script)
+        subprocess.run(["bash", "-c", script], cwd=direct, capture_output=True, umask=0o022)
+        if seed % 2 and turn == 2:
+            capsule.terminate()
+        capsule.apply_changes("m")
+        capsule.download("/src", scratch / f"seen{turn}")
+        assert tree_of(folder) == tree_of(direct) == tree_of(scratch / f"seen{turn}")
     assert {path.lstat().st_uid for path in folder.rglob("*")} <= {folder.stat().st_uid}
     assert listed(capsule) == []
+
+
+RENAMES = [
+    "mv a old; mkdir a; echo new >a/g", "mv a old; mv c a", "mv a t; mv c a; mv t c", "mv a/b c/b; mv c z; mv a c",
+    "mv a z; mv z a", "mv a/b t; rm -r a; mkdir a; mv t a/b",
+    "mv a $'\\377'; chmod 750 $'\\377'/b", "mkdir new; mv a new; mv new/a/b b; mv c/three b",
+]  # fmt: skip
+
+
+@pytest.mark.parametrize("then", ["nothing", "terminate", "unmount"])
+@pytest.mark.parametrize("script", RENAMES)
+def test_renamed_folders_are_right_on_both_sides(client, folder, scratch, script, then):
+    direct, capsule = shutil.copytree(folder, scratch / "direct"), on_a_copy(client, folder)
+    out(capsule, script)
+    subprocess.run(["bash", "-c", script], cwd=direct, check=True, umask=0o022)
+    {"nothing": lambda: None, "terminate": capsule.terminate, "unmount": lambda: capsule.unmount("m")}[then]()
+    capsule.apply_changes("m")
+    assert tree_of(folder) == tree_of(direct)
+    if then != "unmount":
+        capsule.download("/src", scratch / "seen")
+        assert tree_of(scratch / "seen") == tree_of(direct) and listed(capsule) == []
+    if then == "nothing":
+        assert out(capsule, "chmod -R u+w .; rm -r ./*; ls -A") == ""
+        capsule.apply_changes("m")
+        assert tree_of(folder) == {}
+
+
+@needs_root
+def test_a_renamed_folder_that_cannot_be_copied_is_named_and_nothing_is_written(client, folder):
+    os.chown(folder / "a/one", USER_ID + 1, USER_ID + 1)
+    capsule, before = on_a_copy(client, folder), tree_of(folder)
+    out(capsule, "mv a z")
+    with pytest.raises(Conflict, match="/src/z was renamed"):
+        capsule.apply_changes("m")
+    assert tree_of(folder) == before and out(capsule, "ls -A").split() == ["c", "edit", "gone", "same", "z"]
+    out(capsule, "mv z a; cp -r a y")
+    capsule.apply_changes("m")
+    assert (folder / "y/one").read_text() == "1"
+
+
+def test_holes_and_special_files_are_applied_as_they_are(any_client, folder):
+    capsule = on_a_copy(any_client, folder)
+    out(capsule, "echo x >holes; truncate -s 1G holes; echo y >>holes; rm edit; mkfifo -m 640 edit")
+    out(capsule, "mv a z; chmod 555 z/b")
+    out(capsule, ["python3", "-c", "import socket; socket.socket(socket.AF_UNIX).bind('socket')"])
+    capsule.apply_changes("m")
+    found = (folder / "holes").stat()
+    assert found.st_size == 2**30 + 2 and found.st_blocks < 10_000 and (folder / "socket").is_socket()
+    assert (folder / "edit").stat().st_mode == stat.S_IFIFO | 0o640 and listed(capsule) == []
+    assert (folder / "z/b").stat().st_mode == stat.S_IFDIR | 0o555
+    (folder / "z/b").chmod(0o755)
+
+
+def test_the_cli_shows_and_applies_an_unmounted_overlay(daemon, client, folder):
+    capsule = on_a_copy(client, folder)
+    out(capsule, "echo new >edit")
+    capsule.unmount("m")
+    assert daemon.cli("diff", capsule.id, "/src").stdout == "M /src/edit (in the unmounted overlay m)\n"
+    capsule.mount(Mount("other", host_path=folder, mode="overlay", target="/src"))
+    assert all("are: other, m" in daemon.cli("apply", capsule.id, *more).stderr for more in ([], ["/src"]))
+    capsule.unmount("other")
+    assert daemon.cli("apply", capsule.id).stdout == "0 added, 1 modified, 0 deleted\n"
 
 
 def test_work_goes_on_after_applying_and_setuid_stays_inside(any_client, folder):

@@ -221,3 +221,14 @@ def test_changing_a_capsule(daemon, scratch):
 def test_a_device_that_is_no_terminal_is_passed_on(daemon, capsule):
     with open("/dev/zero") as zeros:
         assert daemon.cli("exec", capsule.id, "--", "head", "-c", "3", stdin=zeros).stdout == "\0\0\0"
+
+
+@pytest.mark.parametrize("command", ["echo hi", "echo hi; sleep 60"])
+def test_the_output_limit_has_one_status(daemon, command):
+    assert daemon.cli("run", "--output-limit", "0", "-c", command).returncode == 125
+
+
+@pytest.mark.parametrize("count", ["nan", "inf"])
+def test_a_limit_that_is_no_number_is_refused(daemon, count):
+    done = daemon.cli("run", "--cpus", count, "true")
+    assert done.returncode == 125 and "`cpus` must be a number" in done.stderr

@@ -1,6 +1,5 @@
 """Reviewing a capsule's changes, and applying those of an overlay mount."""
 
-import os
 import posixpath
 
 from capsule_client.wire.base import Page
@@ -45,13 +44,16 @@ async def _diff(
     return found.decode(Page[Change])
 
 
-async def diff(capsule: Capsule, path: str, after: str, limit: int) -> Page[Change]:
+async def diff(capsule: Capsule, path: str, mount_name: str | None, after: str, limit: int) -> Page[Change]:
     await capsule.ready()
     capsule.files.require_files()
     record, services = capsule.record, capsule.services
+    within = posixpath.normpath(posixpath.join(record.directory, path))
+    if mount_name:
+        part = mounting.overlay_part(services, record, _find_overlay(capsule, mount_name))
+        return await _diff(capsule, [part], [], within, after, limit)
     overlays = [mounting.overlay_part(services, record, each) for each in record.mounts if each.mount.mode == "overlay"]
     covered = [SECRETS, *(each.mount.target or "" for each in record.mounts)]
-    within = posixpath.normpath(posixpath.join(record.directory, path))
     return await _diff(capsule, root_parts(capsule) + overlays, covered, within, after, limit)
 
 
@@ -87,6 +89,19 @@ def _find_overlay(capsule: Capsule, name: str) -> Mounted:
     raise NotFound(f"the capsule has no mount {name!r}")
 
 
+async def copy_renamed(capsule: Capsule, mounted: Mounted) -> None:
+    """Needed before a host folder is written, and possible only while its overlay is mounted."""
+    record, services = capsule.record, capsule.services
+    if services.ids.rootless or mounted.volume:
+        return
+    async with services.launcher.helper() as helper:
+        upper = f"{mounting.upper_folder(record, mounted)}/upper"
+        names = (await helper.call("renames.find", upper=upper, disks=record.disks)).data
+    if names:
+        user = "{}:{}".format(*record.account)
+        await capsule.files.call("renames.copy_up", names, user=user, deny_root=False, path=mounted.mount.target)
+
+
 async def apply(capsule: Capsule, caller: Caller, name: str) -> Applied:
     await capsule.ready()
     capsule.files.require_files()
@@ -97,13 +112,10 @@ async def apply(capsule: Capsule, caller: Caller, name: str) -> Applied:
         "rootless": services.ids.rootless,
         "disks": record.disks,
     }
-    async with capsule.copying, services.launcher.helper() as helper:
-        renamed = (await helper.call("applying.check", **fields)).decode(list[str])
-        # Once their old names are gone from the host, the capsule would lose the files of renamed folders.
-        for path in renamed if mounted in record.mounts else ():
-            inner = os.fsdecode(bytes.fromhex(path)).encode(errors="replace").decode()
-            await capsule.files.call("files.copy_up", user="0", deny_root=False, path=f"{mounted.mount.target}/{inner}")
-        async with paused(capsule):
+    async with capsule.copying:
+        if mounted in record.mounts:
+            await copy_renamed(capsule, mounted)
+        async with services.launcher.helper() as helper, paused(capsule):
             applied = (await helper.call("applying.apply", **fields)).decode(Applied)
     if mounted in record.unmounted:
         await discard_overlay(capsule, mounted)

@@ -30,6 +30,7 @@ def summary(capsule: Capsule) -> CapsuleSummary:
         network=record.network,
         limits=record.limits,
         virtual_file_system_mounts=[mounted.mount for mounted in record.mounts],
+        unmounted_overlays=[mounted.mount for mounted in record.unmounted],
         secret_mounts=record.secrets,
         created_users=record.users,
         installed_packages=record.packages,

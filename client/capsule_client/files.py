@@ -99,9 +99,9 @@ class FileMethods:
             return (await self.stat(f"{path}/.", user=user)).kind == "directory"
         return False
 
-    async def diff(self, path: Path = "/") -> list[wire.Change]:
-        """What has changed at or beneath a path, in the image and in overlay mounts."""
-        return await collect(self._session, wire.Diff(self.id, os.fspath(path)))
+    async def diff(self, path: Path = "/", mount_name: str | None = None) -> list[wire.Change]:
+        """What has changed at or beneath a path, in the image and in overlay mounts, or in the one named."""
+        return await collect(self._session, wire.Diff(self.id, os.fspath(path), mount_name))
 
     async def apply_changes(self, mount_name: str) -> wire.Applied:
         """Write an overlay mount's changes to its host folder. On `Conflict`, nothing was written."""

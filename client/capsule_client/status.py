@@ -25,4 +25,7 @@ async def exit_status(command: AsyncCommand, result: RunResult) -> int:
         return NO_SUCH_PROGRAM if described.errno == "ENOENT" else CANNOT_RUN
     if result.timed_out:
         return DEADLINE
+    # Whether the signal or its own exit came first is chance.
+    if result.status == "killed" and (await command.describe()).end_reason == "outputLimit":
+        return OWN_FAILURE
     return 128 + _signal_number(result.signal) if result.signal else OWN_FAILURE

@@ -53,9 +53,11 @@ class UnmountVfs(Operation[operations.UnmountVfs]):
         found = [mounted for mounted in record.mounts if mounted.mount.mount_name == name]
         if not (found or self.recovered):
             raise NotFound(f"there is no mount named {name!r}")
+        overlays = [mounted for mounted in found if mounted.mount.mode == "overlay"]
+        for mounted in overlays:
+            await changes.copy_renamed(self.capsule, mounted)
         await self.capsule.live_sandbox().channel.call("detach", name=name)
         record.mounts = [mounted for mounted in record.mounts if mounted not in found]
-        overlays = [mounted for mounted in found if mounted.mount.mode == "overlay"]
         record.unmounted += overlays
         self.capsule.save()
         for mounted in overlays:

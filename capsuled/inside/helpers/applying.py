@@ -7,7 +7,6 @@ import collections
 import contextlib
 import errno
 import os
-import shutil
 import stat
 from collections.abc import Iterator
 
@@ -17,7 +16,9 @@ from ..link import Failure, Request, printable
 from ..linux.paths import openat2
 from .baseline import Path
 from .changes import Change, Walk, baseline_of, open_part
+from .copying import copy_runs
 from .removal import remove_tree
+from .renames import renamed
 from .stacks import Node
 
 SHOWN_CONFLICTS = 10
@@ -52,10 +53,9 @@ class Application:
         layer, self._host = self._view.levels[-1]
         self._rights = layer.rights
         self._baseline = baseline_of(part)
-        self.walk = Walk(self._baseline)
 
     def changes(self) -> Iterator[Change]:
-        return self.walk.changes(self._view, self._view.unchanged(), ())
+        return Walk(self._baseline).changes(self._view, self._view.unchanged(), ())
 
     def _open(self, path: Path, flags: int) -> int:
         with self._rights.assumed():
@@ -98,13 +98,15 @@ class Application:
         return self._was_moved_here(path, parent) or (self._is_newer(path, found) and not only_entries)
 
     def check(self) -> None:
+        for path in renamed(self._view):
+            raise Failure(f"nothing was written, since {printable(path)} was renamed meanwhile; try again", "conflict")
         if conflicts := [change.path for change in self.changes() if self._conflicts(change)]:
             message = f"nothing was written, since the host has changed these too: {_shown(conflicts)}"
             raise Failure(f"{message}; merge them by hand", "conflict")
 
     def apply(self) -> collections.Counter[str]:
         counts: collections.Counter[str] = collections.Counter()
-        # What is removed may be the source of a renamed folder, so removals and modes of folders come last.
+        # The walk still reads what is to be removed, so removals and modes of folders come last.
         removals: list[Path] = []
         folders: list[tuple[Path, int, bool]] = []
         for change in self.changes():
@@ -139,8 +141,7 @@ class Application:
             if stat.S_ISREG(node.stat.st_mode):
                 source = stack.enter_context(closing(node.open()))
             with self._rights.assumed():
-                if not self._create(node, source, beside, parent, change.old):
-                    return
+                self._create(node, source, beside, parent, change.old)
                 if change.old and (change.old.is_folder or node.is_folder):
                     os.rename(name, f"{beside}.old", src_dir_fd=parent, dst_dir_fd=parent)
                     removals.append((*change.path[:-1], f"{beside}.old"))
@@ -149,24 +150,23 @@ class Application:
                 self._baseline.note_new_folder(change.path, os.lstat(name, dir_fd=parent))
             self._note(change.path, parent)
 
-    def _create(self, node: Node, source: int | str | None, name: str, parent: int, old: Node | None) -> bool:
-        """Sockets and FIFOs stay in the capsule."""
+    def _create(self, node: Node, source: int | str | None, name: str, parent: int, old: Node | None) -> None:
         if node.is_folder:
             os.mkdir(name, 0o700, dir_fd=parent)
         elif isinstance(source, str):
             os.symlink(source, name, dir_fd=parent)
         elif source is None:
-            return False
+            os.mknod(name, stat.S_IFSOCK if stat.S_ISSOCK(node.stat.st_mode) else stat.S_IFIFO, dir_fd=parent)
+            with closing(os.open(name, os.O_PATH | os.O_NOFOLLOW, dir_fd=parent)) as fd:
+                os.chmod(f"/proc/self/fd/{fd}", _permissions(node))
         else:
             self._copy(source, name, parent, node, old)
-        return True
 
     def _copy(self, source: int, name: str, parent: int, new: Node, old: Node | None) -> None:
         fd = os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=parent)
         try:
-            with open(source, "rb", closefd=False) as reading, open(fd, "wb") as writing:
-                shutil.copyfileobj(reading, writing)
-                writing.flush()
+            with closing(fd):
+                copy_runs(source, fd, os.fstat(source))
                 if old:
                     _keep_group_and_attributes(old, fd)
                 os.fchmod(fd, _permissions(new))
@@ -195,14 +195,6 @@ class Application:
             with self._rights.assumed():
                 os.fchmod(fd, mode | os.fstat(fd).st_mode & stat.S_ISGID)
             self._note(path, parent)
-
-
-def check(request: Request) -> None:
-    """Replies with the folders that were renamed, whose files still lie in the host folder under their old name."""
-    with contextlib.ExitStack() as stack:
-        application = Application(request, stack)
-        application.check()
-        request.reply([os.fsencode("/".join(path)).hex() for path in application.walk.renamed])
 
 
 def apply(request: Request) -> None:

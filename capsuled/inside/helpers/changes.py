@@ -57,7 +57,6 @@ class Walk:
     def __init__(self, baseline: Baseline | None, within: tuple[str, ...] = (), after: tuple[str, ...] = ()) -> None:
         """Only a host folder has a baseline."""
         self._baseline, self._within, self._after = baseline, within, after
-        self.renamed: list[tuple[str, ...]] = []
 
     def changes(self, new: Folder, old: Folder, path: tuple[str, ...]) -> Iterator[Change]:
         names = new.names(changed_only=True) if new.continues(old) else new.names() | old.names()
@@ -82,10 +81,7 @@ class Walk:
             yield Change(path, was, now)
         if (was and was.is_folder) or (now and now.is_folder):
             with contextlib.ExitStack() as stack:
-                inner = new.enter(path[-1], stack)
-                if inner.renamed:
-                    self.renamed.append(path)
-                yield from self.changes(inner, old.enter(path[-1], stack), path)
+                yield from self.changes(new.enter(path[-1], stack), old.enter(path[-1], stack), path)
 
 
 def open_host_folder(part: Json) -> tuple[Layer, int]:

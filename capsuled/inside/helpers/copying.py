@@ -40,6 +40,17 @@ def data_runs(fd: int, found: os.stat_result) -> Iterator[tuple[int, int]]:
         yield start, end
 
 
+def copy_runs(source: int, target: int, found: os.stat_result) -> None:
+    """Holes stay holes."""
+    position = 0
+    for start, end in data_runs(source, found):
+        position = os.lseek(target, start, os.SEEK_SET) if start else 0
+        while position < end and (sent := os.sendfile(target, source, position, end - position)):
+            position += sent
+    if position < found.st_size:
+        os.ftruncate(target, found.st_size)
+
+
 class Copier:
     def __init__(self, top: int, dropped_attributes: str | None, omitted: set[Path]) -> None:
         self._top, self._dropped, self._omitted = top, dropped_attributes, omitted
@@ -119,13 +130,7 @@ class Copier:
                 return
             except OSError as error:
                 self._reflinks = error.errno == errno.EXDEV
-        position = 0
-        for start, end in data_runs(source, found):
-            position = os.lseek(target, start, os.SEEK_SET) if start else 0
-            while position < end and (sent := os.sendfile(target, source, position, end - position)):
-                position += sent
-        if position < found.st_size:
-            os.ftruncate(target, found.st_size)
+        copy_runs(source, target, found)
 
     def _copy_attributes(self, source: int, target: int, found: os.stat_result) -> None:
         """The owner comes first, since changing it clears set-id bits and capabilities."""

@@ -25,7 +25,7 @@ def join_cgroups(request: Request) -> None:
 
 
 def enter(request: Request) -> None:
-    from . import files, users  # noqa: F401 - nothing can be imported afterwards
+    from . import files, renames, users  # noqa: F401 - nothing can be imported afterwards
 
     identities = Identities(IdMap(request["ids"]))
     join_cgroups(request)

@@ -245,13 +245,3 @@ def download(request: Request, path: str) -> None:
     with io.BufferedWriter(_client(request, "w"), BUFFER_BYTES) as stream:
         tree.Sender(stream, lambda _: None, _guarded_devices()).send(os.fsencode(path))
     request.reply()
-
-
-@file_call
-def copy_up(request: Request, path: str) -> None:
-    """Make an overlay keep its own copy of everything beneath a folder."""
-    for folder, folders, names in os.walk(path):
-        for child in (f"{folder}/{name}" for name in folders + names):
-            found = os.lstat(child)
-            os.utime(child, ns=(found.st_atime_ns, found.st_mtime_ns), follow_symlinks=False)
-    request.reply()

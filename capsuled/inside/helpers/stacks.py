@@ -80,7 +80,8 @@ class Folder:
         self, levels: list[tuple[Layer, int]], prefix: str, top: "Folder | None" = None, depth: int = 0
     ) -> None:
         self.levels, self.prefix, self.top, self.depth = levels, prefix, top or self, depth
-        self.renamed = False
+        # Once it has been renamed, its old name or path.
+        self.source: str | None = None
         if depth > DEEPEST:
             raise Failure(f"a tree is more than {DEEPEST} folders deep", "limitExceeded")
 
@@ -134,8 +135,8 @@ class Folder:
                 break
             # Only an upper layer has these: the folder was renamed, and the rest of it lies under its old name.
             if node.layer.changed and (source := read_attribute(fd, "trusted.overlay.redirect")):
-                child.levels += self._beneath_upper(os.fsdecode(source), stack).levels
-                child.renamed = True
+                child.source = os.fsdecode(source)
+                child.levels += self._beneath_upper(child.source, stack).levels
                 break
         return child
 

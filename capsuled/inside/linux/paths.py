@@ -7,10 +7,11 @@ import struct
 
 from capsule_client.wire.descriptors import closing
 
-from .libc import syscall
+from .libc import check, libc, syscall
 from .mounts import AT_FDCWD
 
 FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
+RENAME_EXCHANGE = 2
 RESOLVE_NO_XDEV = 0x01
 RESOLVE_NO_MAGICLINKS = 0x02
 RESOLVE_NO_SYMLINKS = 0x04
@@ -55,6 +56,10 @@ def write_setting(path: str, text: str) -> None:
     """Write to a kernel file, which takes its value in one call."""
     with closing(os.open(path, os.O_WRONLY)) as fd:
         os.write(fd, text.encode())
+
+
+def exchange(one: str, other: str) -> None:
+    check(libc.renameat2(AT_FDCWD, os.fsencode(one), AT_FDCWD, os.fsencode(other), RENAME_EXCHANGE), one)
 
 
 def make_folders(path: str, uid: int, gid: int) -> None:

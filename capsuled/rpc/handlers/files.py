@@ -131,7 +131,8 @@ async def transfer(context: Context, call: wire.Upload | wire.Download) -> None:
 
 @method()
 async def diff(context: Context, call: wire.Diff) -> Page[wire.Change]:
-    return await changes.diff(context.capsule(call.capsule_id), call.path, _hex_position(call), call.limit)
+    capsule = context.capsule(call.capsule_id)
+    return await changes.diff(capsule, call.path, call.mount_name, _hex_position(call), call.limit)
 
 
 @method()

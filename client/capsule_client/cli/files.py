@@ -49,6 +49,12 @@ def overlays(capsule: Capsule) -> list[Mount]:
     return [mount for mount in capsule.get().virtual_file_system_mounts if mount.mode == "overlay" and mount.host_path]
 
 
+def _left_behind(capsule: Capsule, path: str = "/") -> list[tuple[Mount, list[Change]]]:
+    """The changes of overlays that were unmounted."""
+    found = [(mount, capsule.diff(path, mount.mount_name)) for mount in capsule.get().unmounted_overlays]
+    return [(mount, changes) for mount, changes in found if changes]
+
+
 def _declare_diff(parser: Parser) -> None:
     parser.add_capsule()
     parser.add_argument("path", metavar="PATH", nargs="?", default="/", help="only at or beneath this path")
@@ -90,20 +96,27 @@ def _patch(capsule: Capsule, mount: Mount, change: Change) -> list[str]:
     return hunks.split("\n") if hunks else [f"{change.change}: {inner}"]
 
 
+def _line(change: Change) -> str:
+    return f"{change.change[0].upper()} {harmless(change.path)}"
+
+
 def _diff(client: Client, arguments: Arguments) -> None:
     capsule = client.capsule(arguments.capsule)
     if arguments.patch and client.address.startswith("ssh://"):
         arguments.parser.error("--patch reads the host's files, so run it on the daemon's host")
-    changes = capsule.diff(arguments.path)
+    changes, left_behind = capsule.diff(arguments.path), _left_behind(capsule, arguments.path)
     if arguments.json:
-        print_json(changes)
-    elif not arguments.patch:
-        sys.stdout.writelines(f"{change.change[0].upper()} {harmless(change.path)}\n" for change in changes)
+        print_json(changes + [change for _, more in left_behind for change in more])
+        return
+    if not arguments.patch:
+        sys.stdout.writelines(f"{_line(change)}\n" for change in changes)
     else:
         mounts = overlays(capsule)[::-1]
         for change in changes:
             if mount := next((mount for mount in mounts if change.path.startswith(f"{mount.target}/")), None):
                 sys.stdout.writelines(f"{harmless(line, keep=chr(9))}\n" for line in _patch(capsule, mount, change))
+    for mount, more in left_behind:
+        sys.stdout.writelines(f"{_line(change)} (in the unmounted overlay {mount.mount_name})\n" for change in more)
 
 
 def _declare_apply(parser: Parser) -> None:
@@ -114,12 +127,14 @@ def _declare_apply(parser: Parser) -> None:
 
 def _apply(client: Client, arguments: Arguments) -> None:
     capsule = client.capsule(arguments.capsule)
-    by_target = {mount.target: mount.mount_name for mount in overlays(capsule)}
-    if arguments.mount is None and len(by_target) != 1:
-        raise InvalidParams(
-            f"name the mount to apply; the capsule's overlays are: {', '.join(by_target.values()) or 'none'}"
-        )
-    applied = capsule.apply_changes(by_target.get(arguments.mount, arguments.mount) or by_target.popitem()[1])
+    mounts = overlays(capsule) + [mount for mount, _ in _left_behind(capsule)]
+    names = [mount.mount_name for mount in mounts if arguments.mount in (None, mount.target)]
+    if arguments.mount and not arguments.mount.startswith("/"):
+        names = [arguments.mount]
+    if len(names) != 1:
+        known = ", ".join(mount.mount_name for mount in mounts) or "none"
+        raise InvalidParams(f"name the mount to apply; the capsule's overlays are: {known}")
+    applied = capsule.apply_changes(names[0])
     summary = f"{applied.added} added, {applied.modified} modified, {applied.deleted} deleted"
     print_json(applied) if arguments.json else print(summary)
 

@@ -29,6 +29,8 @@ class CapsuleSummary(Answer):
     network: Network
     limits: Limits
     virtual_file_system_mounts: list[Mount]
+    # Those whose changes can still be listed and applied.
+    unmounted_overlays: list[Mount]
     secret_mounts: list[SecretMount]
     created_users: list[str]
     installed_packages: list[str]

@@ -124,6 +124,8 @@ class Diff(Listing[Change]):
     method = "capsuleRuns.diff"
     capsule_id: Word
     path: Word = "/"
+    # Only this overlay of a host folder, which may have been unmounted.
+    mount_name: Name | None = None
 
 
 class Applied(Answer):

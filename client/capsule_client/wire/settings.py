@@ -1,10 +1,12 @@
 """The parts of a start request."""
 
+import math
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
 from .base import END, MIB, Identifier, Name, Params, Text, Word
+from .errors import InvalidParams
 from .times import Timespan
 
 UserName = Annotated[str, Meta(pattern=rf"^[A-Za-z_][A-Za-z0-9_.-]*{END}", max_length=32)]
@@ -20,6 +22,11 @@ class Limits(Struct, rename="camel", forbid_unknown_fields=True, frozen=True):
     cpus: Annotated[float, Meta(ge=0.01, le=4096)] | None = None
     processes: Annotated[int, Meta(ge=1, le=4_000_000)] | None = None
     disk_bytes: Annotated[int, Meta(ge=4 * MIB, le=2**43)] | None = None
+
+    def __post_init__(self) -> None:
+        # JSON would carry it as null, which is no limit.
+        if isinstance(self.cpus, float) and not math.isfinite(self.cpus):
+            raise InvalidParams(f"`cpus` must be a number of cores, not {self.cpus}")
 
 
 class Policy(Params):
