@@ -232,3 +232,13 @@ def test_the_output_limit_has_one_status(daemon, command):
 def test_a_limit_that_is_no_number_is_refused(daemon, count):
     done = daemon.cli("run", "--cpus", count, "true")
     assert done.returncode == 125 and "`cpus` must be a number" in done.stderr
+
+
+@pytest.mark.parametrize("_attempt", range(4))
+def test_deleting_the_capsule_ends_an_exec_as_a_kill(daemon, client, _attempt):
+    capsule, seconds = client.start(), marker()
+    argv = [BIN / "capsule", "-H", daemon.socket, "exec", capsule.id, "-n", "sleep", seconds]
+    with subprocess.Popen(argv, stderr=subprocess.PIPE, text=True) as running:
+        eventually(lambda: processes("sleep", seconds))
+        capsule.delete()
+        assert "it was deleted" in running.stderr.read() and running.wait() == 137

@@ -237,3 +237,24 @@ def test_a_move_to_another_mount_keeps_what_a_rename_would(client, feature, disk
     out(capsule, "mkdir shut; touch shut/file; chmod 0 shut/file")
     assert errno_of(capsule.move, "shut", "/mnt/v/shut") == "EACCES"
     assert out(capsule, "ls -A /mnt/v shut") == "/mnt/v:\nfile\ntree\n\nshut:\nfile\n"
+
+
+@pytest.mark.parametrize("source", ["key", "."])
+def test_a_file_that_is_copied_over_keeps_its_mode(capsule, scratch, source):
+    make_tree(scratch, {"key": "host"})
+    out(capsule, "echo old >key; chmod 4700 key")
+    capsule.upload(f"{scratch}/{source}")
+    assert out(capsule, "stat -c %a key; cat key; echo new >key") == "700\nhost"
+    (scratch / "key").chmod(0o600)
+    capsule.download(source, scratch)
+    assert ((scratch / "key").read_text(), stat.S_IMODE((scratch / "key").stat().st_mode)) == ("new\n", 0o600)
+
+
+def test_holes_stay_holes_and_overwrite_what_was_there(capsule, scratch):
+    out(capsule, "echo a >holes; truncate -s 20M holes; echo b >>holes; truncate -s 40M holes")
+    (scratch / "full").write_bytes(b"x" * 5_000_000)
+    for name in ("new", "full"):
+        capsule.download("holes", scratch / name)
+        assert (scratch / name).read_bytes() == b"a\n".ljust(20 << 20, b"\0") + b"b\n".ljust(20 << 20, b"\0")
+    capsule.upload(scratch / "new")
+    assert int(out(capsule, "cmp new holes && stat -c %b new")) * 512 < 3 << 20

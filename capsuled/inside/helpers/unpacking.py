@@ -124,6 +124,9 @@ class Unpacker:
             os.mkdir(path, 0o755)
             self._folders[path] = member
         elif member.islnk():
+            if not os.path.lexists("/" + member.linkname):
+                names = f"{member.name}: it is a hard link to {member.linkname}"
+                raise Failure(f"cannot unpack {printable(names)}, which is not before it in the same layer", "invalid")
             os.link("/" + member.linkname, path, follow_symlinks=False)
         elif member.issym() or member.isfifo():
             os.symlink(member.linkname, path) if member.issym() else os.mkfifo(path)

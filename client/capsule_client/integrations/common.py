@@ -10,7 +10,7 @@ from typing import NamedTuple, Unpack
 from ..capsule import AsyncCapsule
 from ..exceptions import DeadlineExceeded
 from ..options import CommandLine, RunOptions
-from ..status import exit_status
+from ..status import exit_status, why_stopped
 from ..wire.errors import CapsuleEnded, FileError
 from ..wire.results import RunResult
 
@@ -32,8 +32,8 @@ async def execute(
     except DeadlineExceeded as overdue:
         result = overdue.result
     command = capsule.command(result.command_id)
-    if result.status == "killed" and (described := await command.describe()).end_reason == "capsuleEnded":
-        raise CapsuleEnded(described.command.failure_details or "the capsule ended")
+    if result.status == "killed" and (why := await why_stopped(command))[0] == "capsuleEnded":
+        raise CapsuleEnded(why[1] or "the capsule ended")
     return Outcome(await exit_status(command, result), result)
 
 

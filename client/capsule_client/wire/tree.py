@@ -18,6 +18,8 @@ from .descriptors import closing
 HEADER = struct.Struct("<cHI")
 # A folder's records and a file's DATA follow its own, until END. A link's bytes are its name, a NUL and its target.
 FOLDER, FILE, LINK, FIFO, DATA, END, FAILED = b"d", b"f", b"l", b"p", b"+", b".", b"!"
+# In place of DATA, a CHUNK of zeros in a sparse file.
+HOLE = b"0"
 CHUNK = 1024 * 1024
 DEEPEST = 400
 _FOLDER = os.O_RDONLY | os.O_DIRECTORY
@@ -89,7 +91,8 @@ class Sender:
                 raise PermissionError(errno.EACCES, os.strerror(errno.EACCES))
             self._record(FILE, found.st_mode, label)
             while data := os.read(fd, min(CHUNK, max(found.st_size, 4096))):
-                self._record(DATA, 0, data)
+                is_hole = found.st_blocks * 512 <= found.st_size - CHUNK and data == bytes(CHUNK)
+                self._record(HOLE, 0, b"") if is_hole else self._record(DATA, 0, data)
                 self._progress(len(data))
             self._write(_END)
         finally:
@@ -97,7 +100,7 @@ class Sender:
 
 
 class Receiver:
-    """Merges into folders that exist, and replaces files and links. Set-id bits are dropped."""
+    """Merges into folders that exist, and replaces links and files, which keep their mode. Set-id bits are dropped."""
 
     def __init__(self, stream: BufferedIOBase, progress: Progress) -> None:
         self._read, self._progress = stream.read, progress
@@ -141,7 +144,9 @@ class Receiver:
         with contextlib.suppress(FileExistsError):
             self._fill(os.open(name, new, 0o600, dir_fd=parent), mode)
             return
-        if parent is None and stat.S_IFMT(os.lstat(name).st_mode) in (stat.S_IFREG, stat.S_IFCHR):
+        old = os.lstat(name, dir_fd=parent).st_mode
+        mode = old & 0o1777 if stat.S_ISREG(old) else mode
+        if parent is None and stat.S_IFMT(old) in (stat.S_IFREG, stat.S_IFCHR):
             # The caller named this very file, and may have no right to its folder.
             self._fill(os.open(name, os.O_WRONLY | os.O_NOFOLLOW), mode)
             return
@@ -158,16 +163,20 @@ class Receiver:
     def _fill(self, fd: int, mode: int) -> None:
         size = 0
         try:
-            while (record := self._next())[0] == DATA:
-                view = memoryview(record[2])
-                size += len(view)
-                while view:
-                    view = view[os.write(fd, view) :]
-                self._progress(len(record[2]))
+            while (record := self._next())[0] in (DATA, HOLE):
+                view = memoryview(record[2] if record[0] == DATA else bytes(CHUNK))
+                length = len(view)
+                if record[0] == HOLE and stat.S_ISREG((found := os.fstat(fd)).st_mode) and found.st_size <= size:
+                    os.lseek(fd, length, os.SEEK_CUR)
+                else:
+                    while view:
+                        view = view[os.write(fd, view) :]
+                size += length
+                self._progress(length)
             if stat.S_ISREG((found := os.fstat(fd)).st_mode):
-                if found.st_size > size:
+                if found.st_size != size:
                     os.ftruncate(fd, size)
-                if found.st_uid == os.geteuid():
+                if os.geteuid() in (0, found.st_uid):
                     os.fchmod(fd, mode)
         finally:
             os.close(fd)
