@@ -12,6 +12,8 @@ from .peers import FLOOR, PEERS, TRUE, open_peers
 OURS = "capsuled"
 GIB = 2**30
 CAPSULES = 8
+# Ours and theirs. A hypervisor takes free memory back on a timer, and in strict turns the cost falls on one side.
+TURNS = "ottotootoottottooott"
 
 
 @benchmark
@@ -113,12 +115,14 @@ def output(bench):
     producers |= {f"lines of {width} bytes": f"yes {'x' * (width - 1)} | head -c {GIB}" for width in (80, 16)}
     for kind, producer in producers.items():
         ours, theirs = [], []
-        for _ in range(7):
+        for turn in TURNS:
             capsule = bench.client.start()
-            ours.append(seconds(lambda: capsule.run(producer, check=True)))  # noqa: B023 - called at once
+            if turn == "o":
+                ours.append(seconds(lambda: capsule.run(producer, check=True)))  # noqa: B023 - called at once
+            else:
+                theirs.append(seconds(lambda: call("bash", "-c", f"{producer} | cat >{target}")))  # noqa: B023
+                target.unlink()
             bench.clear()
-            theirs.append(seconds(lambda: call("bash", "-c", f"{producer} | cat >{target}")))  # noqa: B023
-            target.unlink()
         yield Row(
             f"1 GiB of output, stored and hashed: {kind}",
             statistics.median(ours),
