@@ -55,7 +55,8 @@ class UnmountVfs(Operation[operations.UnmountVfs]):
             raise NotFound(f"there is no mount named {name!r}")
         overlays = [mounted for mounted in found if mounted.mount.mode == "overlay"]
         for mounted in overlays:
-            await changes.copy_renamed(self.capsule, mounted)
+            async with self.capsule.copying:
+                await changes.copy_renamed(self.capsule, mounted)
         await self.capsule.live_sandbox().channel.call("detach", name=name)
         record.mounts = [mounted for mounted in record.mounts if mounted not in found]
         record.unmounted += overlays
