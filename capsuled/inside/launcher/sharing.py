@@ -8,13 +8,14 @@ import types
 _plugs: list[bytes] = []
 
 
-def _make_immortal(items: list[object]) -> None:
+def _make_all_immortal() -> None:
     """From Python 3.12, an object can have a count that never changes, as `None` has. No public call gives it one."""
     if sys.version_info[:2] in ((3, 12), (3, 13)):
-        for item in items:
-            ctypes.c_ssize_t.from_address(id(item)).value = sys.getrefcount(None)
+        never = sys.getrefcount(None)
+        for item in _all_objects():
+            ctypes.c_ssize_t.from_address(id(item)).value = never
     elif sys.version_info[:2] == (3, 14):
-        for item in items:
+        for item in _all_objects():
             ctypes.pythonapi._Py_SetImmortal(ctypes.py_object(item))
 
 
@@ -38,8 +39,8 @@ def share_with_forks() -> None:
     """What exists now is never freed. Collections, and most of all reference counts, would write to all of it."""
     gc.collect()
     # Debugging and free-threaded builds count in other ways.
-    if sys.version_info >= (3, 12) and not sys.abiflags:
-        _make_immortal(_all_objects())
+    if not sys.abiflags:
+        _make_all_immortal()
     gc.freeze()
     # New objects would otherwise go into the gaps that imports have left, a few on each page.
     _plugs.extend(bytes(size) for size in range(640, 0, -16) for _ in range(250))

@@ -48,11 +48,15 @@ def _show(path: str, target: str, namespace: int) -> bool:
     with closing(os.open(path, os.O_PATH)) as source, closing(mounts.open_tree(source)) as tree:
         mounts.mount_setattr(tree, mounts.MOUNT_ATTR_RDONLY)
         # A mapping needs a guard, and the kernel stacks only two overlays.
-        mapped = {mount.id: mount.kind for mount in mount_table()}.get(mount_id(source)) != "overlay"
-        try:
-            if mapped:
-                mounts.mount_setattr(tree, mounts.MOUNT_ATTR_IDMAP, namespace)
-        except OSError:
-            mapped = False
+        is_overlay = {mount.id: mount.kind for mount in mount_table()}.get(mount_id(source)) == "overlay"
+        mapped = not is_overlay and _try_mapping(tree, namespace)
         mounts.move_mount(tree, target)
     return mapped
+
+
+def _try_mapping(tree: int, namespace: int) -> bool:
+    try:
+        mounts.mount_setattr(tree, mounts.MOUNT_ATTR_IDMAP, namespace)
+    except OSError:
+        return False
+    return True

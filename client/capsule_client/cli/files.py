@@ -125,16 +125,20 @@ def _declare_apply(parser: Parser) -> None:
     parser.add_json()
 
 
-def _apply(client: Client, arguments: Arguments) -> None:
-    capsule = client.capsule(arguments.capsule)
+def _overlay_to_apply(capsule: Capsule, given: str | None) -> str:
+    if given and not given.startswith("/"):
+        return given
     mounts = overlays(capsule) + [mount for mount, _ in _left_behind(capsule)]
-    names = [mount.mount_name for mount in mounts if arguments.mount in (None, mount.target)]
-    if arguments.mount and not arguments.mount.startswith("/"):
-        names = [arguments.mount]
+    names = [mount.mount_name for mount in mounts if given in (None, mount.target)]
     if len(names) != 1:
         known = ", ".join(mount.mount_name for mount in mounts) or "none"
         raise InvalidParams(f"name the mount to apply; the capsule's overlays are: {known}")
-    applied = capsule.apply_changes(names[0])
+    return names[0]
+
+
+def _apply(client: Client, arguments: Arguments) -> None:
+    capsule = client.capsule(arguments.capsule)
+    applied = capsule.apply_changes(_overlay_to_apply(capsule, arguments.mount))
     summary = f"{applied.added} added, {applied.modified} modified, {applied.deleted} deleted"
     print_json(applied) if arguments.json else print(summary)
 
