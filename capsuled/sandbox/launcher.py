@@ -49,6 +49,11 @@ def _argv(module: str, fd: int) -> list[str]:
     return [sys.executable, "-I", "-S", "-X", "utf8", "-c", code]
 
 
+def _environment() -> dict[str, str]:
+    # Symbols that are bound on first use would be bound again in every fork.
+    return {"LD_BIND_NOW": "1"} | {name: os.environ[name] for name in ["LD_LIBRARY_PATH"] if name in os.environ}
+
+
 def kill(pidfd: int) -> None:
     with contextlib.suppress(ProcessLookupError):
         pidfd_send_signal(pidfd, signal.SIGKILL)
@@ -99,7 +104,7 @@ class Launcher:
                     stdin=subprocess.DEVNULL,
                     stdout=subprocess.DEVNULL,
                     pass_fds=[fd],
-                    env={name: os.environ[name] for name in ["LD_LIBRARY_PATH"] if name in os.environ},
+                    env=_environment(),
                     start_new_session=True,
                 )
             self._tasks.start(self._reap, process)

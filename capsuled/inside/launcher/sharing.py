@@ -2,9 +2,13 @@
 
 import ctypes
 import gc
+import itertools
 import sys
 import types
 
+# Python keeps objects up to this size in pools, each for one size.
+SMALL_BYTES, POOL_BYTES = 512, 16384
+MOST_PLUGS, LARGE_PLUGS = 20_000, 4000
 _plugs: list[bytes] = []
 
 
@@ -35,12 +39,25 @@ def _all_objects() -> list[object]:
     return list(found.values())
 
 
+def _plug_pools(size: int) -> None:
+    """Fill gaps until a whole pool has been filled in a row. The next object of this size then begins a page."""
+    plugs = map(bytes, itertools.repeat(size - sys.getsizeof(b""), MOST_PLUGS))
+    for _, pool in itertools.groupby(plugs, lambda plug: id(plug) // POOL_BYTES):
+        before = len(_plugs)
+        _plugs.extend(pool)
+        if len(_plugs) - before >= POOL_BYTES // size - 1:
+            return
+
+
 def share_with_forks() -> None:
     """What exists now is never freed. Collections, and most of all reference counts, would write to all of it."""
     gc.collect()
     # Debugging and free-threaded builds count in other ways.
     if not sys.abiflags:
         _make_all_immortal()
+        gc.collect()
     gc.freeze()
     # New objects would otherwise go into the gaps that imports have left, a few on each page.
-    _plugs.extend(bytes(size) for size in range(640, 0, -16) for _ in range(250))
+    _plugs.extend(bytes(SMALL_BYTES) for _ in range(LARGE_PLUGS))
+    for size in range(SMALL_BYTES, 32, -16):
+        _plug_pools(size)
