@@ -1,6 +1,11 @@
 """Who is asking."""
 
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import NamedTuple, TypeVar
+
+from capsule_client.wire.errors import NotFound
+
+T = TypeVar("T")
 
 
 class Caller(NamedTuple):
@@ -13,3 +18,11 @@ class Caller(NamedTuple):
     def scope(self) -> int | None:
         """The owner whose things this caller sees; None for everyone's."""
         return self.uid or None
+
+    def choose(self, visible: Mapping[int, T], owner: int | None, what: str, remedy: str) -> T:
+        """From the things of one name, by owner. Root gets another's only by naming that owner."""
+        owner = self.uid if owner is None else owner
+        if owner in visible:
+            return visible[owner]
+        others = f" of uid {owner}, only of uid {', '.join(map(str, visible))} (`owner`, or --owner, deletes that)"
+        raise NotFound(f"no {what}{others if visible else ''}; {remedy}")

@@ -55,7 +55,7 @@ async def _warm_up(services: Services) -> None:
     """A host that refuses sandboxes is logged here, and told to whoever starts a capsule."""
     try:
         rootfs = Rootfs((await services.images.host_layer.current(),), on_host=True, anchor=HOST_IMAGE.anchor)
-        shape = Shape(os.geteuid(), rootfs, services.factory.resolve_limits(Limits()))
+        shape = Shape(os.geteuid(), rootfs, services.factory.resolve_limits(Limits(), os.geteuid()))
         services.spares.expect(Kind(shape, HOST_IMAGE.user, HOST_IMAGE.directory))
     except RpcError as error:
         log.error("capsules cannot start", error=str(error))

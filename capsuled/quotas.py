@@ -45,11 +45,18 @@ class Quotas:
         disk = os.statvfs(self._state)
         return disk.f_bavail * disk.f_frsize
 
+    def used_disk(self) -> int:
+        disk = os.statvfs(self._state)
+        return (disk.f_blocks - disk.f_bfree) * disk.f_frsize
+
+    def disk_refusal(self) -> LimitExceeded:
+        return LimitExceeded(
+            f"a user may have {self.disk_cap} bytes on disk (perUser.diskBytes); delete capsules, images or volumes"
+        )
+
     def check_own_disk(self, uid: int) -> None:
         if uid in self.over_disk_cap:
-            raise LimitExceeded(
-                f"a user may have {self.disk_cap} bytes on disk (perUser.diskBytes); delete capsules, images or volumes"
-            )
+            raise self.disk_refusal()
 
     def check_disk(self, uid: int) -> None:
         """Before work that is sure to take space."""

@@ -178,7 +178,7 @@ class Daemon:
             for capsule in client.capsules():
                 client.capsule(capsule.id).delete()
             for image in client.images():
-                client.delete_image(image.name)
+                client.delete_image(image.name, owner=image.owner)
 
     def stop(self):
         """With no capsule left, nothing else may be."""

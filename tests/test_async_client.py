@@ -1,12 +1,13 @@
 import asyncio
 import subprocess
 import sys
+import threading
 
 import anyio
 import pytest
 
-from capsule_client import AbortSignal, AsyncClient
-from support import marker, processes
+from capsule_client import AbortSignal, AsyncClient, OutputEnded
+from support import eventually, marker, processes
 
 
 @pytest.fixture(params=["trio", "asyncio"])
@@ -81,3 +82,60 @@ def test_the_client_imports_nothing_of_the_daemons():
     code = "import sys; from capsule_client import *; Client('x'); print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
     assert not {"trio", "structlog", "psutil", "capsuled", "anyio", "rich"} & set(loaded)
+
+
+async def cancel_once_sent(call, times=1):
+    task = asyncio.create_task(call)
+    for _ in range(times):
+        await asyncio.sleep(0)
+        task.cancel()
+    with pytest.raises(asyncio.CancelledError):
+        await task
+
+
+@pytest.mark.parametrize("times", [1, 2])
+def test_a_cancelled_call_leaves_nothing_that_nobody_knows_of(daemon, client, capsule, times):
+    async def main():
+        async with AsyncClient(daemon.socket) as other:
+            handle = other.capsule(capsule.id)
+            await other.info()
+            for call in (handle.spawn("sleep 99"), handle.exec("sleep 99"), handle.fork(2), other.start()):
+                await cancel_once_sent(call, times)
+
+    asyncio.run(main())
+    eventually(lambda: not any(thread.name.endswith("(_clean_up_patiently)") for thread in threading.enumerate()))
+    assert [entry.failure_details for entry in capsule.history()] == ["it was cancelled"] * 2
+    assert [found.id for found in client.capsules()] == [capsule.id]
+
+
+def test_a_cancellation_does_not_wait_for_a_daemon_that_is_away(own_daemon):
+    name = marker()
+
+    async def main():
+        async with AsyncClient(own_daemon.socket, reconnect_seconds=999) as client:
+            capsule = await client.start()
+            with anyio.CancelScope() as scope:
+                await capsule.run(
+                    f"sleep {name} & echo up; wait", observe=lambda *_: (own_daemon.crash(), scope.cancel())
+                )
+
+    anyio.run(main)
+    eventually(lambda: processes("sleep", name))
+    own_daemon.start()
+    eventually(lambda: not processes("sleep", name))
+
+
+def test_two_tasks_expect_from_one_stream(run):
+    async def never(command, wanted):
+        with pytest.raises(OutputEnded, match=r"ends with 'A\\n'"):
+            await command.expect(wanted)
+
+    async def body(capsule):
+        command = await capsule.spawn("read; echo A", input=True)
+        async with anyio.create_task_group() as group:
+            group.start_soon(never, command, "A\nA")
+            group.start_soon(never, command, "Z")
+            await anyio.wait_all_tasks_blocked()
+            await command.write("\n")
+
+    run(body)

@@ -22,6 +22,7 @@ from capsule_client import (
     InvalidParams,
     NotFound,
     OutputEnded,
+    OutputOverdue,
     Terminal,
 )
 from capsule_client.options import new_id
@@ -233,3 +234,32 @@ def test_input_goes_on_from_where_the_caller_stopped_reading_text(capsule):
 def test_new_ids_are_random_uuids():
     ids = {new_id() for _ in range(1000)}
     assert len(ids) == 1000 and all(str(uuid.UUID(id, version=4)) == id for id in ids)
+
+
+@pytest.mark.parametrize("kind", [bytes, bytearray, memoryview])
+def test_bytes_in_place_of_text_keep_their_meaning(capsule, kind):
+    assert out(capsule, "cat", stdin=kind(b"abc"), input=kind(b"d")) == "abcd"
+    assert capsule.spawn("cat", stdin=kind("é".encode())).wait().stdout == "é"
+    words = [b"sh", b"-c", b"echo $A $PWD"]
+    assert out(capsule, words, variables={b"A": kind(b"a")}, directory=kind(b"/tmp")) == "a /tmp\n"
+    with pytest.raises(InvalidParams, match="not valid Unicode"):
+        capsule.spawn("cat", stdin=kind(b"\xff"))
+
+
+def test_a_string_is_not_taken_for_a_list_of_letters(client, capsule):
+    attempts = (
+        lambda: capsule.add_user("a", "root"),
+        lambda: capsule.exec("ls", "-l"),
+        lambda: client.start(commands="ls"),
+    )
+    for attempt in attempts:
+        with pytest.raises(InvalidParams, match="takes a list"):
+            attempt()
+
+
+def test_expect_with_no_time_searches_what_is_there(capsule):
+    command = capsule.spawn("echo hello; sleep 99")
+    eventually(command.read)
+    assert command.expect("hello", timeout=0)
+    with pytest.raises(OutputOverdue):
+        command.expect("hello", timeout=0)

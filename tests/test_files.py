@@ -9,7 +9,7 @@ import pytest
 from capsule_client import CapsuleEnded, FileError, Limits, Mount, OperationFailed
 from capsule_client.wire import tree
 from capsule_client.wire.files import ListFiles
-from support import USER_ID, make_tree, out, tree_of
+from support import USER_ID, eventually, make_tree, out, tree_of
 
 
 def errno_of(attempt, *arguments, **options):
@@ -258,3 +258,20 @@ def test_holes_stay_holes_and_overwrite_what_was_there(capsule, scratch):
         assert (scratch / name).read_bytes() == b"a\n".ljust(20 << 20, b"\0") + b"b\n".ljust(20 << 20, b"\0")
     capsule.upload(scratch / "new")
     assert int(out(capsule, "cmp new holes && stat -c %b new")) * 512 < 3 << 20
+
+
+def test_a_broken_copy_leaves_the_destination_as_it_was(any_capsule, scratch):
+    def give_up(_):
+        raise KeyError
+
+    (scratch / "old").write_text("kept")
+    (scratch / "large").write_bytes(bytes(3 * tree.CHUNK))
+    any_capsule.write_file("old", "kept")
+    any_capsule.upload(scratch / "large")
+    for name in ("old", "new"):
+        with pytest.raises(KeyError):
+            any_capsule.download("large", scratch / name, progress=give_up)
+        with pytest.raises(KeyError):
+            any_capsule.upload(scratch / "large", name, progress=give_up)
+    assert sorted(os.listdir(scratch)) == ["large", "old"] and (scratch / "old").read_text() == "kept"
+    eventually(lambda: out(any_capsule, "ls -A; cat old") == "large\nold\nkept")

@@ -230,3 +230,19 @@ def test_a_command_fails_rather_than_lose_its_output_for_lack_of_descriptors(scr
         daemon.stop()
     assert {result.stdout + result.stderr for result in results if result.status == "completed"} == {"a\nb\n"}
     assert results[-1].status == "spawn_failed" and "open files" in results[-1].stderr
+
+
+@needs_root
+@pytest.mark.parametrize("small_disk", [f"perUser.diskBytes = {40 * MIB}"], indirect=True)
+def test_images_count_towards_the_share(small_disk, scratch):
+    (source := scratch / "source").mkdir()
+    with small_disk.client(4400) as client:
+        (source / "f").write_bytes(os.urandom(25 * MIB))
+        client.import_image("first", source)
+        client.import_image("the-same", source)
+        (source / "f").write_bytes(os.urandom(25 * MIB))
+        with pytest.raises(LimitExceeded, match=r"perUser\.diskBytes"):
+            client.import_image("second", source)
+        with pytest.raises(LimitExceeded, match="No space left"):
+            client.import_image("the-disk-itself", scratch)
+        assert [image.name for image in client.images()] == ["first", "the-same"]

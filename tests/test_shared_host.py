@@ -74,6 +74,7 @@ def test_each_cap_refuses_one_user_and_not_the_next():
         capsule, _ = client.start(), client.start()
         if daemon.info.features["memoryLimit"]:
             assert capsule.run(["python3", "-c", "b = b'x' * 200_000_000"]).status == "killed"
+            assert capsule.get().limits.memory_bytes == 100_000_000
         with pytest.raises(LimitExceeded, match="queuedBytes"):
             capsule.run("true", stdin="x" * 100_001)
         commands = [capsule.spawn("echo up; sleep 99") for _ in range(3)]
@@ -105,3 +106,20 @@ def test_roots_mount_in_anothers_capsule_gives_that_user_none_of_roots_rights(da
         for attempt in (capsule.fork, lambda: capsule.apply_changes("m")):
             with pytest.raises(Denied):
                 attempt()
+
+
+def test_a_name_is_roots_own_unless_it_gives_the_owner(daemon, client):
+    with daemon.client(ONE) as user:
+        user.set_secret("theirs", "value")
+        capsule = user.start(mounts=[Mount("v", "theirs")])
+        capsule.snapshot("theirs")
+        capsule.terminate()
+        for options in ({"image": "theirs"}, {"secret_mounts": [SecretMount("s", "theirs")]}):
+            with pytest.raises(NotFound, match=f"only of uid {ONE}"):
+                client.start(**options)
+        assert daemon.cli("ls", "-a").stdout.splitlines()[1].startswith(f"{ONE} ")
+        for kind, listing in {"secret": user.secrets, "volume": user.volumes, "image": user.images}.items():
+            with daemon.client(OTHER) as other, pytest.raises(NotFound, match=f"no {kind} 'theirs';"):
+                getattr(other, f"delete_{kind}")("theirs", owner=ONE)
+            assert "--owner" in daemon.cli(kind, "rm", "theirs").stderr and "theirs" in str(listing())
+            assert daemon.cli(kind, "rm", "--owner", ONE, "theirs").returncode == 0 and "theirs" not in str(listing())

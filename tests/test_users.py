@@ -78,3 +78,24 @@ def test_a_group_that_was_there_before_its_namesake_stays(capsule):
     capsule.add_user("crew")
     capsule.remove_user("crew")
     assert out(capsule, "grep crew /etc/group") == "crew:x:77:\n"
+
+
+def test_removing_a_user_stops_what_it_started_through_sudo(client, feature):
+    feature("writableHostImage")
+    need("sudo")
+    capsule, name, spared = client.start(users=[User("bob", ["root"])]), marker(), marker()
+    capsule.run(f"sudo -nb sleep {name} >/dev/null 2>&1", user="bob", check=True)
+    running = capsule.spawn(f"sudo -n sleep {name}", user="bob")
+    capsule.spawn(["sleep", spared], elevated=True)
+    eventually(lambda: len(processes("sleep", name)) == 2 and processes("sleep", spared))
+    capsule.add_user("bob", ["bob"])
+    assert capsule.run("sudo -n true", user="bob").exit_code == 1
+    capsule.remove_user("bob")
+    assert not processes("sleep", name) and processes("sleep", spared) and running.wait().signal == "SIGKILL"
+
+
+def test_copies_wait_for_the_users_of_the_start(client):
+    users = [User(f"u{number}") for number in range(10)]
+    client.start(users=users).snapshot("with-users")
+    for copy in (client.start(image="with-users"), *client.start(users=users).fork()):
+        assert out(copy, "id -un u9") == "u9\n"

@@ -51,7 +51,7 @@ class FileAccess:
         record, services = self._record, self._services
         if record.started is None:
             raise CapsuleEnded(f"capsule {record.id} never started")
-        limits = services.factory.resolve_limits(Limits(disk_bytes=record.limits.disk_bytes))
+        limits = services.factory.resolve_limits(Limits(disk_bytes=record.limits.disk_bytes), record.owner)
         view = await services.factory.open(record.key, Shape(record.owner, record.rootfs, limits))
         view.channel.request("prepare", user=str(record.account[0]), directory=None, warm=False)
         for mounted in record.mounts:

@@ -103,6 +103,12 @@ class Capsule:
     async def ready(self) -> None:
         await self.changed.until(lambda: self.record.status != "New")
 
+    async def provisioned(self) -> None:
+        """Wait for the users and packages of its start request."""
+        await self.ready()
+        for entry in [entry for entry in self.entries.values() if entry.record.essential]:
+            await entry.wait()
+
     async def wait(self) -> None:
         await self.changed.until(lambda: self.record.ended)
 

@@ -6,8 +6,8 @@ measured only once it has fallen far enough for some limit to have been passed.
 
 import collections
 import math
-import os
 import time
+from collections.abc import Awaitable, Sequence
 from typing import NoReturn
 
 import structlog
@@ -16,6 +16,7 @@ import trio
 from capsule_client.wire.base import MIB
 from capsule_client.wire.errors import RpcError
 
+from ..images.catalog import Image
 from .capsule import Capsule
 from .registry import Registry
 from .stats import host_pids
@@ -27,6 +28,8 @@ SHORTEST_WAIT, LONGEST_WAIT = 0.05, 10
 NOTICEABLE = 4 * MIB
 RECOUNT_SECONDS = 2
 CLOCK_TICK_NS = 20_000_000
+# Folders, and processes whose deleted files count too.
+Group = tuple[list[str], list[int]]
 
 
 class DiskGuard:
@@ -65,9 +68,9 @@ class DiskGuard:
         now, free = time.time_ns(), self._quotas.free_disk()
         fall, self._free = max(0, self._free - free), free
         self._fallen += fall
-        disk = os.statvfs(self._services.layout.root)
+        used = self._quotas.used_disk()
         for owner in {*self._bounds, *self._owners()}:
-            self._bounds[owner] = min(self._bounds[owner] + fall, (disk.f_blocks - disk.f_bfree) * disk.f_frsize)
+            self._bounds[owner] = min(self._bounds[owner] + fall, used)
         low = free < self._quotas.disk_floor
         if low and self._fallen >= NOTICEABLE:
             await self._stop_the_filler(list(self._registry.live.values()), "the host's disk (diskFloorBytes)")
@@ -80,10 +83,8 @@ class DiskGuard:
         if self._fallen >= NOTICEABLE or not (low or suspects):
             self._since, self._fallen = now, 0
 
-    async def _measure(self, groups: list[tuple[list[str], list[int]]]) -> list[tuple[int, int]]:
-        async with self._services.launcher.helper() as helper:
-            found = await helper.call("usage.measure", groups=groups, since=self._since - CLOCK_TICK_NS)
-        return found.decode(list[tuple[int, int]])
+    async def _measure(self, groups: list[Group]) -> list[tuple[int, int]]:
+        return await _measure(self._registry, groups, self._since - CLOCK_TICK_NS)
 
     async def _stop_the_filler(self, capsules: list[Capsule], what: str) -> None:
         groups = [(_folders(capsule), host_pids(capsule.sandbox)) for capsule in capsules]
@@ -95,25 +96,46 @@ class DiskGuard:
         for capsule, grown in growth.items():
             # Something outside the capsules may be the cause.
             if grown >= max(NOTICEABLE, self._fallen) / 4 or (grown == max(growth.values()) >= NOTICEABLE):
-                capsule.end("Error", f"it was stopped for filling {what}; delete it to free the space")
+                capsule.end(
+                    "Error", f"it was stopped for filling {what}; delete it, or a volume that it wrote to, for space"
+                )
 
     async def _recount(self, owner: int) -> None:
-        services = self._services
-        capsules = list(self._registry.after(owner, 0))
-        layers = {name for image in services.images.all(owner) for name in image.layers}
-        folders = {f"layers/{name}" for name in layers.union(*(capsule.record.base.layers for capsule in capsules))}
-        folders |= {f"volumes/{volume.key}" for volume in services.volumes.all(owner)}
-        folders = folders.union(*map(_folders, capsules))
-        pids = [pid for capsule in capsules for pid in host_pids(capsule.sandbox)]
-        ((self._bounds[owner], _),) = await self._measure([(list(folders), pids)])
+        ((self._bounds[owner], _),) = await self._measure([_belongings(self._registry, owner)])
         if self._bounds[owner] <= self._quotas.disk_cap:
             self._quotas.over_disk_cap.discard(owner)
             return
         self._quotas.over_disk_cap.add(owner)
-        live = [capsule for capsule in capsules if not capsule.record.ended]
+        live = [capsule for capsule in self._registry.live.values() if capsule.record.owner == owner]
         await self._stop_the_filler(live, "its owner's share of the disk (perUser.diskBytes)")
 
 
 def _folders(capsule: Capsule) -> list[str]:
     volumes = [f"volumes/{mounted.volume}" for mounted in capsule.record.mounts if mounted.volume]
     return [capsule.folder, capsule.output_folder, *volumes]
+
+
+def _belongings(registry: Registry, owner: int, more_layers: Sequence[str] = ()) -> Group:
+    services, capsules = registry.services, list(registry.after(owner, 0))
+    images = [*services.images.all(owner), *(capsule.record.base for capsule in capsules)]
+    folders = {f"layers/{name}" for name in {*more_layers}.union(*(image.layers for image in images))}
+    folders |= {f"volumes/{volume.key}" for volume in services.volumes.all(owner)}
+    pids = [pid for capsule in capsules for pid in host_pids(capsule.sandbox)]
+    return list(folders.union(*map(_folders, capsules))), pids
+
+
+async def _measure(registry: Registry, groups: list[Group], since: int) -> list[tuple[int, int]]:
+    """For each group, its bytes, and those of the files that have changed since then."""
+    async with registry.services.launcher.helper() as helper:
+        found = await helper.call("usage.measure", groups=groups, since=since)
+    return found.decode(list[tuple[int, int]])
+
+
+async def within_share(registry: Registry, owner: int, making: Awaitable[Image]) -> Image:
+    """An image grows with no capsule to stop, so one that takes its owner past the cap is refused."""
+    image, quotas = await making, registry.services.quotas
+    if owner and quotas.used_disk() > quotas.disk_cap:
+        ((total, _),) = await _measure(registry, [_belongings(registry, owner, image.layers)], time.time_ns())
+        if total > quotas.disk_cap:
+            raise quotas.disk_refusal()
+    return image

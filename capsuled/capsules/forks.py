@@ -64,7 +64,7 @@ class Forking:
                 if original := await start.repeated(self._registry, self._caller, id, self._fingerprint):
                     self._made[id] = original
             if len(self._made) < len(self._ids):
-                await self._parent.ready()
+                await self._parent.provisioned()
                 with contextlib.ExitStack() as stack:
                     async with self._services.launcher.helper() as helper:
                         await self._fork(helper, stack)

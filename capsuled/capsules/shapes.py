@@ -34,6 +34,7 @@ def summary(capsule: Capsule) -> CapsuleSummary:
         secret_mounts=record.secrets,
         created_users=record.users,
         installed_packages=record.packages,
+        owner=record.owner,
     )
 
 

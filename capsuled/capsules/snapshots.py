@@ -24,7 +24,7 @@ async def capture(
     capsule: Capsule, helper: Helper, stack: contextlib.ExitStack, also: Callable[[], Awaitable[None]] | None = None
 ) -> Image:
     """An image whose top layer is a scratch folder. `also` runs during the same pause."""
-    await capsule.ready()
+    await capsule.provisioned()
     record, services, base = capsule.record, capsule.services, capsule.record.base
     if record.started is None:
         raise CapsuleEnded(f"capsule {record.id} never started")

@@ -40,7 +40,7 @@ def new_record(registry: Registry, caller: Caller, call: Start, image: Image, es
         base=image,
         default_user=image.user if call.default_user is None else str(call.default_user),
         directory=posixpath.normpath(posixpath.join(image.directory, call.directory or "")),
-        limits=services.factory.resolve_limits(call.limits or Limits()),
+        limits=services.factory.resolve_limits(call.limits or Limits(), caller.uid),
         policy=policy.stricter(services.config.policy, call.policy or Policy()),
         network=call.network or Network("none"),
         name=call.name,

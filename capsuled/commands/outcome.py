@@ -9,6 +9,10 @@ from .policy import NO_ELEVATION
 from .record import Record
 
 Outcome = tuple[EndReason, str | None]
+OUT_OF_MEMORY = (
+    "it was killed for lack of memory; raise the capsule's limit or, if several together reached the daemon's"
+    " memoryBytes or perUser.memoryBytes, end some"
+)
 
 
 def signal_name(number: int) -> str:
@@ -54,5 +58,5 @@ def judge(record: Record, event: Ended, out_of_memory: bool) -> Outcome:
         return "exited", f"it exited with code {event.status}{note}" if event.status else None
     record.signal = signal_name(-event.status)
     if out_of_memory and -event.status == signal.SIGKILL:
-        return "outOfMemory", "it was killed for lack of memory; start a capsule with a higher memory limit"
+        return "outOfMemory", OUT_OF_MEMORY
     return "signaled", f"it was ended by {record.signal}"

@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable
 import msgspec
 import trio
 
-from capsule_client.wire.errors import Conflict, NotFound
+from capsule_client.wire.errors import Conflict
 from capsule_client.wire.images import ImageInfo
 from capsule_client.wire.times import format_date
 
@@ -46,7 +46,7 @@ class Image(msgspec.Struct, omit_defaults=True):
     fingerprint: str = ""
 
     def info(self) -> ImageInfo:
-        return ImageInfo(self.name, self.digest, self.size, format_date(self.created))
+        return ImageInfo(self.name, self.digest, self.size, format_date(self.created), self.owner)
 
 
 HOST_IMAGE = Image([], True, UID, USER, WORKSPACE, host.VARIABLES)
@@ -64,12 +64,12 @@ class Images:
     def all(self, owner: int | None) -> list[Image]:
         return list(map(_decode, self._table.all(owner)))
 
-    def find(self, caller: Caller, name: str) -> Image:
+    def find(self, caller: Caller, name: str, owner: int | None = None) -> Image:
         if name == HOST:
             return HOST_IMAGE
-        for record in self._table.find(caller.scope, name):
-            return _decode(record)
-        raise NotFound(f"no image {name!r}; `capsule image ls` lists yours, and `capsule image import` adds one")
+        visible = {image.owner: image for image in map(_decode, self._table.find(caller.scope, name))}
+        remedy = "`capsule image ls` lists yours, and `capsule image import` adds one"
+        return caller.choose(visible, owner, f"image {name!r}", remedy)
 
     async def create(
         self, owner: int, name: str, id: str, fingerprint: str, make: Callable[[], Awaitable[Image]]

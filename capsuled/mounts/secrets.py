@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from capsule_client.wire.errors import LimitExceeded, NotFound
+from capsule_client.wire.errors import LimitExceeded
 
 from ..caller import Caller
 from ..store.layout import Layout
@@ -24,15 +24,13 @@ class Secrets:
     def names(self, caller: Caller) -> list[str]:
         return list(dict.fromkeys(name for name, _ in self._visible(caller)))
 
-    def path(self, caller: Caller, name: str) -> Path:
-        for found, owner in self._visible(caller):
-            if found == name:
-                return self._folder / f"{owner}-{name}"
-        raise NotFound(f"no secret {name!r}; store it with `capsule secret set {name}`")
+    def path(self, caller: Caller, name: str, owner: int | None = None) -> Path:
+        visible = {uid: self._folder / f"{uid}-{name}" for found, uid in self._visible(caller) if found == name}
+        return caller.choose(visible, owner, f"secret {name!r}", f"store it with `capsule secret set {name}`")
 
     def set(self, caller: Caller, name: str, value: bytes) -> None:
         path, beside = self._folder / f"{caller.uid}-{name}", self._folder / ".new"
-        if not path.exists() and len(self._visible(caller)) >= MOST_SECRETS:
+        if not path.exists() and len(list(self._folder.glob(f"{caller.uid}-*"))) >= MOST_SECRETS:
             raise LimitExceeded(f"a user has at most {MOST_SECRETS} secrets; delete some")
         try:
             beside.touch(0o600)

@@ -6,8 +6,6 @@ import time
 import msgspec
 import trio
 
-from capsule_client.wire.errors import NotFound
-
 from ..caller import Caller
 from ..sandbox.launcher import Helper
 from ..sandbox.trash import Trash
@@ -39,10 +37,9 @@ class Volumes:
     def all(self, owner: int | None) -> list[Volume]:
         return list(map(_decode, self._table.all(owner)))
 
-    def find(self, caller: Caller, name: str) -> Volume:
-        for record in self._table.find(caller.scope, name):
-            return _decode(record)
-        raise NotFound(f"no volume {name!r}; `capsule volume ls` lists yours")
+    def find(self, caller: Caller, name: str, owner: int | None) -> Volume:
+        visible = {volume.owner: volume for volume in map(_decode, self._table.find(caller.scope, name))}
+        return caller.choose(visible, owner, f"volume {name!r}", "`capsule volume ls` lists yours")
 
     async def ensure(self, helper: Helper, owner: int, name: str, ids: object, account: tuple[int, int]) -> Volume:
         """A new volume belongs to the default user of the capsule that first mounts it."""

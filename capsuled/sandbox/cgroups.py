@@ -145,7 +145,7 @@ class Cgroups:
     def __init__(self, name: str, delegated: str | None, total_memory: int, user_memory: int) -> None:
         self.top = Cgroup({})
         self.controllers: set[str] = set()
-        self._user_memory = user_memory
+        self._total_memory, self._user_memory = total_memory, user_memory
         self._owners: dict[int, Cgroup] = {}
         for controller, own in own_cgroups():
             parent = os.path.normpath(os.path.join(own, delegated or ""))
@@ -175,6 +175,9 @@ class Cgroups:
             for path in (parent, folder):
                 write_setting(f"{path}/cgroup.subtree_control", f"+{name}")
             self.controllers.add(name)
+
+    def most_memory(self, owner: int) -> int:
+        return min(self._total_memory, self._user_memory) if owner else self._total_memory
 
     def _limit_memory(self, cgroup: Cgroup, limit: int) -> None:
         if "memory" in self.controllers:

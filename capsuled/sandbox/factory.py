@@ -111,15 +111,16 @@ class Factory:
             "diskBytes": not self.ids.rootless and _has_disk_tools(),
         }
 
-    def resolve_limits(self, asked: Limits) -> Limits:
+    def resolve_limits(self, asked: Limits, owner: int) -> Limits:
         possible = self.can_limit()
         for name, value in (("memoryBytes", asked.memory_bytes), ("processes", asked.processes), ("cpus", asked.cpus)):
             if value and not possible[name]:
                 raise Unsupported(f"limits.{name} needs a cgroup controller that this daemon lacks; {CGROUP_REMEDY}")
         if asked.disk_bytes and not possible["diskBytes"]:
             raise Unsupported(f"this daemon cannot enforce limits.diskBytes; {DISK_REMEDY}")
+        memory = min(asked.memory_bytes or self.host_memory // 2, self.cgroups.most_memory(owner))
         return Limits(
-            asked.memory_bytes or (self.host_memory // 2 if possible["memoryBytes"] else None),
+            memory if possible["memoryBytes"] else None,
             asked.cpus,
             asked.processes or (DEFAULT_PROCESSES if possible["processes"] else None),
             asked.disk_bytes,

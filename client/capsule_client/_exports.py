@@ -5,7 +5,15 @@ from .blocking import Capsule, Client, Command
 from .capsule import AsyncCapsule
 from .client import AsyncClient
 from .command import AsyncCommand
-from .exceptions import Aborted, CommandFailed, ConnectionFailed, DeadlineExceeded, OperationFailed, OutputEnded
+from .exceptions import (
+    Aborted,
+    CommandFailed,
+    ConnectionFailed,
+    DeadlineExceeded,
+    OperationFailed,
+    OutputEnded,
+    OutputOverdue,
+)
 from .terminal import Terminal
 from .wire.capsules import CapsuleProcess, CapsuleSummary
 from .wire.errors import (
@@ -28,6 +36,6 @@ __all__ = [
     "AbortSignal", "Aborted", "AsyncCapsule", "AsyncClient", "AsyncCommand", "AuditEntry", "Capsule", "CapsuleEnded",
     "CapsuleError", "CapsuleProcess", "CapsuleProcessCommand", "CapsuleSummary", "Client", "Command", "CommandFailed",
     "Conflict", "ConnectionFailed", "DeadlineExceeded", "Denied", "Description", "FileError", "InvalidParams",
-    "LimitExceeded", "Limits", "Mount", "Network", "NotFound", "OperationFailed", "OutputEnded", "Policy", "RpcError",
-    "RunResult", "SecretMount", "StartFailed", "Terminal", "Unsupported", "User",
+    "LimitExceeded", "Limits", "Mount", "Network", "NotFound", "OperationFailed", "OutputEnded", "OutputOverdue",
+    "Policy", "RpcError", "RunResult", "SecretMount", "StartFailed", "Terminal", "Unsupported", "User",
 ]  # fmt: skip

@@ -78,8 +78,8 @@ class Capsule:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
-        drive(self.inner.__aexit__())
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        drive(self.inner.__aexit__(kind))
 
     def command(self, id: str) -> Command:
         return Command(self.inner.command(id))

@@ -7,10 +7,10 @@ from typing import Any, Self, Unpack
 from .command import AsyncCommand
 from .files import FileMethods
 from .operations import OperationMethods
-from .options import CommandLine, Duration, RunOptions, SpawnOptions, new_id, run_call, timespan
+from .options import CommandLine, Duration, RunOptions, SpawnOptions, listed, new_id, run_call, timespan
 from .paging import collect
 from .running import Running
-from .session import Session
+from .session import Exchange, Session
 from .wire import capsules, commands, images, network, operations
 from .wire.errors import CapsuleEnded, NotFound
 from .wire.results import AuditEntry, CapsuleProcessCommand, RunResult
@@ -29,7 +29,10 @@ class AsyncCapsule(FileMethods, OperationMethods):
     async def __aenter__(self) -> Self:
         return self
 
-    async def __aexit__(self, *_: object) -> None:
+    async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        if kind and not issubclass(kind, Exception):
+            await self._session.clean_up(lambda session: AsyncCapsule(session, self.id).terminate())
+            return
         with self._session.io.shielded(), contextlib.suppress(NotFound):
             await self.terminate()
 
@@ -44,7 +47,8 @@ class AsyncCapsule(FileMethods, OperationMethods):
     async def spawn(self, command: CommandLine, **options: Unpack[SpawnOptions]) -> AsyncCommand:
         """Start a command in the background. With `input=True` it can be written to."""
         fields: dict[str, Any] = {**options, "wait_ms": 0}
-        result = await self._session.call(run_call(self.id, command, fields))
+        call = run_call(self.id, command, fields)
+        result = await (self._session.call(call) if "id" in options else self._session.queue(call, fields["id"]))
         return AsyncCommand(self._session, result.command_id)
 
     async def exec(
@@ -57,11 +61,9 @@ class AsyncCapsule(FileMethods, OperationMethods):
         is_async: bool = False,
     ) -> CapsuleProcessCommand:
         """Queue shell text, and return its entry at once."""
-        limit = timespan(maximum_duration)
-        call = operations.Exec(
-            self.id, command, [*arguments], run_as_user, is_async, id=new_id(), maximum_duration=limit
-        )
-        return await self._session.call(call)
+        words, id, limit = listed("arguments", arguments), new_id(), timespan(maximum_duration)
+        call = operations.Exec(self.id, command, words, run_as_user, is_async, id=id, maximum_duration=limit)
+        return await self._session.queue(call, id)
 
     async def set_network(self, setting: Network) -> None:
         await self._session.call(network.SetNetwork(self.id, setting))
@@ -76,7 +78,13 @@ class AsyncCapsule(FileMethods, OperationMethods):
 
     async def fork(self, count: int = 1) -> "list[AsyncCapsule]":
         """New capsules with its files, settings and mounts."""
-        forks = await self._session.call(images.Fork(self.id, count, new_id()))
+        call = images.Fork(self.id, count, new_id())
+
+        async def delete(session: Session) -> None:
+            for fork in (await session.call(call)).items:
+                await session.remove(capsules.Delete(fork.id))
+
+        forks = await Exchange(self._session, call).complete(lambda: self._session.clean_up(delete))
         return [AsyncCapsule(self._session, fork.id) for fork in forks.items]
 
     async def stats(self) -> capsules.Stats:

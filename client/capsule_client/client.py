@@ -1,6 +1,5 @@
 """The connection to a daemon."""
 
-import contextlib
 import os
 from collections.abc import Callable, Mapping
 from typing import Self, Unpack
@@ -16,8 +15,7 @@ from .paging import collect
 from .session import Exchange, Session
 from .wire import daemon, storage
 from .wire.base import Call, R
-from .wire.capsules import CapsuleStatus, CapsuleSummary, ListCapsules
-from .wire.errors import CapsuleError
+from .wire.capsules import CapsuleStatus, CapsuleSummary, Delete, ListCapsules
 from .wire.images import DeleteImage, ImageInfo, ImportImage, ImportProgress, ListImages
 
 RECONNECT_SECONDS = 60
@@ -70,18 +68,14 @@ class AsyncClient:
     async def start(self, **options: Unpack[StartOptions]) -> AsyncCapsule:
         """Start a capsule."""
         call = start_call(options)
-        try:
-            # Over ssh, the process that the daemon sees lives as long as its connection does.
-            keep = call.ends_with_client and self._session.dialer.is_remote
-            return self.capsule((await Exchange(self._session, call, keeps_connection=keep).complete()).id)
-        except CapsuleError:
-            raise
-        except BaseException:
-            # Nobody would ever learn of the capsule.
-            if self._session.dialer.reached and "id" not in options:
-                with self._session.io.shielded(), contextlib.suppress(CapsuleError):
-                    await self.capsule((await self.call(call)).id).delete()
-            raise
+
+        async def delete(session: Session) -> None:
+            await session.remove(Delete((await session.call(call)).id))
+
+        # Over ssh, the process that the daemon sees lives as long as its connection does.
+        keep = call.ends_with_client and self._session.dialer.is_remote
+        undo = None if "id" in options else lambda: self._session.clean_up(delete)
+        return self.capsule((await Exchange(self._session, call, keeps_connection=keep).complete(undo)).id)
 
     def capsule(self, id: str) -> AsyncCapsule:
         """A handle on a capsule, by its id, its name or the start of its id."""
@@ -101,14 +95,14 @@ class AsyncClient:
     async def secrets(self) -> list[str]:
         return await collect(self._session, storage.ListSecrets())
 
-    async def delete_secret(self, name: str) -> None:
-        await self._session.remove(storage.DeleteSecret(name))
+    async def delete_secret(self, name: str, *, owner: int | None = None) -> None:
+        await self._session.remove(storage.DeleteSecret(name, owner))
 
     async def volumes(self) -> list[storage.VolumeInfo]:
         return await collect(self._session, storage.ListVolumes())
 
-    async def delete_volume(self, name: str) -> None:
-        await self._session.remove(storage.DeleteVolume(name))
+    async def delete_volume(self, name: str, *, owner: int | None = None) -> None:
+        await self._session.remove(storage.DeleteVolume(name, owner))
 
     async def import_image(
         self,
@@ -129,5 +123,5 @@ class AsyncClient:
     async def images(self) -> list[ImageInfo]:
         return await collect(self._session, ListImages())
 
-    async def delete_image(self, name: str) -> None:
-        await self._session.remove(DeleteImage(name))
+    async def delete_image(self, name: str, *, owner: int | None = None) -> None:
+        await self._session.remove(DeleteImage(name, owner))

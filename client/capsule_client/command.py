@@ -6,7 +6,7 @@ import time
 from collections.abc import AsyncGenerator
 from typing import Literal
 
-from .exceptions import OutputEnded, checked
+from .exceptions import OutputEnded, OutputOverdue, checked
 from .options import new_id
 from .running import write_all
 from .session import Exchange, Session
@@ -92,14 +92,17 @@ class AsyncCommand:
                 yield channel, text
 
     async def expect(self, wanted: str | re.Pattern[str], timeout: float | None = 30) -> re.Match[str]:
-        """Wait for a text or a pattern in the output that follows the last match."""
+        """Wait for a text or a pattern in the output that follows the last match. 0 searches what is there."""
         pattern = re.compile(re.escape(wanted)) if isinstance(wanted, str) else wanted
+        there = (await self._session.call(wire.Read(self.id, length=0))).total_bytes if timeout == 0 else 0
         deadline = None if timeout is None else time.monotonic() + timeout
         with contextlib.closing(Exchange(self._session, wire.Attach(self.id, self._offset))) as exchange:
             while not (match := pattern.search(self._unmatched)):
-                chunk = await self._next_before(exchange, deadline, wanted)
-                self._offset = chunk.offset + len(chunk.data)
-                self._unmatched = self._unmatched[-WINDOW:] + self._decoders.decode(chunk.channel, chunk.data)
+                chunk = await self._next_before(exchange, deadline if self._offset >= there else None, wanted)
+                # Another task's `expect` may have taken it already.
+                if fresh := chunk.data[self._offset - chunk.offset :]:
+                    self._offset += len(fresh)
+                    self._unmatched = self._unmatched[-WINDOW:] + self._decoders.decode(chunk.channel, fresh)
         self._unmatched = self._unmatched[match.end() :]
         return match
 
@@ -111,7 +114,7 @@ class AsyncCommand:
                 raise TimeoutError
             chunk = await exchange.next(deadline)
         except TimeoutError:
-            raise TimeoutError(f"no {wanted!r} in time; the output ends with {self._unmatched[-200:]!r}") from None
+            raise OutputOverdue(f"no {wanted!r} in time; the output ends with {self._unmatched[-200:]!r}") from None
         if chunk is None:
             ending = self._unmatched[-200:]
             raise OutputEnded(

@@ -13,6 +13,7 @@ from .wire.errors import ErrorObject, InvalidParams, LimitExceeded, from_wire
 from .wire.framing import LONGEST_REQUEST, Lines
 
 CALL_ID, PING_ID = 1, 0
+BYTES = bytes, bytearray, memoryview
 
 
 class Message(msgspec.Struct):
@@ -33,14 +34,27 @@ def _plain(value: object) -> object:
     raise TypeError(f"a {type(value).__name__} cannot be sent")
 
 
-_encode = msgspec.json.Encoder(enc_hook=_plain).encode
+def _as_text(value: Any) -> Any:
+    """Bytes are sent as base64, which only `data` is read as."""
+    if isinstance(value, dict):
+        return {_as_text(key): _as_text(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_as_text, value))
+    return str(value, "utf-8", "surrogateescape") if isinstance(value, BYTES) else value
+
+
+_encode = msgspec.json.Encoder().encode
 decode_chunk = msgspec.json.Decoder(OutputChunk).decode
 _decode = msgspec.json.Decoder(Message).decode
 
 
 def encode_call(call: Call[Any], id: int | None = CALL_ID) -> bytes:
     """With no id, as a notification."""
-    request = {"jsonrpc": "2.0", "method": call.method, "params": call} | ({} if id is None else {"id": id})
+    params = msgspec.to_builtins(call, builtin_types=BYTES, enc_hook=_plain)
+    for name, value in params.items():
+        if name != "data" and not isinstance(value, str | int):
+            params[name] = _as_text(value)
+    request = {"jsonrpc": "2.0", "method": call.method, "params": params} | ({} if id is None else {"id": id})
     try:
         line = _encode(request)
     except UnicodeEncodeError as error:

@@ -16,6 +16,10 @@ class OutputEnded(CapsuleError, EOFError):
     """A command ended before it wrote what was expected."""
 
 
+class OutputOverdue(CapsuleError, TimeoutError):
+    """A command did not write what was expected in time."""
+
+
 class OperationFailed(CapsuleError):
     def __init__(self, entry: CapsuleProcessCommand) -> None:
         super().__init__(entry)

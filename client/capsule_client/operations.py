@@ -6,7 +6,7 @@ from typing import Any, TypedDict, Unpack
 import msgspec
 
 from .exceptions import OperationFailed
-from .options import Duration, absolute, new_id, timespan
+from .options import Duration, absolute, listed, new_id, timespan
 from .session import Session
 from .wire import operations as wire
 from .wire.capsules import GetCommand
@@ -34,17 +34,17 @@ class OperationMethods:
         return await self._session.call(GetCommand(self.id, id, FOREVER_MS if wait_ms is None else wait_ms))
 
     async def _operate(self, kind: type[wire.Queued], options: QueueOptions, *fields: Any) -> CapsuleProcessCommand:
-        call = kind(self.id, *fields, id=new_id(), maximum_duration=timespan(options.get("maximum_duration")))
-        entry = await self._session.call(call)
+        id = new_id()
+        call = kind(self.id, *fields, id=id, maximum_duration=timespan(options.get("maximum_duration")))
+        entry = await self._session.queue(call, id)
         if not options.get("wait", True):
             return entry
         try:
-            entry = await self.get_command(entry.id)
+            entry = await self.get_command(id)
         except Exception:
             raise
         except BaseException:
-            with self._session.io.shielded():
-                await self._session.call(Cancel(entry.id))
+            await self._session.clean_up(lambda session: session.call(Cancel(id)))
             raise
         if entry.status != "Finished":
             raise OperationFailed(entry)
@@ -53,7 +53,7 @@ class OperationMethods:
     async def add_user(
         self, username: str, sudo_as_users: Sequence[str] = (), **options: Unpack[QueueOptions]
     ) -> CapsuleProcessCommand:
-        return await self._operate(wire.AddUser, options, username, [*sudo_as_users])
+        return await self._operate(wire.AddUser, options, username, listed("sudo_as_users", sudo_as_users))
 
     async def remove_user(self, username: str, **options: Unpack[QueueOptions]) -> CapsuleProcessCommand:
         return await self._operate(wire.RemoveUser, options, username)

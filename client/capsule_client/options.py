@@ -8,6 +8,7 @@ from typing import IO, Any, TypedDict
 import msgspec
 
 from .abort import AbortSignal
+from .io import T
 from .terminal import Terminal
 from .wire.capsules import Start
 from .wire.commands import Channel, Run, Schedule
@@ -95,6 +96,12 @@ def timespan(duration: Duration | None) -> str | None:
     return format_timespan(round(seconds * TICKS_PER_SECOND))
 
 
+def listed(name: str, items: Iterable[T]) -> list[T]:
+    if isinstance(items, str):
+        raise InvalidParams(f"`{name}` takes a list, such as [{items[:100]!r}]")
+    return [*items]
+
+
 def absolute(mount: Mount) -> Mount:
     """The daemon does not share our working directory."""
     if not isinstance(mount, Mount) or mount.host_path is None:
@@ -111,8 +118,8 @@ def absolute_source(source: str) -> str:
 
 def start_call(options: StartOptions) -> Start:
     fields: dict[str, Any] = {"id": new_id(), **options}
-    fields["virtual_file_system_mounts"] = [absolute(mount) for mount in fields.pop("mounts", [])]
-    commands = fields.get("commands", [])
+    fields["virtual_file_system_mounts"] = [absolute(mount) for mount in listed("mounts", fields.pop("mounts", []))]
+    commands = listed("commands", fields.get("commands", []))
     fields["commands"] = [CapsuleProcessCommandInput(item) if isinstance(item, str) else item for item in commands]
     for name in ("maximum_duration", "idle_timeout"):
         fields[name] = timespan(fields.get(name))

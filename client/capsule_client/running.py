@@ -12,7 +12,7 @@ from .options import CommandLine, RunOptions, Source, new_id, run_call
 from .session import Exchange, Session
 from .streams import CHUNK, Outlet, read_source
 from .terminal import Terminal, raw_mode, resize_events, terminal_fd, window_size
-from .wire.commands import Cancel, Resize, Write
+from .wire.commands import Resize, Write
 from .wire.errors import CapsuleError
 from .wire.results import RunResult
 
@@ -41,7 +41,7 @@ class Running:
         if terminal and terminal.input is not None:
             stdin, source = None, terminal.input
         self._sources: list[Source] = [] if source is None else [source]
-        if isinstance(stdin, bytes) or (stdin and len(stdin) > CHUNK):
+        if stdin is not None and (not isinstance(stdin, str) or len(stdin) > CHUNK):
             # A request has room only for text, and only for so much.
             self._sources.insert(0, stdin)
             stdin = None
@@ -63,7 +63,7 @@ class Running:
             try:
                 await (self._converse() if self._sources or self._screen is not None else self._receive())
             except BaseException:
-                await self._cancel()
+                await exchange.withdraw(self._id)
                 raise
         return checked(exchange.answer, self._check)
 
@@ -105,9 +105,3 @@ class Running:
                 await io.readable(events)
                 os.eventfd_read(events)
                 await self._session.call(Resize(self._id, *window_size(screen)))
-
-    async def _cancel(self) -> None:
-        if self._exchange.sent:
-            self._exchange.cancel_in_order(self._id)
-            with self._session.io.shielded(), contextlib.suppress(CapsuleError):
-                await self._session.call(Cancel(self._id))

@@ -2,10 +2,12 @@
 
 import collections
 import contextlib
+import copy
 import os
 import socket
+import threading
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, Generic
 
 import msgspec
@@ -13,16 +15,19 @@ import msgspec
 from .core import PING_ID, Message, Messages, decode_answer, decode_chunk, encode_call
 from .dial import Dialer
 from .exceptions import ConnectionFailed
-from .io import Io
+from .io import BlockingIo, Io, drive
 from .wire.base import Call, R
 from .wire.commands import Attach, Cancel, OutputChunk, Run
 from .wire.daemon import Info
-from .wire.errors import NotFound, RpcError
+from .wire.errors import CapsuleError, NotFound, RpcError
 
 MOST_IDLE = 16
 SMALL_READ, LARGE_READ = 32 * 1024, 1024 * 1024
 RETRY_SECONDS = 0.02
 REVIVE_AFTER_SECONDS = 1
+# How long a cancelled task waits for a daemon that is away.
+CLEAN_UP_SECONDS = 1
+CleanUp = Callable[["Session"], Coroutine[Any, Any, object]]
 
 
 class Session:
@@ -79,6 +84,29 @@ class Session:
             if not (exchange.repeated and (isinstance(error, NotFound) or error.errno == "ENOENT")):
                 raise
 
+    async def clean_up(self, work: CleanUp) -> None:
+        """After an interruption. If the daemon is away, or a second one comes, a thread does the work."""
+        hurried = copy.copy(self)
+        if not self.io.blocks:
+            hurried.reconnect_seconds = min(self.reconnect_seconds, CLEAN_UP_SECONDS)
+        try:
+            with self.io.shielded(), contextlib.suppress(RpcError):
+                await work(hurried)
+        except BaseException as error:
+            threading.Thread(target=self._clean_up_patiently, args=[work], daemon=True).start()
+            if not isinstance(error, ConnectionFailed):
+                raise
+
+    def _clean_up_patiently(self, work: CleanUp) -> None:
+        session = Session(self.dialer, BlockingIo(), self.reconnect_seconds)
+        with contextlib.closing(session), contextlib.suppress(CapsuleError):
+            drive(work(session))
+
+    async def queue(self, call: Call[R], id: str) -> R:
+        """A call that adds this entry to a queue. If it is interrupted, the entry is cancelled."""
+        exchange = Exchange(self, call)
+        return await exchange.complete(lambda: exchange.withdraw(id))
+
 
 class Exchange(Generic[R]):
     """One call. When the daemon restarts it is sent again, and its output goes on from where it was."""
@@ -108,11 +136,16 @@ class Exchange(Generic[R]):
         assert self._final is not None
         return decode_answer(self._call, self._final)
 
-    async def complete(self) -> R:
+    async def complete(self, undo: Callable[[], Awaitable[None]] | None = None) -> R:
+        """`undo` runs if the call is interrupted, since nobody would learn of what it made."""
         try:
             while await self.next():
                 pass
             return self.answer
+        except BaseException as error:
+            if undo and self.sent and not isinstance(error, CapsuleError):
+                await undo()
+            raise
         finally:
             self.close()
 
@@ -206,12 +239,15 @@ class Exchange(Generic[R]):
         self._messages = Messages()
         self._arrived.clear()
 
-    def cancel_in_order(self, command_id: str) -> None:
-        """A cancel on another connection could overtake the request, and find no such command."""
+    async def withdraw(self, command_id: str) -> None:
+        """Cancel the entry that this call asks for."""
         if self._connection and self._final is None:
+            # A cancel on another connection could overtake the request, and find no such command.
             with contextlib.suppress(OSError):
                 parting = b"\n" + encode_call(Cancel(command_id), None)
                 self._connection.send(parting, socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
+        if self.sent:
+            await self._session.clean_up(lambda session: session.call(Cancel(command_id)))
 
     def close(self) -> None:
         if self._connection and self._final and self._final.id is not None and not self._interruption:

@@ -59,8 +59,8 @@ def _reader(source: Any) -> Callable[[], bytes | str | None]:
 
 
 async def read_source(source: Source, waiting: Io) -> AsyncGenerator[bytes | str, None]:
-    if isinstance(source, bytes | str):
-        yield source
+    if isinstance(source, str | bytes | bytearray | memoryview):
+        yield source if isinstance(source, str) else bytes(source)
     elif isinstance(source, AsyncIterable):
         async for item in source:
             yield item

@@ -67,3 +67,19 @@ def test_timeouts_and_long_output(capsule):
     sandbox = CapsuleSandbox(capsule, max_output_bytes=6)
     assert (sandbox.execute("sleep 99", timeout=1).exit_code, sandbox.execute("seq 100").output) == (124, "9\n100\n")
     assert sandbox.execute("seq 100").truncated
+
+
+async def test_the_file_tools_see_all_of_their_output(capsule):
+    sandbox = CapsuleSandbox(capsule, max_output_bytes=1000)
+    capsule.run("seq -f 'line %g' 100000 >lines; mkdir many; cd many; seq 500 | xargs touch")
+    for found in (sandbox.grep("line", "/workspace/lines"), await sandbox.agrep("line", "/workspace/lines")):
+        assert [match["line"] for match in found.matches] == list(range(1, 100_001))
+    assert len(sandbox.ls("/workspace/many").entries) == len(sandbox.glob("*", "/workspace/many").matches) == 500
+    assert sandbox.read("/workspace/lines").error is None
+    capsule.run("yes line $(printf %01000d 0) | head -c 70M >lines")
+    assert "ask for less" in sandbox.grep("line", "/workspace/lines").error
+
+
+def test_a_command_that_cannot_be_sent_is_a_failed_one(capsule):
+    found = CapsuleSandbox(capsule).execute("echo a\0b")
+    assert found.exit_code == 126 and "NUL" in found.output

@@ -2,6 +2,7 @@ import subprocess
 import sys
 
 import pytest
+from inspect_ai.tool import ToolError
 from inspect_ai.util._sandbox.self_check import *  # noqa: F403
 
 from capsule_client.integrations.inspect_ai import CapsuleConfig, CapsuleSandbox
@@ -29,3 +30,8 @@ def test_an_evaluation_finds_the_sandbox_by_its_name(daemon, client, scratch, mo
     )
     assert done.stdout.splitlines()[-1:] == ["accuracy 1.0"], done.stderr
     assert client.capsules() == []
+
+
+async def test_a_command_that_cannot_be_sent_is_the_models_error(sandbox_env):
+    with pytest.raises(ToolError, match="NUL"):
+        await sandbox_env.exec(["echo", "a\0b"])

@@ -1,4 +1,7 @@
+import json
 import re
+import signal
+import subprocess
 
 import pytest
 from mcp import Client, StdioServerParameters
@@ -30,6 +33,7 @@ async def test_a_session(daemon, client, capsule, scratch):
             name for tool in tools for name in tool.input_schema["properties"]
         }
         assert await call("run", command="echo a; sleep 0.05; echo b >&2; exit 3") == "a\nb\n[exit code 3]"
+        assert await call("run", command="echo; echo x") == "\nx\n[exit code 0]"
         assert await call("run", command="sleep 99", timeout_seconds=0.1) == "[timed out]"
 
         cut = await call("run", command="seq 1000")
@@ -51,3 +55,21 @@ async def test_a_session(daemon, client, capsule, scratch):
         assert (await call("snapshot")).endswith(f"{client.images()[0].name}]")
     (kept,) = eventually(lambda: client.capsules("Finished"))
     assert client.capsule(kept.id).apply_changes("project").added == 2
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP])
+def test_a_signal_ends_the_server_and_its_capsule(daemon, client, number):
+    hello = {"protocolVersion": "2025-06-18", "capabilities": {}, "clientInfo": {"name": "test", "version": "1"}}
+    messages = [
+        {"id": 1, "method": "initialize", "params": hello},
+        {"method": "notifications/initialized"},
+        {"id": 2, "method": "tools/call", "params": {"name": "run", "arguments": {"command": "sleep 999"}}},
+    ]
+    argv = [BIN / "capsule", "-H", daemon.socket, "mcp"]
+    with subprocess.Popen(argv, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, text=True) as server:
+        for message in messages:
+            print(json.dumps({"jsonrpc": "2.0", **message}), file=server.stdin, flush=True)
+        eventually(lambda: any(client.capsule(found.id).history() for found in client.capsules()))
+        server.send_signal(number)
+        assert server.wait(30) == 0
+    assert client.capsules() == []

@@ -1,3 +1,4 @@
+import anyio
 import pytest
 from pydantic_ai.workspaces.conformance import WorkspaceBackendSuite
 
@@ -33,3 +34,12 @@ class TestConformance(WorkspaceBackendSuite):
     @pytest.fixture
     def destroy_environment(self):
         return CapsuleBackend.destroy
+
+
+@pytest.mark.anyio
+async def test_destroying_during_the_start_leaves_no_capsule(daemon, client):
+    backend = CapsuleBackend(address=daemon.socket)
+    async with anyio.create_task_group() as group:
+        group.start_soon(backend.capsule)
+        group.start_soon(backend.destroy)
+    assert backend.ref and client.capsules() == []

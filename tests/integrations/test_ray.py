@@ -1,4 +1,5 @@
 import os
+import select
 import sys
 
 import pytest
@@ -7,6 +8,8 @@ from ray import cloudpickle, cluster_utils
 
 from capsule_client import CapsuleError, Limits
 from capsule_client.integrations.ray import Cluster, NodeLost
+from capsule_client.wire.descriptors import closing
+from capsuled.inside.linux.descriptors import pidfd_open
 from support import needs_root, own_network, running_daemon
 
 pytestmark = needs_root
@@ -49,6 +52,10 @@ def square(capsule, item):
     number, crash = item
     if crash and crash[0] == ray.get_runtime_context().get_node_id():
         os.kill(crash[1], 9)
+    elif crash:
+        # Or this node might do all of the work.
+        with closing(pidfd_open(crash[1])) as victim:
+            select.select([victim], [], [], 60)
     return int(capsule.run(f"sleep 0.1; echo $(({number} * {number} / ({number} != 3)))", check=True).stdout)
 
 

@@ -4,6 +4,7 @@ So no member can land outside, whatever its name and whatever links came before 
 """
 
 import contextlib
+import errno
 import io
 import os
 import stat
@@ -103,7 +104,8 @@ class Unpacker:
             try:
                 self._create_anyhow(path, member)
             except OSError as error:
-                raise Failure(f"cannot unpack {printable(member.name)}: {error.strerror}", "invalid") from error
+                kind = "limitExceeded" if error.errno in (errno.ENOSPC, errno.EDQUOT) else "invalid"
+                raise Failure(f"cannot unpack {printable(member.name)}: {error.strerror}", kind) from error
 
     def _create_anyhow(self, path: str, member: tarfile.TarInfo) -> None:
         try:

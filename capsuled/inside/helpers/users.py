@@ -100,7 +100,7 @@ def add(request: Request) -> None:
     if request["deny_root"] and any(known.get(target) == 0 for target in targets):
         raise Failure("the policy has allowElevated false, and sudoAsUsers names root", "denied")
     if name in known and not (targets or request["may_exist"]):
-        raise Failure(f"the user {name} already exists", "conflict")
+        raise Failure(f"the user {name} already exists; to take sudo away, let it act as itself alone", "conflict")
     if name not in known:
         _create(name, tables, request["reserved"])
     if targets:

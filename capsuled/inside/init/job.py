@@ -31,6 +31,7 @@ class Job:
         self.id, self._loop, self._masks, self._announce = id, loop, masks, announce
         self.started = time.time_ns()
         self.pid: int | None = None
+        self.uid: int | None = None
         # Our copies of the pipes that the daemon reads, which keep their bytes while it is away.
         self.outputs: list[int] = []
         self.relays: list[Relay] = []
@@ -55,6 +56,7 @@ class Job:
         try:
             _check_room(request.fds)
             self._launch = Launch(spawner, request.fields)
+            self.uid = self._launch.account.uid
             if request["terminal"]:
                 self.terminal = Terminal(self._launch.account, *request["terminal"])
             streams = self._plumb_terminal(self.terminal, lent) if self.terminal else self._plumb(request, lent)

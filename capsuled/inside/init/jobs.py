@@ -10,7 +10,7 @@ from ..linux.paths import open_regular
 from ..linux.process import ptrace_detach, signalfd
 from . import tree
 from .job import Job
-from .loop import Loop
+from .loop import Callback, Loop
 from .masking import Masks
 from .spawner import Spawner
 from .streams import open_pipe
@@ -28,6 +28,12 @@ def _let_go(pid: int, number: int) -> None:
     """A process can make us its tracer, and then stops at each signal. SIGTRAP is the tracing's own."""
     with contextlib.suppress(OSError):
         ptrace_detach(pid, 0 if number == signal.SIGTRAP else number)
+
+
+def _after(count: int, then: Callback) -> Callback:
+    """Calls `then` when it has itself been called this often."""
+    remaining = reversed(range(count))
+    return lambda: None if next(remaining) else then()
 
 
 class Jobs:
@@ -155,13 +161,7 @@ class Jobs:
         jobs = [job for job in self._jobs.values() if job.end is None]
         marks = {job.mark for job in jobs}
         rest = tree.Stop(self._loop, lambda mark: mark not in marks, None)
-        unfinished = [rest, *jobs]
-
-        def stopped() -> None:
-            unfinished.pop()
-            if not unfinished:
-                request.reply()
-
+        stopped = _after(len(jobs) + 1, request.reply)
         for job in jobs:
             job.begin_stop("capsuleEnded", None if request["grace"] is None else job.grace, stopped)
             self._follow(job)
@@ -171,14 +171,21 @@ class Jobs:
 
     def _evict(self, request: Request) -> None:
         identities = self._spawner.identities
-        identities.enter(identities.find(request["user"]))
+        account = identities.find(request["user"])
+        identities.enter(account)
         try:
             # As that user, this reaches its processes and no others.
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.kill(-1, signal.SIGKILL)
         finally:
             identities.leave()
-        request.reply()
+        # What its commands started through sudo belongs to other users.
+        jobs = [job for job in (*self._jobs.values(), *self._released.values()) if job.pid and job.uid == account.uid]
+        stopped = _after(len(jobs) + 1, request.reply)
+        for job in jobs:
+            job.begin_stop(None, None, stopped)
+            self._follow(job)
+        stopped()
 
     def _pause(self, request: Request) -> None:
         already = set(filter(tree.is_stopped, tree.pids()))

@@ -1,6 +1,7 @@
 """`images.*`, snapshots and forks."""
 
 import contextlib
+from collections.abc import Awaitable, Callable
 
 import msgspec
 
@@ -9,13 +10,22 @@ from capsule_client.wire.base import Page
 from capsule_client.wire.errors import Conflict, Denied
 
 from ...capsules import shapes, snapshots
+from ...capsules.disk_guard import within_share
 from ...capsules.forks import Forking
 from ...commands.record import fingerprint
 from ...commands.requests import new_id
-from ...images.catalog import HOST
+from ...images.catalog import HOST, Image
 from ...importing import Import
 from ..methods import Context, method
 from ..paging import page_by_name
+
+
+async def _create(
+    context: Context, name: str, id: str, essence: str, make: Callable[[], Awaitable[Image]]
+) -> wire.ImageInfo:
+    owner, images = context.caller.uid, context.services.images
+    image = await images.create(owner, name, id, essence, lambda: within_share(context.registry, owner, make()))
+    return image.info()
 
 
 @method()
@@ -30,7 +40,7 @@ async def import_image(context: Context, call: wire.ImportImage) -> wire.ImageIn
     essence = fingerprint(msgspec.structs.replace(call, id=id, observe=False))
     with contextlib.ExitStack() as stack:
         job = Import(services, caller, call, stack)
-        return (await services.images.create(caller.uid, call.name, id, essence, lambda: job.run(progress))).info()
+        return await _create(context, call.name, id, essence, lambda: job.run(progress))
 
 
 @method()
@@ -43,7 +53,7 @@ async def list_images(context: Context, call: wire.ListImages) -> Page[wire.Imag
 async def delete_image(context: Context, call: wire.DeleteImage) -> None:
     if call.name == HOST:
         raise Denied("the built-in image cannot be deleted")
-    image = context.services.images.find(context.caller, call.name)
+    image = context.services.images.find(context.caller, call.name, call.owner)
     for capsule in context.registry.live.values():
         if (capsule.record.base.id, capsule.record.base.owner) == (image.id, image.owner):
             raise Conflict(f"capsule {capsule.record.id} uses the image {call.name!r}; end it first")
@@ -56,8 +66,7 @@ async def snapshot(context: Context, call: wire.Snapshot) -> wire.ImageInfo:
     capsule, id = context.capsule(call.capsule_id), new_id(call.id)
     essence = fingerprint(msgspec.structs.replace(call, capsule_id=capsule.record.id, id=id))
     with contextlib.ExitStack() as stack, capsule.in_use():
-        images, owner = context.services.images, context.caller.uid
-        return (await images.create(owner, call.name, id, essence, lambda: snapshots.snapshot(capsule, stack))).info()
+        return await _create(context, call.name, id, essence, lambda: snapshots.snapshot(capsule, stack))
 
 
 @method()

@@ -21,20 +21,20 @@ async def list_secrets(context: Context, call: wire.ListSecrets) -> Page[str]:
 
 @method()
 async def delete_secret(context: Context, call: wire.DeleteSecret) -> None:
-    context.services.secrets.path(context.caller, call.name).unlink()
+    context.services.secrets.path(context.caller, call.name, call.owner).unlink()
 
 
 @method()
 async def list_volumes(context: Context, call: wire.ListVolumes) -> Page[wire.VolumeInfo]:
     found = context.services.volumes.all(context.caller.scope)
     return await page_by_name(
-        call, {f"{v.name} {v.owner}": wire.VolumeInfo(v.name, format_date(v.created)) for v in found}
+        call, {f"{v.name} {v.owner}": wire.VolumeInfo(v.name, format_date(v.created), v.owner) for v in found}
     )
 
 
 @method()
 async def delete_volume(context: Context, call: wire.DeleteVolume) -> None:
-    volume = context.services.volumes.find(context.caller, call.name)
+    volume = context.services.volumes.find(context.caller, call.name, call.owner)
     for capsule in context.registry.live.values():
         if any(mounted.volume == volume.key for mounted in capsule.record.mounts):
             raise Conflict(

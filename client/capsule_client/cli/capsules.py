@@ -2,7 +2,7 @@
 
 from ..blocking import Client
 from . import settings, values
-from .display import SHORT_ID, between, print_table
+from .display import SHORT_ID, between, print_owned
 from .verb import Arguments, Parser, Verb, for_each, print_json
 
 
@@ -51,7 +51,7 @@ def _ls(client: Client, arguments: Arguments) -> None:
         print("".join(f"{capsule.id}\n" for capsule in found), end="")
     else:
         rows = [(c.id[:SHORT_ID], c.name, c.image, c.status, between(c.date_created), c.failure_details) for c in found]
-        print_table(("ID", "NAME", "IMAGE", "STATUS", "AGE", ""), rows)
+        print_owned(("ID", "NAME", "IMAGE", "STATUS", "AGE", ""), rows, [c.owner for c in found])
 
 
 def _declare_stop(parser: Parser) -> None:

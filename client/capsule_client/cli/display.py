@@ -1,6 +1,7 @@
 """Tables for people."""
 
 import contextlib
+import os
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import UTC, datetime
@@ -14,6 +15,13 @@ LONGEST_CELL = 200
 
 def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     sys.stdout.writelines(f"{line}\n" for line in format_table(headers, rows))
+
+
+def print_owned(headers: Sequence[str], rows: Iterable[Sequence[object]], owners: Sequence[int]) -> None:
+    """With a column for the owner, if any is someone else."""
+    if set(owners) - {os.geteuid()}:
+        headers, rows = ("OWNER", *headers), [(owner, *row) for owner, row in zip(owners, rows, strict=True)]
+    print_table(headers, rows)
 
 
 def format_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> Iterator[str]:

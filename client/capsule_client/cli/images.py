@@ -2,8 +2,8 @@
 
 from ..blocking import Client
 from ..wire.images import ImportProgress
-from .display import amount, between, print_table, progress_bar
-from .verb import Arguments, Parser, Verb, by_action, for_each, print_json
+from .display import amount, between, print_owned, progress_bar
+from .verb import Arguments, Parser, Verb, by_action, print_json
 
 
 def _import(client: Client, arguments: Arguments) -> None:
@@ -23,7 +23,8 @@ def _import(client: Client, arguments: Arguments) -> None:
 def _list(client: Client, arguments: Arguments) -> None:
     found = client.images()
     rows = ((image.name, image.digest[7:19], amount(image.size_bytes), between(image.date_created)) for image in found)
-    print_json(found) if arguments.json else print_table(("NAME", "DIGEST", "SIZE", "AGE"), rows)
+    owners = [image.owner for image in found]
+    print_json(found) if arguments.json else print_owned(("NAME", "DIGEST", "SIZE", "AGE"), rows, owners)
 
 
 def _declare_image(parser: Parser) -> None:
@@ -36,8 +37,7 @@ def _declare_image(parser: Parser) -> None:
     add.add_argument("-q", "--quiet", action="store_true", help="show no progress")
     add.add_json()
     parser.add_action("ls", "list images", _list).add_json()
-    remove = parser.add_action("rm", "delete images", lambda client, a: for_each(a.name, client.delete_image))
-    remove.add_argument("name", metavar="NAME", nargs="+")
+    parser.add_removal("images", Client.delete_image)
 
 
 def _declare_snapshot(parser: Parser) -> None:

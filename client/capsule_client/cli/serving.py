@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import signal
 import socket
 import threading
 
@@ -13,6 +14,19 @@ from .running import offer_changes
 from .verb import Arguments, Parser, Verb
 
 CHUNK = 256 * 1024
+
+
+def _start_passing(fd: int, connection: socket.socket) -> threading.Thread:
+    def pass_on() -> None:
+        with contextlib.suppress(OSError):
+            while data := os.read(fd, CHUNK):
+                connection.sendall(data)
+        with contextlib.suppress(OSError):
+            connection.shutdown(socket.SHUT_WR)
+
+    thread = threading.Thread(target=pass_on, daemon=True)
+    thread.start()
+    return thread
 
 
 def _declare_dial_stdio(parser: Parser) -> None:
@@ -27,15 +41,7 @@ def _dial_stdio(client: Client, arguments: Arguments) -> None:
         connection = dialer.dial()
     except OSError as error:
         raise dialer.explain(error) from None
-
-    def pass_requests() -> None:
-        with contextlib.suppress(OSError):
-            while data := os.read(0, CHUNK):
-                connection.sendall(data)
-            connection.shutdown(socket.SHUT_WR)
-
-    requests, answers = threading.Thread(target=pass_requests, daemon=True), 0
-    requests.start()
+    requests, answers = _start_passing(0, connection), 0
     with contextlib.suppress(ConnectionResetError), open(1, "wb", closefd=False) as output:
         while data := connection.recv(CHUNK):
             output.write(data)
@@ -53,6 +59,17 @@ def _declare_mcp(parser: Parser) -> None:
     parser.add_argument("--max-output", metavar="SIZE", type=values.size, default=16384, help="in one answer (16K)")
 
 
+def _end_input_on_signals() -> None:
+    """The server reads in a thread that only the end of its input stops."""
+    ours, theirs = socket.socketpair()
+    _start_passing(os.dup(0), ours)
+    with theirs:
+        os.dup2(theirs.fileno(), 0)
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT):
+        if signal.getsignal(number) is not signal.SIG_IGN:
+            signal.signal(number, lambda *_: ours.shutdown(socket.SHUT_WR))
+
+
 def _mcp(client: Client, arguments: Arguments) -> None:
     try:
         from ..integrations.mcp import serve
@@ -64,6 +81,7 @@ def _mcp(client: Client, arguments: Arguments) -> None:
         client.capsule(arguments.attach) if arguments.attach else settings.start_capsule(client, arguments, options)
     )
     try:
+        _end_input_on_signals()
         serve(client.address or None, capsule.get().id, arguments.max_output)
     finally:
         if not arguments.attach:

@@ -6,8 +6,8 @@ import sys
 from ..blocking import Client
 from ..wire.base import MIB
 from ..wire.settings import SecretMount
-from .display import between, print_table
-from .verb import Arguments, Parser, Verb, by_action, for_each, print_json
+from .display import between, print_owned
+from .verb import Arguments, Parser, Verb, by_action, print_json
 
 
 def _set_secret(client: Client, arguments: Arguments) -> None:
@@ -31,8 +31,7 @@ def _declare_secret(parser: Parser) -> None:
     store = parser.add_action("set", "store a secret, read from standard input", _set_secret)
     store.add_argument("--exact", action="store_true", help="keep the line ending of a one-line value")
     parser.add_action("ls", "list secrets' names", _list_secrets).add_json()
-    remove = parser.add_action("rm", "delete secrets", lambda client, a: for_each(a.name, client.delete_secret))
-    remove.add_argument("name", metavar="NAME", nargs="+")
+    parser.add_removal("secrets", Client.delete_secret)
     mount = parser.add_action("mount", "show a secret at /mnt/secrets/NAME", _mount_secret)
     mount.add_argument("-u", "--user", help="whose it is; by default, the default user's")
     mount.add_argument("--variable", metavar="NAME", help="also set this variable")
@@ -48,15 +47,13 @@ def _declare_secret(parser: Parser) -> None:
 
 def _list_volumes(client: Client, arguments: Arguments) -> None:
     found = client.volumes()
-    print_json(found) if arguments.json else print_table(
-        ("NAME", "AGE"), ((v.name, between(v.date_created)) for v in found)
-    )
+    rows = ((volume.name, between(volume.date_created)) for volume in found)
+    print_json(found) if arguments.json else print_owned(("NAME", "AGE"), rows, [volume.owner for volume in found])
 
 
 def _declare_volume(parser: Parser) -> None:
     parser.add_action("ls", "list volumes", _list_volumes).add_json()
-    remove = parser.add_action("rm", "delete volumes", lambda client, a: for_each(a.name, client.delete_volume))
-    remove.add_argument("name", metavar="NAME", nargs="+")
+    parser.add_removal("volumes", Client.delete_volume)
 
 
 SECRET = Verb(_declare_secret, by_action, ["secret set token <token.txt", "secret mount box token --variable TOKEN"])

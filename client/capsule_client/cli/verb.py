@@ -69,6 +69,16 @@ class Parser(argparse.ArgumentParser):
     def options(self) -> list[str]:
         return [name for action in self._actions for name in action.option_strings]
 
+    def add_removal(self, things: str, delete: Callable[..., object]) -> None:
+        """The action `rm`, through this method of `Client`."""
+
+        def remove(client: Client, arguments: Arguments) -> int:
+            return for_each(arguments.name, lambda name: delete(client, name, owner=arguments.owner))
+
+        parser = self.add_action("rm", f"delete {things}", remove)
+        parser.add_argument("--owner", metavar="UID", type=int, help="for root: whose they are")
+        parser.add_argument("name", metavar="NAME", nargs="+")
+
     def add_json(self) -> None:
         self.add_argument("--json", action="store_true", help="print JSON")
 

@@ -47,8 +47,8 @@ async def streams(capsule: AsyncCapsule, result: RunResult, limit: int) -> tuple
 
 
 async def combined(capsule: AsyncCapsule, result: RunResult, limit: int) -> str:
-    """The last `limit` bytes of both streams together, of a command that was run with at least that `retain`."""
-    if result.byte_count <= limit and not (result.stdout and result.stderr):
+    """The last `limit` bytes of both streams together, of a command that retained as much of that as it could."""
+    if result.byte_count <= min(limit, MOST_INLINE) and not (result.stdout and result.stderr):
         return result.stdout + result.stderr
     return (await capsule.command(result.command_id).read("combined", -limit)).decode(errors="replace")
 

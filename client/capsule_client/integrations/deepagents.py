@@ -1,10 +1,18 @@
 """A sandbox backend for LangChain's Deep Agents."""
 
+import copy
+import functools
+import json
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
 from deepagents.backends.protocol import ExecuteResponse, FileDownloadResponse, FileUploadResponse
 from deepagents.backends.sandbox import BaseSandbox
 
 from ..blocking import Capsule
 from ..io import drive
+from ..status import CANNOT_RUN
+from ..wire.base import MIB
 from ..wire.errors import FileError, InvalidParams
 from .common import MOST_INLINE, combined, execute
 
@@ -15,10 +23,26 @@ ERRORS = {
     "EISDIR": "is_directory",
 }
 INVALID_PATH = "invalid_path"
+MOST_FOR_A_TOOL = 64 * MIB
+# The file tools take this as their failure.
+TOO_MUCH = json.dumps({"error": f"the result is over {MOST_FOR_A_TOOL} bytes; ask for less"})
+Tool = TypeVar("Tool", bound=Callable[..., Any])
 
 
 def _error_name(error: FileError | InvalidParams) -> str:
     return ERRORS.get(error.errno or "", str(error)) if isinstance(error, FileError) else INVALID_PATH
+
+
+def _uncut(tool: Tool) -> Tool:
+    """These tools parse what `execute` gives, and would take a part of it for the whole."""
+
+    @functools.wraps(tool)
+    def call(self: "CapsuleSandbox", *arguments: Any, **options: Any) -> Any:
+        whole = copy.copy(self)
+        whole._limit = MOST_FOR_A_TOOL
+        return tool(whole, *arguments, **options)
+
+    return cast(Tool, call)
 
 
 class CapsuleSandbox(BaseSandbox):
@@ -27,13 +51,24 @@ class CapsuleSandbox(BaseSandbox):
     def __init__(self, capsule: Capsule, *, timeout: float = 600, max_output_bytes: int = MOST_INLINE) -> None:
         self.capsule, self._timeout, self._limit = capsule, timeout, min(max_output_bytes, MOST_INLINE)
 
+    ls, als = _uncut(BaseSandbox.ls), _uncut(BaseSandbox.als)
+    read, aread = _uncut(BaseSandbox.read), _uncut(BaseSandbox.aread)
+    edit, aedit = _uncut(BaseSandbox.edit), _uncut(BaseSandbox.aedit)
+    grep, agrep = _uncut(BaseSandbox.grep), _uncut(BaseSandbox.agrep)
+    glob, aglob = _uncut(BaseSandbox.glob), _uncut(BaseSandbox.aglob)
+
     @property
     def id(self) -> str:
         return self.capsule.id
 
     def execute(self, command: str, *, timeout: int | None = None) -> ExecuteResponse:
         seconds, capsule = self._timeout if timeout is None else timeout, self.capsule.inner
-        status, result = drive(execute(capsule, command, seconds, retain=self._limit))
+        try:
+            status, result = drive(execute(capsule, command, seconds, retain=min(self._limit, MOST_INLINE)))
+        except InvalidParams as error:
+            return ExecuteResponse(str(error), CANNOT_RUN)
+        if result.byte_count > self._limit == MOST_FOR_A_TOOL:
+            return ExecuteResponse(TOO_MUCH, CANNOT_RUN)
         output = drive(combined(capsule, result, self._limit))
         note = f"\n[stopped after {seconds} seconds]" if result.timed_out else ""
         return ExecuteResponse(output + note, status, truncated=result.byte_count > self._limit)

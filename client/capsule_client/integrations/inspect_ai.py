@@ -6,13 +6,14 @@ from collections.abc import Iterator
 from typing import Any, Literal, overload
 
 from inspect_ai import util
+from inspect_ai.tool import ToolError
 from inspect_ai.util import ExecResult, SandboxEnvironment, SandboxEnvironmentConfigType, SandboxEnvironmentLimits
 from pydantic import BaseModel
 
 from ..capsule import AsyncCapsule
 from ..client import AsyncClient
 from ..status import CANNOT_RUN
-from ..wire.errors import CapsuleEnded, NotFound, Unsupported
+from ..wire.errors import CapsuleEnded, InvalidParams, NotFound, Unsupported
 from ..wire.settings import Limits, Network
 from .common import MOST_INLINE, builtin_errors, execute, streams
 
@@ -34,6 +35,9 @@ def _translated(path: str = "", user: str | None = None) -> Iterator[None]:
     try:
         with builtin_errors(path):
             yield
+    except InvalidParams as error:
+        # What a model wrote, such as a NUL, is for the model to hear of. It must not end the evaluation.
+        raise ToolError(str(error)) from error
     except (NotFound, CapsuleEnded, Unsupported) as error:
         about_user = user is not None and repr(user) in str(error)
         raise (util.SandboxUserUnsupportedError if about_user else util.SandboxUnavailableError)(str(error)) from error

@@ -54,7 +54,7 @@ class Tools:
         shown: list[str] = []
         size = 0
         for line in lines[skip:]:
-            size += len(line) + 1
+            size += len(line.encode()) + 1
             if shown and size > self._limit:
                 return "\n".join([*shown, f"[more: call {tool} with skip={skip + len(shown)}]"])
             shown.append(line)
@@ -74,7 +74,8 @@ class Tools:
             skipped > 0
         )
         text = await combined(self._capsule, result, self._limit)
-        return f"{cut}{text.removesuffix(chr(10))}\n[{_ending(result)}]".lstrip("\n")
+        lines = text.removesuffix("\n") + "\n" if text else ""
+        return f"{cut}{lines}[{_ending(result)}]"
 
     async def follow(self, command_id: str, offset: Offset = 0, wait_seconds: Seconds = 0) -> str:
         """Read a command's output from an offset, after waiting up to `wait_seconds` for it to end."""

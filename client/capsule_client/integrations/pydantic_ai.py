@@ -49,9 +49,10 @@ class CapsuleBackend:
         return self._client.capsule(self._ref.id)
 
     async def destroy(self) -> None:
-        if self._ref:
-            with contextlib.suppress(NotFound):
-                await self._client.capsule(self._ref.id).delete()
+        async with self._starting:
+            if self._ref:
+                with contextlib.suppress(NotFound):
+                    await self._client.capsule(self._ref.id).delete()
         self.close()
 
     def close(self) -> None:
@@ -153,6 +154,7 @@ class CapsuleBackend:
 
     async def move(self, src: str, dst: str) -> None:
         async with self._using(src) as capsule:
+            await capsule.stat(src)
             await capsule.mkdir(posixpath.dirname(dst) or ".")
             await capsule.move(src, dst)
 

@@ -112,7 +112,7 @@ class PlacedCapsule(Capsule):
 
     def __exit__(self, *_: object) -> None:
         with contextlib.suppress(CapsuleError):
-            super().__exit__()
+            super().__exit__(None)
             self.delete()
         self._client.close()
         ray.kill(self._gateway)

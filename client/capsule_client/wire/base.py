@@ -19,6 +19,8 @@ Name = Annotated[str, Meta(pattern=rf"^[A-Za-z0-9_][A-Za-z0-9_.-]*{END}", max_le
 Uuid = Annotated[str, Meta(pattern=rf"^[0-9a-fA-F]{{8}}(-[0-9a-fA-F]{{4}}){{3}}-[0-9a-fA-F]{{12}}{END}")]
 Identifier = Annotated[str, Meta(pattern=rf"^[A-Za-z_][A-Za-z0-9_]*{END}")]
 Count = Annotated[int, Meta(ge=0, le=2**53)]
+# Names are per caller, so root says whose it means.
+Owner = Annotated[int, Meta(ge=0, lt=2**32, description="Whose it is, as a uid; by default, the caller's.")]
 ReadLength = Annotated[int, Meta(ge=0, le=LARGEST_READ)]
 Variables = dict[Identifier, Text]
 

@@ -34,6 +34,7 @@ class CapsuleSummary(Answer):
     secret_mounts: list[SecretMount]
     created_users: list[str]
     installed_packages: list[str]
+    owner: int
 
 
 class CapsuleProcess(CapsuleSummary):

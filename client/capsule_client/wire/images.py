@@ -4,7 +4,7 @@ from typing import Annotated
 
 from msgspec import Meta
 
-from .base import END, Answer, Call, Listing, OnCapsule, Uuid, Word
+from .base import END, Answer, Call, Listing, OnCapsule, Owner, Uuid, Word
 from .capsules import CapsuleProcess
 
 ImageName = Annotated[str, Meta(pattern=rf"^[A-Za-z0-9_][A-Za-z0-9_.:/@+-]*{END}", max_length=255)]
@@ -18,6 +18,7 @@ class ImageInfo(Answer):
     digest: str
     size_bytes: int
     date_created: str
+    owner: int
 
 
 class ImportProgress(Answer):
@@ -49,6 +50,7 @@ class DeleteImage(Call[None]):
 
     method = "images.delete"
     name: ImageName
+    owner: Owner | None = None
 
 
 class Snapshot(OnCapsule[ImageInfo]):

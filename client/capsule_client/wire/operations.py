@@ -36,7 +36,7 @@ class Terminate(Queued):
 
 
 class AddUser(Queued):
-    """Add a user, or set whom an existing one may act as through sudo."""
+    """Add a user, or set whom an existing one may act as through sudo. Its own name alone takes sudo away."""
 
     method, operation, subject = "capsuleRuns.addUser", "AddUser", "username"
     username: UserName

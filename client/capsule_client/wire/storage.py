@@ -4,7 +4,7 @@ from typing import Annotated
 
 from msgspec import Meta
 
-from .base import MIB, Answer, Call, Listing, Name
+from .base import MIB, Answer, Call, Listing, Name, Owner
 
 
 class SetSecret(Call[None]):
@@ -26,11 +26,13 @@ class DeleteSecret(Call[None]):
 
     method = "secrets.delete"
     name: Name
+    owner: Owner | None = None
 
 
 class VolumeInfo(Answer):
     name: str
     date_created: str
+    owner: int
 
 
 class ListVolumes(Listing[VolumeInfo]):
@@ -44,3 +46,4 @@ class DeleteVolume(Call[None]):
 
     method = "volumes.delete"
     name: Name
+    owner: Owner | None = None

@@ -10,7 +10,7 @@ import errno
 import os
 import stat
 import struct
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Iterator
 from io import BufferedIOBase
 
 from .descriptors import closing
@@ -22,6 +22,8 @@ FOLDER, FILE, LINK, FIFO, DATA, END, FAILED = b"d", b"f", b"l", b"p", b"+", b"."
 HOLE = b"0"
 CHUNK = 1024 * 1024
 DEEPEST = 400
+# Extended attributes that a new file gets by itself.
+LABELS = {"security.selinux"}
 _FOLDER = os.O_RDONLY | os.O_DIRECTORY
 _END = HEADER.pack(END, 0, 0)
 
@@ -99,6 +101,26 @@ class Sender:
             os.close(fd)
 
 
+@contextlib.contextmanager
+def _removed_on_failure(parent: int | None, name: bytes) -> Iterator[None]:
+    try:
+        yield
+    except BaseException:
+        os.unlink(name, dir_fd=parent)
+        raise
+
+
+def _can_be_swapped(path: bytes, found: os.stat_result) -> bool:
+    """Whether we can make a new file that is this one in all but its bytes, so that a broken copy loses nothing."""
+    folder = os.path.dirname(path) or b"."
+    is_ours = found.st_uid == os.geteuid() and found.st_gid in (os.getegid(), *os.getgroups())
+    is_plain = stat.S_ISREG(found.st_mode) and found.st_nlink == 1 and found.st_dev == os.stat(folder).st_dev
+    is_writable = all(os.access(each, os.W_OK, effective_ids=True) for each in (path, folder))
+    with contextlib.suppress(OSError):
+        return is_ours and is_plain and is_writable and set(os.listxattr(path)) <= LABELS
+    return False
+
+
 class Receiver:
     """Merges into folders that exist, and replaces links and files, which keep their mode. Set-id bits are dropped."""
 
@@ -142,23 +164,24 @@ class Receiver:
         """The file that is replaced may be the very one that is being sent, so it is never emptied first."""
         new = os.O_WRONLY | os.O_CREAT | os.O_EXCL
         with contextlib.suppress(FileExistsError):
-            self._fill(os.open(name, new, 0o600, dir_fd=parent), mode)
+            fd = os.open(name, new, 0o600, dir_fd=parent)
+            with _removed_on_failure(parent, name):
+                self._fill(fd, mode)
             return
-        old = os.lstat(name, dir_fd=parent).st_mode
-        mode = old & 0o1777 if stat.S_ISREG(old) else mode
-        if parent is None and stat.S_IFMT(old) in (stat.S_IFREG, stat.S_IFCHR):
-            # The caller named this very file, and may have no right to its folder.
+        old = os.lstat(name, dir_fd=parent)
+        mode = old.st_mode & 0o1777 if stat.S_ISREG(old.st_mode) else mode
+        is_named = parent is None and stat.S_IFMT(old.st_mode) in (stat.S_IFREG, stat.S_IFCHR)
+        if is_named and not _can_be_swapped(name, old):
             self._fill(os.open(name, os.O_WRONLY | os.O_NOFOLLOW), mode)
             return
         # A new file, so that nothing is written through a link of either kind.
         beside = os.path.join(os.path.dirname(name), b".copying-" + os.urandom(6).hex().encode())
         fd = os.open(beside, new, 0o600, dir_fd=parent)
-        try:
+        with _removed_on_failure(parent, beside):
             self._fill(fd, mode)
+            if is_named:
+                os.chown(beside, old.st_uid, old.st_gid, follow_symlinks=False)
             os.rename(beside, name, src_dir_fd=parent, dst_dir_fd=parent)
-        except BaseException:
-            os.unlink(beside, dir_fd=parent)
-            raise
 
     def _fill(self, fd: int, mode: int) -> None:
         size = 0
