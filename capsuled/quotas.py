@@ -4,6 +4,8 @@ import collections
 import os
 from typing import Literal
 
+import trio
+
 from capsule_client.wire.base import MIB
 from capsule_client.wire.errors import LimitExceeded
 
@@ -29,6 +31,8 @@ class Quotas:
         self.disk_floor = min(LARGEST_FLOOR, size // 20) if config.disk_floor_bytes is None else config.disk_floor_bytes
         self.disk_cap = self._caps.disk_bytes or size // 2
         self.over_disk_cap: set[int] = set()
+        # Images are measured in turn, so that each counts those before it.
+        self.admitting_image = trio.Lock()
 
     def check(self, uid: int, resource: Resource, more: int = 1) -> None:
         cap = getattr(self._caps, resource)

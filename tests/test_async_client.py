@@ -139,3 +139,18 @@ def test_two_tasks_expect_from_one_stream(run):
             await command.write("\n")
 
     run(body)
+
+
+def test_a_cancelled_fork_does_not_wait_for_the_parents_packages(daemon, client, capsule, feature):
+    feature("writableHostImage")
+    capsule.write_file("/usr/bin/apt-get", "#!/bin/sh\nexec sleep 999\n", mode=0o755, user="root")
+    capsule.snapshot("slow")
+    parent = client.start(image="slow", packages=["any"])
+
+    async def main():
+        async with AsyncClient(daemon.socket) as other:
+            await other.info()
+            await cancel_once_sent(other.capsule(parent.id).fork())
+
+    asyncio.run(main())
+    assert parent.history()[0].status == "Running"

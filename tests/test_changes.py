@@ -127,7 +127,9 @@ def test_the_cli_shows_and_applies_an_unmounted_overlay(daemon, client, folder):
     capsule.unmount("m")
     assert daemon.cli("diff", capsule.id, "/src").stdout == "M /src/edit (in the unmounted overlay m)\n"
     capsule.mount(Mount("other", host_path=folder, mode="overlay", target="/src"))
-    assert all("are: other, m" in daemon.cli("apply", capsule.id, *more).stderr for more in ([], ["/src"]))
+    assert all(
+        "are: other at /src, m at /src" in daemon.cli("apply", capsule.id, *more).stderr for more in ([], ["/src"])
+    )
     capsule.unmount("other")
     assert daemon.cli("apply", capsule.id).stdout == "0 added, 1 modified, 0 deleted\n"
 
@@ -199,6 +201,44 @@ def test_what_the_host_adds_to_an_applied_folder_is_no_change(any_client, folder
     assert listed(capsule) == ["a gone", "d new/brief"]
     capsule.apply_changes("m")
     assert sorted(path.name for path in (folder / "new").iterdir()) == ["cache", "mine", "theirs"]
+
+
+@pytest.mark.parametrize("outside", ["echo theirs >edit", "rm edit", "echo theirs >gone", "rm new/f; mkdir new/f"])
+def test_what_the_host_does_to_an_applied_file_is_no_change(any_client, folder, outside):
+    capsule = on_a_copy(any_client, folder)
+    out(capsule, "echo mine >edit; rm gone; mkdir new; touch new/f")
+    capsule.apply_changes("m")
+    subprocess.run(outside, shell=True, cwd=folder, check=True)
+    before = tree_of(folder)
+    out(capsule, "touch more")
+    assert listed(capsule) == ["a more"] and capsule.apply_changes("m").added == 1
+    (folder / "more").unlink()
+    assert tree_of(folder) == before
+    out(capsule, "echo again | tee edit gone new/f")
+    with pytest.raises(Conflict):
+        capsule.apply_changes("m")
+
+
+def test_a_conflict_is_over_once_the_copies_are_equal(any_client, folder):
+    capsule = on_a_copy(any_client, folder)
+    out(capsule, "echo merged >edit")
+    (folder / "edit").write_text("merged\n")
+    capsule.apply_changes("m")
+    out(capsule, "echo more >>edit")
+    assert capsule.apply_changes("m").modified == 1 and (folder / "edit").read_text() == "merged\nmore\n"
+
+
+@pytest.mark.parametrize("meanwhile", ["true", "touch new"])
+def test_an_applied_folder_that_is_moved_away_and_back_is_applied_whole(any_client, folder, meanwhile):
+    capsule = on_a_copy(any_client, folder)
+    for step in (
+        "mkdir -p new/deep; echo x | tee new/f new/deep/f",
+        f"mv new away; {meanwhile}",
+        "rm -f new; mv away new",
+    ):
+        out(capsule, step)
+        capsule.apply_changes("m")
+    assert (folder / "new/f").read_text() == (folder / "new/deep/f").read_text() == "x\n"
 
 
 def test_a_large_folder_and_a_fork_have_their_conflicts_too(client, folder):

@@ -10,7 +10,19 @@ import pytest
 
 from capsule_client.cli import values
 from capsule_client.cli.main import VERBS
-from support import BIN, IS_ROOT, USER_ID, as_user, eventually, is_alive, marker, need, processes, scratch_folder
+from support import (
+    BIN,
+    IS_ROOT,
+    USER_ID,
+    as_user,
+    eventually,
+    is_alive,
+    make_tree,
+    marker,
+    need,
+    processes,
+    scratch_folder,
+)
 
 
 @pytest.mark.parametrize(
@@ -73,7 +85,7 @@ def test_an_interrupt_cancels_the_command(daemon, capsule, number):
     with follow(daemon, "exec", capsule.id, "sleep", name) as cli:
         eventually(lambda: processes("sleep", name))
         cli.send_signal(number)
-        assert (cli.wait(), cli.stderr.read()) == (128 + number, b"")
+        assert (cli.wait(), cli.stderr.read()) == (-number if number == signal.SIGINT else 128 + number, b"")
     assert not processes("sleep", name) and capsule.get().status == "Running"
 
 
@@ -118,6 +130,7 @@ def test_a_daemon_is_started_for_a_user_who_has_none():
         if os.path.exists("/run/capsuled/capsuled.sock") and not IS_ROOT:
             pytest.skip("the system's daemon would be used")
         argv = [*prefix, "run", "--", "python3", "-c", "print(6 * 7)"]
+        make_tree(home, {".config/capsuled.toml": 'policy.deny = ["echo *"]'})
         rivals = [
             subprocess.Popen(argv, env=environment, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE) for _ in range(3)
         ]
@@ -125,6 +138,7 @@ def test_a_daemon_is_started_for_a_user_who_has_none():
         started = psutil.Process(int((home / ".local/state/capsuled/daemon.lock").read_text()))
         try:
             assert outputs == [b"42\n"] * 3
+            assert subprocess.run([*prefix, "run", "-n", "echo", "x"], env=environment).returncode == 126
             assert "NOTIFY_SOCKET" not in started.environ()
             del environment["XDG_RUNTIME_DIR"]
             report = subprocess.run([*prefix, "doctor", "--json"], env=environment, capture_output=True)
@@ -242,3 +256,54 @@ def test_deleting_the_capsule_ends_an_exec_as_a_kill(daemon, client, _attempt):
         eventually(lambda: processes("sleep", seconds))
         capsule.delete()
         assert "it was deleted" in running.stderr.read() and running.wait() == 137
+
+
+def test_closed_standard_streams_read_as_empty(daemon, capsule):
+    for words in ("ls", f"exec {capsule.id} echo x"):
+        done = subprocess.run(f"{BIN}/capsule -H {daemon.socket} {words} <&- >&-", shell=True, capture_output=True)
+        assert (done.returncode, done.stderr) == (0, b"")
+
+
+def test_a_detached_command_gets_input_when_asked(daemon, client, capsule):
+    id = daemon.cli("exec", "-di", capsule.id, "cat", input="data").stdout.strip()
+    assert client.command(id).wait().stdout == "data"
+
+
+def test_a_copy_goes_through_a_pipe_or_a_link(daemon, capsule, scratch):
+    capsule.write_file("f", "data")
+    assert daemon.cli("cp", f"{capsule.id}:f", "/dev/stdout").stdout == "data"
+    os.mkfifo(scratch / "fifo")
+    with open(os.open(scratch / "fifo", os.O_RDONLY | os.O_NONBLOCK)) as fifo:
+        capsule.download("f", scratch / "fifo")
+        assert fifo.read() == "data"
+    with (scratch / "log").open("a") as log:
+        daemon.cli("cp", f"{capsule.id}:f", "/dev/stdout", stdout=log, capture_output=False)
+        log.write(" and more")
+    assert (scratch / "log").read_text() == "data and more"
+
+
+@pytest.mark.skipif(not IS_ROOT, reason="needs root")
+def test_a_copy_onto_a_mounted_file(daemon, capsule, scratch):
+    capsule.write_file("f", "data")
+    make_tree(scratch, {"real": "old", "point": ""})
+    text = f"mount --bind real point && {BIN}/capsule -H {daemon.socket} cp {capsule.id}:f point"
+    subprocess.run(["unshare", "--mount", "sh", "-c", text], cwd=scratch, check=True)
+    assert {path.name: path.read_text() for path in scratch.iterdir()} == {"real": "data", "point": ""}
+
+
+def test_a_mounts_target_may_be_spelled_any_way(daemon, capsule, scratch):
+    for given, later in (("/y/", "/y"), ("/y", "/y/"), ("./z", "./z"), ("/workspace/z", ".//z/")):
+        assert daemon.cli("mount", capsule.id, f"{scratch}:{given}:overlay").returncode == 0
+        assert [daemon.cli(verb, capsule.id, later).stderr for verb in ("apply", "unmount")] == ["", ""]
+
+
+def test_advice_names_options_and_verbs(daemon, capsule):
+    assert "bytes for --memory" in daemon.cli("run", "-m", "512", "true").stderr
+    assert "give --user" in daemon.cli("run", "--no-root", "-u", "root", "true").stderr
+    assert "has run no command" in daemon.cli("logs", capsule.id).stderr
+    assert "`capsule user add`" in daemon.cli("cp", "-u", "absent", f"{capsule.id}:f", ".").stderr
+
+
+def test_a_patch_names_the_changes_to_a_volumes_overlay(daemon):
+    daemon.cli("run", "--name", "kept", "-v", "patched:/x:overlay", "touch", "/x/f")
+    assert daemon.cli("diff", "--patch", "kept").stdout.startswith("added: f (in an overlay of the volume patched")

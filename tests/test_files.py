@@ -275,3 +275,8 @@ def test_a_broken_copy_leaves_the_destination_as_it_was(any_capsule, scratch):
             any_capsule.upload(scratch / "large", name, progress=give_up)
     assert sorted(os.listdir(scratch)) == ["large", "old"] and (scratch / "old").read_text() == "kept"
     eventually(lambda: out(any_capsule, "ls -A; cat old") == "large\nold\nkept")
+
+
+def test_a_date_before_1970(capsule):
+    capsule.run("touch -d '1960-01-02 03:04:05.5 UTC' old")
+    assert capsule.stat("old").modified == "1960-01-02T03:04:05.5000000Z"

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from capsule_client import LimitExceeded, Limits, Mount, Unsupported
-from support import Daemon, eventually, marker, needs_root, out, processes, running_daemon
+from support import Daemon, acting_as, eventually, marker, needs_root, out, processes, running_daemon
 
 MIB = 2**20
 HOG = ["python3", "-c", "b = b'x' * 400_000_000"]
@@ -246,3 +246,18 @@ def test_images_count_towards_the_share(small_disk, scratch):
         with pytest.raises(LimitExceeded, match="No space left"):
             client.import_image("the-disk-itself", scratch)
         assert [image.name for image in client.images()] == ["first", "the-same"]
+
+
+@needs_root
+@pytest.mark.parametrize("small_disk", [f"perUser.diskBytes = {20 * MIB}"], indirect=True)
+def test_imports_at_the_same_time_count_each_other(small_disk, scratch):
+    small_disk.socket.chmod(0o666)
+    with acting_as(4400):
+        raw = small_disk.raw()
+    for name in "abc":
+        (scratch / name).mkdir()
+        (scratch / name / "f").write_bytes(os.urandom(12 * MIB))
+    with raw:
+        for name in "abc":
+            raw.send("images.import", name=name, source=str(scratch / name))
+        assert sum("result" in raw.receive() for _ in "abc") == 1

@@ -1,5 +1,6 @@
 import json
 import socket
+import uuid
 
 import jsonschema
 import pytest
@@ -129,3 +130,16 @@ def test_answers_match_the_published_schemas(daemon, capsule):
             with pytest.raises(jsonschema.ValidationError):
                 validate("run_command.response.json", result | fault)
         assert [method["name"] for method in raw.ask("rpc.discover")["result"]["methods"]] == sorted(METHODS)
+
+
+def test_a_repeat_may_wait_differently_but_a_write_may_not_differ(daemon, capsule):
+    id, write = str(uuid.uuid4()), str(uuid.uuid4())
+    with daemon.raw() as raw:
+        for wait in (0, 1):
+            answer = raw.ask("commands.run", capsuleId=capsule.id, id=id, command="cat", input=True, waitMs=wait)
+            assert answer["result"]["status"] == "running"
+        answers = [raw.ask("commands.write", commandId=id, id=write, data=data) for data in ("YQ==", "YQ==", "Yg==")]
+    assert ["result" in answer for answer in answers] == [True, True, False]
+    assert answers[2]["error"]["data"]["kind"] == "conflict"
+    capsule.command(id).write(close=True)
+    assert capsule.command(id).wait().stdout == "a"

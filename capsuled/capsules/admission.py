@@ -31,10 +31,13 @@ def _original(capsule: Capsule, record: Record) -> Entry | None:
         return None
     if rows[0].record is None:
         raise Conflict(f"id {record.id} has run, and its record has passed the retention of output")
-    if rows[0].capsule == capsule.number:
-        original = capsule.load_entry(rows[0].number, rows[0].record)
-        if original.record.fingerprint == record.fingerprint:
-            return original
+    if rows[0].capsule != capsule.number:
+        raise Conflict(
+            f"id {record.id} was used in another capsule, perhaps of this name; commands.wait has its result"
+        )
+    original = capsule.load_entry(rows[0].number, rows[0].record)
+    if original.record.fingerprint == record.fingerprint:
+        return original
     raise Conflict(f"id {record.id} was used for a request with other parameters; use a new id")
 
 

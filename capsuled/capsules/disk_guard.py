@@ -135,7 +135,8 @@ async def within_share(registry: Registry, owner: int, making: Awaitable[Image])
     """An image grows with no capsule to stop, so one that takes its owner past the cap is refused."""
     image, quotas = await making, registry.services.quotas
     if owner and quotas.used_disk() > quotas.disk_cap:
-        ((total, _),) = await _measure(registry, [_belongings(registry, owner, image.layers)], time.time_ns())
+        async with quotas.admitting_image:
+            ((total, _),) = await _measure(registry, [_belongings(registry, owner, image.layers)], time.time_ns())
         if total > quotas.disk_cap:
             raise quotas.disk_refusal()
     return image

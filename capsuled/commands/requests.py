@@ -61,7 +61,7 @@ def from_run(call: Run, caller: Caller) -> tuple[Record, Private]:
         output_limit=call.output_limit_bytes,
     )
     # How the caller waits, and how it names the capsule, may differ in a repeated request.
-    essence = msgspec.structs.replace(call, capsule_id="", id=id, wait_ms=None, observe=False, schedule=schedule)
+    essence = msgspec.structs.replace(call, capsule_id="", id=id, wait_ms=None, observe=False)
     record = Record(
         id,
         fingerprint(essence),

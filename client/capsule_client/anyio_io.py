@@ -1,6 +1,7 @@
 """Waiting under trio or asyncio."""
 
 import contextlib
+import math
 import socket
 from collections.abc import AsyncIterator, Callable
 
@@ -39,8 +40,8 @@ class AnyioIo:
     async def offload(self, function: Callable[[], T]) -> T:
         return await anyio.to_thread.run_sync(function, abandon_on_cancel=True)
 
-    def shielded(self) -> contextlib.AbstractContextManager[object]:
-        return anyio.CancelScope(shield=True)
+    def shielded(self, seconds: float = math.inf) -> contextlib.AbstractContextManager[object]:
+        return anyio.move_on_after(seconds, shield=True)
 
     @contextlib.asynccontextmanager
     async def beside(self, work: Work) -> AsyncIterator[None]:

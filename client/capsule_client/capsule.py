@@ -84,7 +84,7 @@ class AsyncCapsule(FileMethods, OperationMethods):
             for fork in (await session.call(call)).items:
                 await session.remove(capsules.Delete(fork.id))
 
-        forks = await Exchange(self._session, call).complete(lambda: self._session.clean_up(delete))
+        forks = await Exchange(self._session, call).complete(lambda: self._session.clean_up(delete, may_be_slow=True))
         return [AsyncCapsule(self._session, fork.id) for fork in forks.items]
 
     async def stats(self) -> capsules.Stats:

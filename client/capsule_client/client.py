@@ -74,7 +74,7 @@ class AsyncClient:
 
         # Over ssh, the process that the daemon sees lives as long as its connection does.
         keep = call.ends_with_client and self._session.dialer.is_remote
-        undo = None if "id" in options else lambda: self._session.clean_up(delete)
+        undo = None if "id" in options else lambda: self._session.clean_up(delete, may_be_slow=True)
         return self.capsule((await Exchange(self._session, call, keeps_connection=keep).complete(undo)).id)
 
     def capsule(self, id: str) -> AsyncCapsule:

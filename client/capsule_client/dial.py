@@ -7,7 +7,7 @@ import sys
 import time
 
 from .exceptions import ConnectionFailed
-from .locations import SOCKET_NAME, SYSTEM_SOCKET, default_state, own_socket, search_path
+from .locations import SOCKET_NAME, SYSTEM_SOCKET, default_state, own_config, own_socket, search_path
 from .unix import short_address
 
 SYSTEMD_VARIABLES = ("NOTIFY_SOCKET", "WATCHDOG_", "LISTEN_")
@@ -53,7 +53,8 @@ def start_daemon() -> tuple[socket.socket, str]:
         # An AppArmor profile goes by the program's path.
         program = os.path.join(os.path.dirname(sys.executable), "capsuled")
         argv = [program] if os.access(program, os.X_OK) else [sys.executable, "-P", "-m", "capsuled"]
-        argv += ["--idle-exit", str(IDLE_SECONDS)]
+        argv += ["--idle-exit", str(IDLE_SECONDS), "--socket", own_socket()]
+        argv += ["--config", own_config()] if os.path.lexists(own_config()) else []
         # What systemd told the caller's service is not meant for the daemon.
         env = {name: value for name, value in os.environ.items() if not name.startswith(SYSTEMD_VARIABLES)}
         daemon = subprocess.Popen(

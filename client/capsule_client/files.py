@@ -87,6 +87,9 @@ class FileMethods:
     ) -> None:
         """Copy a file or tree out, as `cp -r` does. Nothing is written outside the destination."""
         source, target = os.fspath(source), os.path.realpath(destination)
+        if os.path.islink(destination) and os.path.exists(destination) and not os.path.isdir(destination):
+            # As for /dev/stdout, what a link leads to may have no other name.
+            target = os.path.abspath(destination)
         await self.stat(source, user=user)
         if os.fspath(destination).endswith("/"):
             os.makedirs(target, exist_ok=True)

@@ -4,6 +4,7 @@ Under `BlockingIo` none of them ever suspends, so `drive` runs one to its end wi
 """
 
 import contextlib
+import math
 import os
 import select
 import socket
@@ -26,8 +27,8 @@ class Io(Protocol):
     async def offload(self, function: Callable[[], T]) -> T:
         """Call something that may block."""
 
-    def shielded(self) -> contextlib.AbstractContextManager[object]:
-        """Clean-up that must run though its caller is cancelled."""
+    def shielded(self, seconds: float = math.inf) -> contextlib.AbstractContextManager[object]:
+        """Clean-up that must run though its caller is cancelled. A task moves on after `seconds`."""
 
     def beside(self, work: Work) -> contextlib.AbstractAsyncContextManager[None]:
         """Run `work` during the block, and stop it afterwards. It must raise nothing of its own."""
@@ -84,7 +85,7 @@ class BlockingIo:
                 self._poll(self._stop, 0)
         return function()
 
-    def shielded(self) -> contextlib.AbstractContextManager[object]:
+    def shielded(self, seconds: float = math.inf) -> contextlib.AbstractContextManager[object]:
         return contextlib.nullcontext()
 
     @contextlib.asynccontextmanager

@@ -20,3 +20,9 @@ def own_socket() -> str:
 def search_path() -> list[str]:
     """A daemon links its socket into its state folder, where a session with other variables still finds it."""
     return list(dict.fromkeys([own_socket(), SYSTEM_SOCKET, os.path.join(default_state(), SOCKET_NAME)]))
+
+
+def own_config() -> str:
+    """The config file of this user's service."""
+    folder = "/etc" if os.geteuid() == 0 else os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config")
+    return os.path.join(folder, "capsuled.toml")

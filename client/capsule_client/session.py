@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import copy
+import math
 import os
 import socket
 import threading
@@ -25,7 +26,7 @@ MOST_IDLE = 16
 SMALL_READ, LARGE_READ = 32 * 1024, 1024 * 1024
 RETRY_SECONDS = 0.02
 REVIVE_AFTER_SECONDS = 1
-# How long a cancelled task waits for a daemon that is away.
+# How long a cancelled task waits for a daemon that is away, or for slow work.
 CLEAN_UP_SECONDS = 1
 CleanUp = Callable[["Session"], Coroutine[Any, Any, object]]
 
@@ -84,18 +85,19 @@ class Session:
             if not (exchange.repeated and (isinstance(error, NotFound) or error.errno == "ENOENT")):
                 raise
 
-    async def clean_up(self, work: CleanUp) -> None:
-        """After an interruption. If the daemon is away, or a second one comes, a thread does the work."""
-        hurried = copy.copy(self)
+    async def clean_up(self, work: CleanUp, *, may_be_slow: bool = False) -> None:
+        """After an interruption. If that would keep a task waiting, or a second one comes, a thread does the work."""
+        hurried, is_done = copy.copy(self), False
         if not self.io.blocks:
             hurried.reconnect_seconds = min(self.reconnect_seconds, CLEAN_UP_SECONDS)
         try:
-            with self.io.shielded(), contextlib.suppress(RpcError):
-                await work(hurried)
-        except BaseException as error:
-            threading.Thread(target=self._clean_up_patiently, args=[work], daemon=True).start()
-            if not isinstance(error, ConnectionFailed):
-                raise
+            with self.io.shielded(CLEAN_UP_SECONDS if may_be_slow else math.inf), contextlib.suppress(ConnectionFailed):
+                with contextlib.suppress(RpcError):
+                    await work(hurried)
+                is_done = True
+        finally:
+            if not is_done:
+                threading.Thread(target=self._clean_up_patiently, args=[work], daemon=True).start()
 
     def _clean_up_patiently(self, work: CleanUp) -> None:
         session = Session(self.dialer, BlockingIo(), self.reconnect_seconds)

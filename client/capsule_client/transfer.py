@@ -40,7 +40,7 @@ def _send(path: str, progress: tree.Progress, connection: socket.socket, _: io.B
 
 def _receive(path: str, progress: tree.Progress, _: socket.socket, stream: io.BufferedReader) -> None:
     with contextlib.suppress(InterruptedError):
-        tree.Receiver(stream, progress).receive(os.fsencode(path))
+        tree.Receiver(stream, progress, follows=True).receive(os.fsencode(path))
 
 
 def _converse(connection: socket.socket, call: Upload | Download, copy: Copy) -> None:

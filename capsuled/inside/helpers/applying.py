@@ -53,9 +53,10 @@ class Application:
         layer, self._host = self._view.levels[-1]
         self._rights = layer.rights
         self._baseline = baseline_of(part)
+        self._walk = Walk(self._baseline)
 
     def changes(self) -> Iterator[Change]:
-        return Walk(self._baseline).changes(self._view, self._view.unchanged(), ())
+        return self._walk.changes(self._view, self._view.unchanged(), ())
 
     def _open(self, path: Path, flags: int) -> int:
         with self._rights.assumed():
@@ -94,7 +95,8 @@ class Application:
         if found is None:
             return bool(self._baseline.has(path))
         # Where only a folder's entries have changed, each of those is judged by itself.
-        only_entries = stat.S_ISDIR(found.st_mode) and found.st_ctime_ns == found.st_mtime_ns
+        is_same_folder = self._baseline.listing(path) or (change.new and change.new.is_folder)
+        only_entries = is_same_folder and stat.S_ISDIR(found.st_mode) and found.st_ctime_ns == found.st_mtime_ns
         return self._was_moved_here(path, parent) or (self._is_newer(path, found) and not only_entries)
 
     def check(self) -> None:
@@ -102,13 +104,14 @@ class Application:
             raise Failure(f"nothing was written, since {printable(path)} was renamed meanwhile; try again", "conflict")
         if conflicts := [change.path for change in self.changes() if self._conflicts(change)]:
             message = f"nothing was written, since the host has changed these too: {_shown(conflicts)}"
-            raise Failure(f"{message}; merge them by hand", "conflict")
+            raise Failure(f"{message}; make the two copies of each equal, then apply again", "conflict")
 
     def apply(self) -> collections.Counter[str]:
         counts: collections.Counter[str] = collections.Counter()
         # The walk still reads what is to be removed, so removals and modes of folders come last.
         removals: list[Path] = []
         folders: list[tuple[Path, int, bool]] = []
+        self._walk.on_equal = self._baseline.note
         for change in self.changes():
             counts[change.kind] += 1
             if change.new is None:
@@ -125,10 +128,10 @@ class Application:
                 self._make_opaque(path)
         return counts
 
-    def _note(self, path: Path, parent: int) -> None:
+    def _note(self, path: Path, parent: int, copy: Node | None = None) -> None:
         if path[:-1]:
             self._baseline.note(path[:-1], os.fstat(parent))
-        self._baseline.note(path, self._look(path))
+        self._baseline.note(path, self._look(path), copy and copy.stat)
 
     def _write(self, change: Change, node: Node, removals: list[Path]) -> None:
         name, beside = change.path[-1], f".capsuled-{os.urandom(6).hex()}"
@@ -148,7 +151,7 @@ class Application:
                 os.rename(beside, name, src_dir_fd=parent, dst_dir_fd=parent)
             if node.is_folder:
                 self._baseline.note_new_folder(change.path, os.lstat(name, dir_fd=parent))
-            self._note(change.path, parent)
+            self._note(change.path, parent, None if node.is_folder else node)
 
     def _create(self, node: Node, source: int | str | None, name: str, parent: int, old: Node | None) -> None:
         if node.is_folder:

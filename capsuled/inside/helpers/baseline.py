@@ -22,6 +22,7 @@ from .rights import Rights
 
 Path = tuple[str, ...]
 # Each line is a folder's path, inode and names, or an entry's path and its time of change, null once it is removed.
+# An entry whose copy in the capsule was equal to it also has that copy's time of change and size.
 NAME = "baseline"
 PATIENCE_SECONDS = 0.02
 MOST_NAMES = 1_000_000
@@ -92,6 +93,15 @@ class Listing(NamedTuple):
     names: set[str]
 
 
+class Stamp(NamedTuple):
+    changed: int | None
+    copy: list[int]
+
+
+def _version(found: os.stat_result) -> list[int]:
+    return [found.st_ctime_ns, found.st_size]
+
+
 class Baseline:
     """It is read on first use. Paths are relative to the mounted folder."""
 
@@ -99,18 +109,18 @@ class Baseline:
         self._folder = folder
 
     @functools.cached_property
-    def _facts(self) -> tuple[dict[str, Listing], dict[str, int | None]]:
+    def _facts(self) -> tuple[dict[str, Listing], dict[str, Stamp]]:
         folders: dict[str, Listing] = {}
-        times: dict[str, int | None] = {}
+        times: dict[str, Stamp] = {}
         with _finished(self._folder) as lines:
             for line in lines:
                 # A full disk or a kill may have cut a line short.
                 with contextlib.suppress(ValueError):
                     match json.loads(line):
-                        case [path, inode, names]:
+                        case [path, inode, list(names)]:
                             folders[path] = Listing(inode, set(names))
-                        case [path, changed]:
-                            times[path] = changed
+                        case [path, changed, *copy]:
+                            times[path] = Stamp(changed, copy)
                             parent, _, name = path.rpartition("/")
                             if listing := folders.get(parent):
                                 listing.names.discard(name) if changed is None else listing.names.add(name)
@@ -125,14 +135,23 @@ class Baseline:
         return listing and path[-1] in listing.names
 
     def applied_at(self, path: Path) -> int | None:
-        return self._facts[1].get("/".join(path))
+        stamp = self._facts[1].get("/".join(path))
+        return stamp and stamp.changed
+
+    def only_the_host_changed(self, path: Path, host: os.stat_result | None, copy: os.stat_result | None) -> bool:
+        """Since the two were last equal."""
+        stamp = self._facts[1].get("/".join(path))
+        if stamp is None or stamp.changed == (host and host.st_ctime_ns):
+            return False
+        return stamp.changed is None if copy is None else stamp.copy == _version(copy) and bool(self.has(path))
 
     def _append(self, line: str) -> None:
         with open(f"{self._folder}/{NAME}", "a") as file:
             file.write(f"\n{line}")
 
-    def note(self, path: Path, found: os.stat_result | None) -> None:
-        self._append(_line(path, found and found.st_ctime_ns))
+    def note(self, path: Path, found: os.stat_result | None, copy: os.stat_result | None = None) -> None:
+        self._append(_line(path, found and found.st_ctime_ns, *(_version(copy) if copy else ())))
 
     def note_new_folder(self, path: Path, found: os.stat_result) -> None:
         self._append(_line(path, found.st_ino, []))
+        self._facts[0]["/".join(path)] = Listing(found.st_ino, set())

@@ -128,7 +128,7 @@ class Jobs:
         if job is None or job.input is None:
             request.reply()
             return
-        if job.input.is_repeat(request["write_id"]):
+        if job.input.is_repeat(request["write_id"], (request.data, request["close"])):
             job.input.write(b"", False, request.reply)
         else:
             job.input.write(request.data, request["close"], request.reply)

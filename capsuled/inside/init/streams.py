@@ -6,6 +6,7 @@ import fcntl
 import os
 from collections.abc import Callable
 
+from ..link import Failure
 from .loop import Callback, Loop
 from .masking import Masker, Masks
 
@@ -103,14 +104,19 @@ class Input:
         self._writer, self._end_of_file = writer, end_of_file
         self._last = b"\n"
         self._closed = False
-        self._recent: collections.deque[str] = collections.deque(maxlen=REMEMBERED_WRITES)
+        self._recent: dict[str, int] = {}
 
-    def is_repeat(self, id: str | None) -> bool:
+    def is_repeat(self, id: str | None, content: tuple[bytes, bool]) -> bool:
         """A client sends a write again when the daemon died before answering it."""
+        if id is None:
+            return False
         if id in self._recent:
+            if self._recent[id] != hash(content):
+                raise Failure(f"id {id} was used for another write; use a new id", "conflict")
             return True
-        if id is not None:
-            self._recent.append(id)
+        self._recent[id] = hash(content)
+        if len(self._recent) > REMEMBERED_WRITES:
+            del self._recent[next(iter(self._recent))]
         return False
 
     def write(self, data: bytes, close: bool, taken: Callback = lambda: None) -> None:

@@ -20,6 +20,8 @@ from ..methods import Context, method
 
 READY = b'{"jsonrpc":"2.0","method":"files.ready"}\n'
 MOST_UNSENT_BYTES = 16 * MIB
+# Dates have four digits for the year.
+FIRST_TIME = -30_610_224_000 * 10**9
 LAST_TIME = 253_402_300_799 * 10**9
 AnyFileCall = (
     wire.ReadFile | wire.WriteFile | wire.StatFile | wire.ListFiles | wire.MakeFolder
@@ -61,7 +63,7 @@ def _hex_position(call: Listing[Any]) -> str:
 
 
 def _dated(entry: Json) -> Json:
-    return entry | {"modified": format_date(min(max(0, entry["modified"]), LAST_TIME))}
+    return entry | {"modified": format_date(min(max(FIRST_TIME, entry["modified"]), LAST_TIME))}
 
 
 @method()

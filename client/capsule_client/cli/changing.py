@@ -76,8 +76,8 @@ def _declare_unmount(parser: Parser) -> None:
 
 def _unmount(client: Client, arguments: Arguments) -> None:
     capsule = client.capsule(arguments.capsule)
-    by_target = {each.target: each.mount_name for each in capsule.get().virtual_file_system_mounts}
-    capsule.unmount(by_target.get(arguments.name, arguments.name))
+    found = capsule.get()
+    capsule.unmount(specs.mount_name(arguments.name, found.virtual_file_system_mounts, found.directory))
 
 
 def _declare_network(parser: Parser) -> None:

@@ -8,9 +8,10 @@ import sys
 
 from ..blocking import Capsule, Client
 from ..wire.base import LARGEST_READ
-from ..wire.errors import FileError, InvalidParams
+from ..wire.errors import FileError
 from ..wire.files import Change
 from ..wire.settings import Mount
+from . import specs
 from .display import progress_bar
 from .verb import Arguments, Parser, Verb, harmless, print_json
 
@@ -46,7 +47,7 @@ def _cp(client: Client, arguments: Arguments) -> None:
 
 
 def overlays(capsule: Capsule) -> list[Mount]:
-    return [mount for mount in capsule.get().virtual_file_system_mounts if mount.mode == "overlay" and mount.host_path]
+    return [mount for mount in capsule.get().virtual_file_system_mounts if mount.mode == "overlay"]
 
 
 def _left_behind(capsule: Capsule, path: str = "/") -> list[tuple[Mount, list[Change]]]:
@@ -84,6 +85,8 @@ def _lines(data: bytes) -> list[str]:
 
 def _patch(capsule: Capsule, mount: Mount, change: Change) -> list[str]:
     inner = change.path.removeprefix(f"{mount.target}/")
+    if mount.host_path is None:
+        return [f"{change.change}: {inner} (in an overlay of the volume {mount.volume}, which cannot be applied)"]
     try:
         old = b"" if change.change == "added" else _on_the_host(f"{mount.host_path}/{inner}")
         new = b"" if change.change == "deleted" else _in_the_capsule(capsule, change.path)
@@ -125,20 +128,10 @@ def _declare_apply(parser: Parser) -> None:
     parser.add_json()
 
 
-def _overlay_to_apply(capsule: Capsule, given: str | None) -> str:
-    if given and not given.startswith("/"):
-        return given
-    mounts = overlays(capsule) + [mount for mount, _ in _left_behind(capsule)]
-    names = [mount.mount_name for mount in mounts if given in (None, mount.target)]
-    if len(names) != 1:
-        known = ", ".join(mount.mount_name for mount in mounts) or "none"
-        raise InvalidParams(f"name the mount to apply; the capsule's overlays are: {known}")
-    return names[0]
-
-
 def _apply(client: Client, arguments: Arguments) -> None:
     capsule = client.capsule(arguments.capsule)
-    applied = capsule.apply_changes(_overlay_to_apply(capsule, arguments.mount))
+    mounts = [mount for mount in overlays(capsule) + [mount for mount, _ in _left_behind(capsule)] if mount.host_path]
+    applied = capsule.apply_changes(specs.mount_name(arguments.mount, mounts, capsule.get().directory))
     summary = f"{applied.added} added, {applied.modified} modified, {applied.deleted} deleted"
     print_json(applied) if arguments.json else print(summary)
 

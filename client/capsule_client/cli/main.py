@@ -60,7 +60,7 @@ examples:
 
 
 class Interrupted(KeyboardInterrupt):
-    """A signal that, like Ctrl-C, should cancel the command and restore the terminal."""
+    """A signal that should cancel the command and restore the terminal."""
 
 
 def _interrupt(number: int, _frame: FrameType | None) -> NoReturn:
@@ -113,16 +113,28 @@ def _dispatch(argv: Sequence[str]) -> int:
         return verb.act(client, parser.parse_all(argv[1:])) or 0
 
 
+def _fill_closed_streams() -> None:
+    """Otherwise our socket would get the number, and output would be written to it."""
+    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+        if getattr(sys, name) is None:
+            setattr(sys, name, open(os.devnull, mode))  # noqa: SIM115 - for the life of the process
+
+
 def main() -> NoReturn:
-    for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT):
+    _fill_closed_streams()
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT):
         if signal.getsignal(number) is signal.SIG_DFL:
             signal.signal(number, _interrupt)
     keep_large_buffers()
     try:
         status = _dispatch(sys.argv[1:])
         sys.stdout.flush()
-    except KeyboardInterrupt as interruption:
-        status = 128 + (interruption.args[0] if isinstance(interruption, Interrupted) else signal.SIGINT)
+    except Interrupted as interruption:
+        status = 128 + interruption.args[0]
+        if interruption.args[0] == signal.SIGINT:
+            # A shell stops its script only if the signal itself ended us.
+            signal.signal(signal.SIGINT, signal.SIG_DFL)
+            signal.raise_signal(signal.SIGINT)
     except BrokenPipeError:
         status = 128 + signal.SIGPIPE
     except (CapsuleError, OSError) as error:

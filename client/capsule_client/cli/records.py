@@ -1,6 +1,5 @@
 """`history`, `logs`, `cancel` and `audit`."""
 
-import contextlib
 import shlex
 import sys
 
@@ -44,11 +43,13 @@ def _declare_logs(parser: Parser) -> None:
 
 
 def _find_command(client: Client, key: str) -> Command:
-    with contextlib.suppress(NotFound):
+    try:
         entries = [entry for entry in client.capsule(key).get().commands if entry.operation_type != "Terminate"]
-        if entries:
-            return client.command(entries[-1].id)
-    return client.command(key)
+    except NotFound:
+        return client.command(key)
+    if not entries:
+        raise NotFound(f"capsule {key} has run no command")
+    return client.command(entries[-1].id)
 
 
 def _logs(client: Client, arguments: Arguments) -> None:

@@ -9,6 +9,7 @@ from ..exceptions import DeadlineExceeded
 from ..io import drive
 from ..options import CommandLine, CommandOptions, RunOptions, SpawnOptions
 from ..status import exit_status, why_stopped
+from ..streams import CHUNK
 from ..terminal import Terminal
 from ..wire.commands import DEFAULT_OUTPUT_LIMIT, DEFAULT_RETAIN
 from ..wire.errors import NotFound
@@ -118,7 +119,7 @@ def offer_changes(capsule: Capsule) -> bool:
 def _declare_exec(parser: Parser) -> None:
     _declare_command(parser)
     add = parser.add_argument
-    add("-d", "--detach", action="store_true", help="run it in the background and print its id")
+    add("-d", "--detach", action="store_true", help="run it in the background and print its id; input needs -i")
     add("--shell", metavar="NAME", help="carry directory, variables and functions over from commands of this name")
     add("--schedule", choices=["sequential", "async", "immediate"], help="its place in the capsule's queue")
     parser.add_command(after_capsule=True)
@@ -132,11 +133,16 @@ def _exec(client: Client, arguments: Arguments) -> int:
     options["schedule"] = arguments.schedule or ("immediate" if arguments.tty else None)
     if not arguments.detach:
         return _run_attached(capsule, line, arguments, options)
-    command = capsule.spawn(line, **cast(SpawnOptions, options))
+    source = _standard_input(arguments) if arguments.interactive and not os.isatty(0) else None
+    command = capsule.spawn(line, **cast(SpawnOptions, {**options, "input": source is not None}))
     result = command.describe().result
     if result.status in ("spawn_failed", "blocked"):
         complain(result.stderr.strip())
         return _report(capsule, result)
+    if source:
+        while data := source.read(CHUNK):
+            command.write(data)
+        command.write(close=True)
     print_json(result) if arguments.json else print(command.id)
     return 0
 

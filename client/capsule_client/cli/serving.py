@@ -14,6 +14,7 @@ from .running import offer_changes
 from .verb import Arguments, Parser, Verb
 
 CHUNK = 256 * 1024
+PARTING_SECONDS = 5
 
 
 def _start_passing(fd: int, connection: socket.socket) -> threading.Thread:
@@ -65,9 +66,15 @@ def _end_input_on_signals() -> None:
     _start_passing(os.dup(0), ours)
     with theirs:
         os.dup2(theirs.fileno(), 0)
+
+    def end(*_: object) -> None:
+        ours.shutdown(socket.SHUT_WR)
+        # It may be stuck on output that nobody reads. A capsule of ours ends with us.
+        signal.alarm(PARTING_SECONDS)
+
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT):
         if signal.getsignal(number) is not signal.SIG_IGN:
-            signal.signal(number, lambda *_: ours.shutdown(socket.SHUT_WR))
+            signal.signal(number, end)
 
 
 def _mcp(client: Client, arguments: Arguments) -> None:
@@ -84,6 +91,7 @@ def _mcp(client: Client, arguments: Arguments) -> None:
         _end_input_on_signals()
         serve(client.address or None, capsule.get().id, arguments.max_output)
     finally:
+        signal.alarm(0)
         if not arguments.attach:
             capsule.terminate()
             if not offer_changes(capsule):

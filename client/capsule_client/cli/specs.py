@@ -3,10 +3,11 @@
 import os
 import re
 from argparse import ArgumentTypeError
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import msgspec
 
+from ..wire.errors import InvalidParams
 from ..wire.settings import Mount, MountMode, SecretMount, User
 
 MODES: dict[str, MountMode] = {"ro": "readOnly", "rw": "readWrite", "overlay": "overlay", "O": "overlay"}
@@ -53,3 +54,15 @@ def port(text: str) -> tuple[int, int | None]:
     if not match:
         raise ArgumentTypeError(f"{text!r} is not PORT or HOST_PORT:PORT")
     return int(match[2]), int(match[1]) if match[1] else None
+
+
+def mount_name(given: str | None, mounts: Sequence[Mount], directory: str) -> str:
+    """From a mount's name or target. With neither, there must be only one."""
+    if given and not given.startswith(("/", ".")):
+        return given
+    target = given and os.path.normpath(os.path.join(directory, given))
+    names = [each.mount_name for each in mounts if target in (None, each.target)]
+    if len(names) != 1:
+        known = ", ".join(f"{each.mount_name} at {each.target}" for each in mounts) or "none"
+        raise InvalidParams(f"name the mount; those that this can act on are: {known}")
+    return names[0]

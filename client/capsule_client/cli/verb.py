@@ -13,6 +13,16 @@ from ..status import OWN_FAILURE
 from ..wire.errors import CapsuleError
 
 Arguments = argparse.Namespace
+# The daemon's advice, in our words.
+OWN_WORDS = {
+    "set defaultUser": "give --user",
+    "set asHostRoot": "give --as-host-root",
+    "with addUser": "with `capsule user add`",
+    "- at `$.limits.memoryBytes`": "bytes for --memory",
+    "- at `$.limits.diskBytes`": "bytes for --disk",
+    "- at `$.limits.processes`": "for --pids-limit",
+    "- at `$.limits.cpus`": "for --cpus",
+}
 
 
 def harmless(text: str, keep: str = "") -> str:
@@ -21,6 +31,8 @@ def harmless(text: str, keep: str = "") -> str:
 
 
 def complain(message: str) -> None:
+    for theirs, ours in OWN_WORDS.items():
+        message = message.replace(theirs, ours)
     print(f"capsule: {harmless(message, keep=chr(10))}", file=sys.stderr, flush=True)
 
 

@@ -114,18 +114,32 @@ def _can_be_swapped(path: bytes, found: os.stat_result) -> bool:
     """Whether we can make a new file that is this one in all but its bytes, so that a broken copy loses nothing."""
     folder = os.path.dirname(path) or b"."
     is_ours = found.st_uid == os.geteuid() and found.st_gid in (os.getegid(), *os.getgroups())
-    is_plain = stat.S_ISREG(found.st_mode) and found.st_nlink == 1 and found.st_dev == os.stat(folder).st_dev
+    is_plain = stat.S_ISREG(found.st_mode) and found.st_nlink == 1 and not os.path.islink(path)
     is_writable = all(os.access(each, os.W_OK, effective_ids=True) for each in (path, folder))
     with contextlib.suppress(OSError):
         return is_ours and is_plain and is_writable and set(os.listxattr(path)) <= LABELS
     return False
 
 
+def _swap(new: bytes, path: bytes, old: os.stat_result) -> None:
+    os.chown(new, old.st_uid, old.st_gid, follow_symlinks=False)
+    try:
+        os.rename(new, path)
+    except OSError as error:
+        if error.errno != errno.EBUSY:
+            raise
+        # It is a mount point.
+        with open(new, "rb") as source, open(path, "wb") as target:
+            target.writelines(iter(lambda: source.read(CHUNK), b""))
+        os.unlink(new)
+
+
 class Receiver:
     """Merges into folders that exist, and replaces links and files, which keep their mode. Set-id bits are dropped."""
 
-    def __init__(self, stream: BufferedIOBase, progress: Progress) -> None:
-        self._read, self._progress = stream.read, progress
+    def __init__(self, stream: BufferedIOBase, progress: Progress, *, follows: bool = False) -> None:
+        """`follows` lets a lone file be written through a link at the destination."""
+        self._read, self._progress, self._follows = stream.read, progress, follows
 
     def receive(self, path: bytes) -> None:
         """Raises `InterruptedError` if the sender could not go on."""
@@ -168,20 +182,20 @@ class Receiver:
             with _removed_on_failure(parent, name):
                 self._fill(fd, mode)
             return
-        old = os.lstat(name, dir_fd=parent)
+        old = os.stat(name, dir_fd=parent, follow_symlinks=self._follows and parent is None)
         mode = old.st_mode & 0o1777 if stat.S_ISREG(old.st_mode) else mode
-        is_named = parent is None and stat.S_IFMT(old.st_mode) in (stat.S_IFREG, stat.S_IFCHR)
+        is_named = parent is None and stat.S_IFMT(old.st_mode) in (stat.S_IFREG, stat.S_IFCHR, stat.S_IFIFO)
         if is_named and not _can_be_swapped(name, old):
-            self._fill(os.open(name, os.O_WRONLY | os.O_NOFOLLOW), mode)
+            fd = os.open(name, os.O_WRONLY | os.O_NONBLOCK | (0 if self._follows else os.O_NOFOLLOW))
+            os.set_blocking(fd, True)
+            self._fill(fd, mode)
             return
         # A new file, so that nothing is written through a link of either kind.
         beside = os.path.join(os.path.dirname(name), b".copying-" + os.urandom(6).hex().encode())
         fd = os.open(beside, new, 0o600, dir_fd=parent)
         with _removed_on_failure(parent, beside):
             self._fill(fd, mode)
-            if is_named:
-                os.chown(beside, old.st_uid, old.st_gid, follow_symlinks=False)
-            os.rename(beside, name, src_dir_fd=parent, dst_dir_fd=parent)
+            _swap(beside, name, old) if is_named else os.rename(beside, name, src_dir_fd=parent, dst_dir_fd=parent)
 
     def _fill(self, fd: int, mode: int) -> None:
         size = 0
