@@ -57,6 +57,8 @@ def share_with_forks() -> None:
         _make_all_immortal()
         gc.collect()
     gc.freeze()
+    # A fork would write to each name that it pushes out of the cache of attributes.
+    getattr(sys, "_clear_internal_caches" if sys.version_info >= (3, 13) else "_clear_type_cache")()
     # New objects would otherwise go into the gaps that imports have left, a few on each page.
     _plugs.extend(bytes(SMALL_BYTES) for _ in range(LARGE_PLUGS))
     for size in range(SMALL_BYTES, 32, -16):
