@@ -6,14 +6,12 @@ import subprocess
 import time
 from pathlib import Path
 
-from .harness import BIN, Row, benchmark, call, in_turns, medians, p99, seconds
+from .harness import BIN, Row, benchmark, call, in_turns, medians, on_warm_memory, p99, seconds
 from .peers import FLOOR, PEERS, TRUE, open_peers
 
 OURS = "capsuled"
 GIB = 2**30
 CAPSULES = 8
-# Ours and theirs. A hypervisor takes free memory back on a timer, and in strict turns the cost falls on one side.
-TURNS = "ottotootoottottooott"
 
 
 @benchmark
@@ -115,14 +113,13 @@ def output(bench):
     producers |= {f"lines of {width} bytes": f"yes {'x' * (width - 1)} | head -c {GIB}" for width in (80, 16)}
     for kind, producer in producers.items():
         ours, theirs = [], []
-        for turn in TURNS:
+        for _ in range(5):
             capsule = bench.client.start()
-            if turn == "o":
-                ours.append(seconds(lambda: capsule.run(producer, check=True)))  # noqa: B023 - called at once
-            else:
-                theirs.append(seconds(lambda: call("bash", "-c", f"{producer} | cat >{target}")))  # noqa: B023
-                target.unlink()
+            ours.append(on_warm_memory(lambda: capsule.run(producer, check=True)))  # noqa: B023 - called at once
             bench.clear()
+            theirs.append(on_warm_memory(lambda: call("bash", "-c", f"{producer} | cat >{target}")))  # noqa: B023
+            target.unlink()
+            bench.settle()
         yield Row(
             f"1 GiB of output, stored and hashed: {kind}",
             statistics.median(ours),

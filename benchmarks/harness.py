@@ -3,6 +3,7 @@
 import compileall
 import contextlib
 import dataclasses
+import mmap
 import statistics
 import subprocess
 import sys
@@ -27,6 +28,12 @@ def seconds(work):
     start = time.perf_counter()
     work()
     return time.perf_counter() - start
+
+
+def on_warm_memory(work):
+    """A virtual machine's first touch of a page costs ten times its copy, and would fall on either side by chance."""
+    mmap.mmap(-1, 2**31, mmap.MAP_PRIVATE | mmap.MAP_POPULATE).close()
+    return seconds(work)
 
 
 def in_turns(works, rounds, each=1, pause=0.0):

@@ -9,7 +9,7 @@ import sys
 
 from capsule_client import Mount, Network
 
-from .harness import Row, benchmark, call, medians, seconds
+from .harness import Row, benchmark, call, medians, on_warm_memory, seconds
 from .peers import TRUE
 
 MIB = 2**20
@@ -27,20 +27,14 @@ def mount(bench):
         yield Row(f"A mount into a live capsule: {mode}", statistics.median(times), "round trip", trip, most=10)
 
 
-def _on_warm_memory(work):
-    """A virtual machine's first touch of a page costs ten times its copy, and would fall on either side by chance."""
-    bytearray(b"x") * (1024 * MIB)
-    return seconds(work)
-
-
 def _each_way(bench, work, source, baseline):
     times = {"in": [], "out": [], "cp": []}
     for _ in range(3):
         capsule, back = bench.client.start(), bench.scratch()
         bench.settle()
-        times["cp"].append(_on_warm_memory(lambda: call("cp", "-r", "--reflink=never", source, back / "copy")))  # noqa: B023
-        times["in"].append(_on_warm_memory(lambda: capsule.upload(source, "copy")))  # noqa: B023
-        times["out"].append(_on_warm_memory(lambda: capsule.download("copy", back / "back")))  # noqa: B023
+        times["cp"].append(on_warm_memory(lambda: call("cp", "-r", "--reflink=never", source, back / "copy")))  # noqa: B023
+        times["in"].append(on_warm_memory(lambda: capsule.upload(source, "copy")))  # noqa: B023
+        times["out"].append(on_warm_memory(lambda: capsule.download("copy", back / "back")))  # noqa: B023
         call("diff", "-r", source, back / "back")
     for way in ("in", "out"):
         yield Row(f"{work}, {way}", statistics.median(times[way]), baseline, statistics.median(times["cp"]), most=4)
