@@ -7,7 +7,6 @@ measured only once it has fallen far enough for some limit to have been passed.
 import collections
 import math
 import time
-from collections.abc import Awaitable, Sequence
 from typing import NoReturn
 
 import structlog
@@ -16,8 +15,8 @@ import trio
 from capsule_client.wire.base import MIB
 from capsule_client.wire.errors import RpcError
 
-from ..images.catalog import Image
 from .capsule import Capsule
+from .disk_usage import Group, belongings, folders_of, measure
 from .registry import Registry
 from .stats import host_pids
 
@@ -28,8 +27,6 @@ SHORTEST_WAIT, LONGEST_WAIT = 0.05, 10
 NOTICEABLE = 4 * MIB
 RECOUNT_SECONDS = 2
 CLOCK_TICK_NS = 20_000_000
-# Folders, and processes whose deleted files count too.
-Group = tuple[list[str], list[int]]
 
 
 class DiskGuard:
@@ -84,10 +81,10 @@ class DiskGuard:
             self._since, self._fallen = now, 0
 
     async def _measure(self, groups: list[Group]) -> list[tuple[int, int]]:
-        return await _measure(self._registry, groups, self._since - CLOCK_TICK_NS)
+        return await measure(self._registry, groups, self._since - CLOCK_TICK_NS)
 
     async def _stop_the_filler(self, capsules: list[Capsule], what: str) -> None:
-        groups = [(_folders(capsule), host_pids(capsule.sandbox)) for capsule in capsules]
+        groups = [(folders_of(capsule), host_pids(capsule.sandbox)) for capsule in capsules]
         growth = {}
         for capsule, (total, recent) in zip(capsules, await self._measure(groups), strict=True):
             growth[capsule] = min(recent, total - self._sizes.get(capsule.number, 0))
@@ -101,42 +98,10 @@ class DiskGuard:
                 )
 
     async def _recount(self, owner: int) -> None:
-        ((self._bounds[owner], _),) = await self._measure([_belongings(self._registry, owner)])
+        ((self._bounds[owner], _),) = await self._measure([belongings(self._registry, owner)])
         if self._bounds[owner] <= self._quotas.disk_cap:
             self._quotas.over_disk_cap.discard(owner)
             return
         self._quotas.over_disk_cap.add(owner)
         live = [capsule for capsule in self._registry.live.values() if capsule.record.owner == owner]
         await self._stop_the_filler(live, "its owner's share of the disk (perUser.diskBytes)")
-
-
-def _folders(capsule: Capsule) -> list[str]:
-    volumes = [f"volumes/{mounted.volume}" for mounted in capsule.record.mounts if mounted.volume]
-    return [capsule.folder, capsule.output_folder, *volumes]
-
-
-def _belongings(registry: Registry, owner: int, more_layers: Sequence[str] = ()) -> Group:
-    services, capsules = registry.services, list(registry.after(owner, 0))
-    images = [*services.images.all(owner), *(capsule.record.base for capsule in capsules)]
-    folders = {f"layers/{name}" for name in {*more_layers}.union(*(image.layers for image in images))}
-    folders |= {f"volumes/{volume.key}" for volume in services.volumes.all(owner)}
-    pids = [pid for capsule in capsules for pid in host_pids(capsule.sandbox)]
-    return list(folders.union(*map(_folders, capsules))), pids
-
-
-async def _measure(registry: Registry, groups: list[Group], since: int) -> list[tuple[int, int]]:
-    """For each group, its bytes, and those of the files that have changed since then."""
-    async with registry.services.launcher.helper() as helper:
-        found = await helper.call("usage.measure", groups=groups, since=since)
-    return found.decode(list[tuple[int, int]])
-
-
-async def within_share(registry: Registry, owner: int, making: Awaitable[Image]) -> Image:
-    """An image grows with no capsule to stop, so one that takes its owner past the cap is refused."""
-    image, quotas = await making, registry.services.quotas
-    if owner and quotas.used_disk() > quotas.disk_cap:
-        async with quotas.admitting_image:
-            ((total, _),) = await _measure(registry, [_belongings(registry, owner, image.layers)], time.time_ns())
-        if total > quotas.disk_cap:
-            raise quotas.disk_refusal()
-    return image

@@ -10,7 +10,7 @@ from capsule_client.wire.base import Page
 from capsule_client.wire.errors import Conflict, Denied
 
 from ...capsules import shapes, snapshots
-from ...capsules.disk_guard import within_share
+from ...capsules.disk_usage import within_share
 from ...capsules.forks import Forking
 from ...commands.record import fingerprint
 from ...commands.requests import new_id

@@ -8,7 +8,7 @@ from ..blocking import Capsule, Client
 from ..exceptions import DeadlineExceeded
 from ..io import drive
 from ..options import CommandLine, CommandOptions, RunOptions, SpawnOptions
-from ..status import exit_status, why_stopped
+from ..status import ending_of
 from ..streams import CHUNK
 from ..terminal import Terminal
 from ..wire.commands import DEFAULT_OUTPUT_LIMIT, DEFAULT_RETAIN
@@ -21,10 +21,10 @@ LOGIN = "command -v bash >/dev/null && exec bash; exec sh"
 
 
 def _report(capsule: Capsule, result: RunResult) -> int:
-    command = capsule.command(result.command_id)
+    ending = drive(ending_of(capsule.inner.command(result.command_id), result))
     if result.status in ("killed", "timed_out"):
-        complain(f"the command was stopped: {drive(why_stopped(command.inner))[1]}")
-    return drive(exit_status(command.inner, result))
+        complain(f"the command was stopped: {ending.why}")
+    return ending.status
 
 
 def _declare_command(parser: Parser) -> None:

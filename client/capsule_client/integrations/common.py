@@ -10,7 +10,7 @@ from typing import NamedTuple, Unpack
 from ..capsule import AsyncCapsule
 from ..exceptions import DeadlineExceeded
 from ..options import CommandLine, RunOptions
-from ..status import exit_status, why_stopped
+from ..status import ending_of
 from ..wire.errors import CapsuleEnded, FileError
 from ..wire.results import RunResult
 
@@ -32,9 +32,10 @@ async def execute(
     except DeadlineExceeded as overdue:
         result = overdue.result
     command = capsule.command(result.command_id)
-    if result.status == "killed" and (why := await why_stopped(command))[0] == "capsuleEnded":
-        raise CapsuleEnded(why[1] or "the capsule ended")
-    return Outcome(await exit_status(command, result), result)
+    ending = await ending_of(command, result)
+    if ending.reason == "capsuleEnded":
+        raise CapsuleEnded(ending.why or "the capsule ended")
+    return Outcome(ending.status, result)
 
 
 async def streams(capsule: AsyncCapsule, result: RunResult, limit: int) -> tuple[str, str]:
