@@ -211,11 +211,46 @@ def test_what_the_host_does_to_an_applied_file_is_no_change(any_client, folder, 
     subprocess.run(outside, shell=True, cwd=folder, check=True)
     before = tree_of(folder)
     out(capsule, "touch more")
-    assert listed(capsule) == ["a more"] and capsule.apply_changes("m").added == 1
+    assert listed(capsule) == listed(*capsule.fork()) == ["a more"] and capsule.apply_changes("m").added == 1
     (folder / "more").unlink()
     assert tree_of(folder) == before
     out(capsule, "echo again | tee edit gone new/f")
     with pytest.raises(Conflict):
+        capsule.apply_changes("m")
+
+
+def test_a_like_file_that_takes_an_applied_ones_place_is_a_change(any_client, folder):
+    capsule = on_a_copy(any_client, folder)
+    out(capsule, "mkdir p q; echo 5 >p/x; echo 6 >q/x")
+    capsule.apply_changes("m")
+    (folder / "p/x").touch()
+    out(capsule, "rm -r p; mv q p")
+    with pytest.raises(Conflict, match="p/x"):
+        capsule.apply_changes("m")
+
+
+def test_the_hosts_mode_of_a_folder_is_kept(any_client, folder):
+    capsule = on_a_copy(any_client, folder)
+    out(capsule, "touch a/mine c/mine")
+    subprocess.run("chmod 700 a c; touch a/theirs c/theirs", shell=True, cwd=folder, check=True)
+    assert listed(capsule) == ["a a/mine", "a c/mine"] and capsule.apply_changes("m").added == 2
+    assert stat.S_IMODE((folder / "a").stat().st_mode) == 0o700
+    out(capsule, "chmod 770 c")
+    with pytest.raises(Conflict, match=": c;"):
+        capsule.apply_changes("m")
+    for mode in (0o700, 0o755):
+        out(capsule, f"chmod {mode:o} c")
+        capsule.apply_changes("m")
+        assert stat.S_IMODE((folder / "c").stat().st_mode) == mode
+
+
+def test_a_folder_of_the_hosts_in_place_of_an_applied_file_is_kept(any_client, folder):
+    capsule = on_a_copy(any_client, folder)
+    out(capsule, "rm -r a; touch a")
+    capsule.apply_changes("m")
+    out(capsule, "rm a")
+    subprocess.run("rm a; mkdir a", shell=True, cwd=folder, check=True)
+    with pytest.raises(Conflict, match=": a;"):
         capsule.apply_changes("m")
 
 

@@ -277,6 +277,22 @@ def test_a_broken_copy_leaves_the_destination_as_it_was(any_capsule, scratch):
     eventually(lambda: out(any_capsule, "ls -A; cat old") == "large\nold\nkept")
 
 
+def test_a_file_of_the_kernels_can_be_written(capsule):
+    path = f"/proc/{capsule.spawn(['sleep', '99']).wait(0).pid}/coredump_filter"
+    capsule.write_file(path, "1")
+    assert capsule.read_file(path) == b"00000001\n"
+
+
 def test_a_date_before_1970(capsule):
     capsule.run("touch -d '1960-01-02 03:04:05.5 UTC' old")
     assert capsule.stat("old").modified == "1960-01-02T03:04:05.5000000Z"
+
+
+def test_a_write_that_does_not_fit_leaves_the_old_content(client, feature):
+    feature("diskLimit")
+    capsule = client.start(limits=Limits(disk_bytes=16 * 2**20))
+    capsule.run("echo precious >f; head -c 1M /dev/zero >room; cat /dev/zero >full; rm room")
+    assert errno_of(capsule.write_file, "f", bytes(3 * 2**20)) == "ENOSPC" and capsule.read_file("f") == b"precious\n"
+    for data in (b"longer than it was", b"short", b""):
+        capsule.write_file("f", data)
+        assert capsule.read_file("f") == data

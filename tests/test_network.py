@@ -103,6 +103,29 @@ def test_a_forwarded_port_lasts_as_long_as_its_capsule(any_capsule, inner):
     )
 
 
+RESETTER = """import socket, struct
+server = socket.create_server(("127.0.0.1", 8000))
+print("up", flush=True)
+connection, _ = server.accept()
+connection.sendall(b"part")
+connection.recv(1)
+connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("2i", 1, 0))
+connection.close()
+"""
+
+
+@pytest.mark.parametrize("cause", ["server", "daemon"])
+def test_a_broken_forwarded_connection_does_not_look_whole(own_daemon, cause):
+    with own_daemon.client() as client:
+        capsule = client.start()
+        capsule.spawn(["python3", "-c", RESETTER]).expect("up")
+        with socket.create_connection(("127.0.0.1", capsule.forward_port(8000).port)) as connection:
+            assert connection.recv(4) == b"part"
+            connection.send(b".") if cause == "server" else own_daemon.crash()
+            with pytest.raises(ConnectionResetError):
+                connection.recv(1)
+
+
 @needs_root
 def test_only_the_caller_and_root_may_use_a_forwarded_port(daemon):
     with daemon.client(USER_ID) as mine, daemon.client(USER_ID + 1) as theirs:

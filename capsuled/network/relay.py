@@ -1,6 +1,8 @@
 """Accepting connections and copying between them."""
 
 import contextlib
+import socket
+import struct
 from collections.abc import Awaitable, Callable
 from typing import NoReturn
 
@@ -14,8 +16,11 @@ BROKEN = (OSError, trio.BrokenResourceError, trio.ClosedResourceError)
 
 
 async def _copy(source: trio.SocketStream, sink: trio.SocketStream) -> None:
+    """Until the source has ended, closing the sink resets it, so that a part is not taken for the whole."""
+    sink.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("2i", True, 0))
     while data := await source.receive_some(CHUNK):
         await sink.send_all(data)
+    sink.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("2i", False, 0))
     await sink.send_eof()
 
 

@@ -25,6 +25,7 @@ MOST_UNSENT_BYTES = 64 * MIB
 MOST_BULK_BYTES = 8 * MIB
 SMALL_ANSWER = 4096
 LARGEST_BATCH = 10_000
+NO_ROOM = "it was carried out, but a batch's answers hold at most 64 MiB; read its result with a request of its own"
 NO_PARAMS = re.compile(rb"null|\[\s*\]")
 
 
@@ -53,9 +54,7 @@ class Batch:
     def fit(self, id: Id, answer: bytes) -> bytes:
         """A batch is answered at once, so all of its answers wait in memory."""
         if self.size + len(answer) > MOST_UNSENT_BYTES and len(answer) > SMALL_ANSWER:
-            return failure(
-                id, errors.LimitExceeded("a batch's answers hold at most 64 MiB; ask for this one by itself")
-            )
+            return failure(id, errors.LimitExceeded(NO_ROOM))
         self.size += len(answer)
         return answer
 

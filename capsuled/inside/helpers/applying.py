@@ -14,7 +14,7 @@ from capsule_client.wire.descriptors import closing
 
 from ..link import Failure, Request, printable
 from ..linux.paths import openat2
-from .baseline import Path
+from .baseline import PERMISSIONS, Path
 from .changes import Change, Walk, baseline_of, open_part
 from .copying import copy_runs
 from .removal import remove_tree
@@ -25,7 +25,7 @@ SHOWN_CONFLICTS = 10
 
 
 def _permissions(node: Node) -> int:
-    return node.stat.st_mode & 0o1777
+    return node.stat.st_mode & PERMISSIONS
 
 
 def _shown(paths: list[Path]) -> str:
@@ -94,8 +94,11 @@ class Application:
                 raise Failure(f"no right to write {_shown([path])} on the host", "denied")
         if found is None:
             return bool(self._baseline.has(path))
+        if stat.S_ISDIR(found.st_mode) and self._baseline.has_its_mode(path, found) is False:
+            return True
         # Where only a folder's entries have changed, each of those is judged by itself.
-        is_same_folder = self._baseline.listing(path) or (change.new and change.new.is_folder)
+        listing = self._baseline.listing(path)
+        is_same_folder = listing.inode == found.st_ino if listing else change.new and change.new.is_folder
         only_entries = is_same_folder and stat.S_ISDIR(found.st_mode) and found.st_ctime_ns == found.st_mtime_ns
         return self._was_moved_here(path, parent) or (self._is_newer(path, found) and not only_entries)
 
@@ -111,7 +114,7 @@ class Application:
         # The walk still reads what is to be removed, so removals and modes of folders come last.
         removals: list[Path] = []
         folders: list[tuple[Path, int, bool]] = []
-        self._walk.on_equal = self._baseline.note
+        self._walk.on_equal = self._baseline.note_equal
         for change in self.changes():
             counts[change.kind] += 1
             if change.new is None:
@@ -131,7 +134,7 @@ class Application:
     def _note(self, path: Path, parent: int, copy: Node | None = None) -> None:
         if path[:-1]:
             self._baseline.note(path[:-1], os.fstat(parent))
-        self._baseline.note(path, self._look(path), copy and copy.stat)
+        self._baseline.note(path, self._look(path), copy)
 
     def _write(self, change: Change, node: Node, removals: list[Path]) -> None:
         name, beside = change.path[-1], f".capsuled-{os.urandom(6).hex()}"
@@ -197,6 +200,7 @@ class Application:
         with closing(self._open_parent((*path, ""))) as fd, closing(self._open_parent(path)) as parent:
             with self._rights.assumed():
                 os.fchmod(fd, mode | os.fstat(fd).st_mode & stat.S_ISGID)
+            self._baseline.note_mode(path, os.fstat(fd))
             self._note(path, parent)
 
 

@@ -10,26 +10,34 @@ import functools
 import json
 import os
 import shutil
+import stat
 import time
 from collections.abc import Callable, Iterator
-from typing import NamedTuple, TextIO
+from typing import Any, NamedTuple, TextIO
 
 from capsule_client.wire.descriptors import closing
 
 from ..linux.paths import FOLDER, openat2
 from ..linux.process import close_all_but
 from .rights import Rights
+from .stacks import Node
 
 Path = tuple[str, ...]
-# Each line is a folder's path, inode and names, or an entry's path and its time of change, null once it is removed.
-# An entry whose copy in the capsule was equal to it also has that copy's time of change and size.
+# Each line is a path and then one of: a folder's inode and names; its mode; an entry's time of change, null once it is
+# removed, with the version of the capsule's copy if that was equal to it.
 NAME = "baseline"
 PATIENCE_SECONDS = 0.02
 MOST_NAMES = 1_000_000
+PERMISSIONS = 0o1777
+MOST_HASHED_BYTES = 64 * 1024 * 1024
 
 
 def _line(path: Path, *facts: object) -> str:
     return json.dumps(["/".join(path), *facts]) + "\n"
+
+
+def _mode_line(path: Path, found: os.stat_result) -> str:
+    return _line(path, "mode", found.st_mode & PERMISSIONS)
 
 
 def _survey(top: int) -> Iterator[str]:
@@ -45,7 +53,8 @@ def _survey(top: int) -> Iterator[str]:
             entries = list(found)
             waiting += [(*path, entry.name) for entry in entries if entry.is_dir(follow_symlinks=False)]
             count += len(entries)
-            line = _line(path, os.fstat(fd).st_ino, [entry.name for entry in entries])
+            folder = os.fstat(fd)
+            line = _line(path, folder.st_ino, [entry.name for entry in entries]) + _mode_line(path, folder)
         # Nothing is open here, since a fork may take over.
         yield line
         if count > MOST_NAMES:
@@ -95,11 +104,40 @@ class Listing(NamedTuple):
 
 class Stamp(NamedTuple):
     changed: int | None
-    copy: list[int]
+    version: str | None = None
 
 
-def _version(found: os.stat_result) -> list[int]:
-    return [found.st_ctime_ns, found.st_size]
+class Facts(NamedTuple):
+    listings: dict[str, Listing]
+    modes: dict[str, int]
+    stamps: dict[str, Stamp]
+
+    def learn(self, line: list[Any]) -> None:
+        match line:
+            case [path, inode, list(names)]:
+                self.listings[path] = Listing(inode, set(names))
+            case [path, "mode", mode]:
+                self.modes[path] = mode
+            case [path, changed, version]:
+                self.stamps[path] = Stamp(changed, version)
+                if changed is None or version:
+                    self.listings.pop(path, None)
+                parent, _, name = path.rpartition("/")
+                if listing := self.listings.get(parent):
+                    listing.names.discard(name) if changed is None else listing.names.add(name)
+
+
+def _version(copy: Node) -> str:
+    """By content, which a fork's copy keeps. A file that is too large for that is known only where it is."""
+    import hashlib  # Kept out of the launcher, whose memory every capsule copies.
+
+    found = copy.stat
+    if not stat.S_ISREG(found.st_mode):
+        return f"{found.st_mode} {copy.target() if stat.S_ISLNK(found.st_mode) else ''}"
+    if found.st_size > MOST_HASHED_BYTES:
+        return f"{found.st_ino} {found.st_ctime_ns} {found.st_size}"
+    with open(copy.open(), "rb") as file:
+        return f"{found.st_mode} {hashlib.sha256(file.read(found.st_size)).hexdigest()}"
 
 
 class Baseline:
@@ -109,25 +147,17 @@ class Baseline:
         self._folder = folder
 
     @functools.cached_property
-    def _facts(self) -> tuple[dict[str, Listing], dict[str, Stamp]]:
-        folders: dict[str, Listing] = {}
-        times: dict[str, Stamp] = {}
+    def _facts(self) -> Facts:
+        facts = Facts({}, {}, {})
         with _finished(self._folder) as lines:
             for line in lines:
                 # A full disk or a kill may have cut a line short.
                 with contextlib.suppress(ValueError):
-                    match json.loads(line):
-                        case [path, inode, list(names)]:
-                            folders[path] = Listing(inode, set(names))
-                        case [path, changed, *copy]:
-                            times[path] = Stamp(changed, copy)
-                            parent, _, name = path.rpartition("/")
-                            if listing := folders.get(parent):
-                                listing.names.discard(name) if changed is None else listing.names.add(name)
-        return folders, times
+                    facts.learn(json.loads(line))
+        return facts
 
     def listing(self, path: Path) -> Listing | None:
-        return self._facts[0].get("/".join(path))
+        return self._facts.listings.get("/".join(path))
 
     def has(self, path: Path) -> bool | None:
         """None if its folder is not known."""
@@ -135,23 +165,39 @@ class Baseline:
         return listing and path[-1] in listing.names
 
     def applied_at(self, path: Path) -> int | None:
-        stamp = self._facts[1].get("/".join(path))
+        stamp = self._facts.stamps.get("/".join(path))
         return stamp and stamp.changed
 
-    def only_the_host_changed(self, path: Path, host: os.stat_result | None, copy: os.stat_result | None) -> bool:
+    def has_its_mode(self, path: Path, folder: os.stat_result) -> bool | None:
+        """Whether it has the mode on which both sides last agreed. None if that is not known."""
+        mode = self._facts.modes.get("/".join(path))
+        return None if mode is None else mode == folder.st_mode & PERMISSIONS
+
+    def only_the_host_changed(self, path: Path, host: Node | None, copy: Node | None) -> bool:
         """Since the two were last equal."""
-        stamp = self._facts[1].get("/".join(path))
-        if stamp is None or stamp.changed == (host and host.st_ctime_ns):
+        stamp = self._facts.stamps.get("/".join(path))
+        if stamp is None or stamp.changed == (host and host.stat.st_ctime_ns):
             return False
-        return stamp.changed is None if copy is None else stamp.copy == _version(copy) and bool(self.has(path))
+        if copy is None:
+            return stamp.changed is None
+        return bool(stamp.version and self.has(path)) and stamp.version == _version(copy)
 
     def _append(self, line: str) -> None:
         with open(f"{self._folder}/{NAME}", "a") as file:
             file.write(f"\n{line}")
 
-    def note(self, path: Path, found: os.stat_result | None, copy: os.stat_result | None = None) -> None:
-        self._append(_line(path, found and found.st_ctime_ns, *(_version(copy) if copy else ())))
+    def note(self, path: Path, found: os.stat_result | None, copy: Node | None = None) -> None:
+        self._append(_line(path, found and found.st_ctime_ns, copy and _version(copy)))
+
+    def note_mode(self, path: Path, folder: os.stat_result) -> None:
+        self._append(_mode_line(path, folder))
+
+    def note_equal(self, path: Path, host: Node, copy: Node) -> None:
+        if copy.is_folder and not self.has_its_mode(path, host.stat):
+            self.note_mode(path, host.stat)
+        elif not copy.is_folder and self.applied_at(path) != host.stat.st_ctime_ns:
+            self.note(path, host.stat, copy)
 
     def note_new_folder(self, path: Path, found: os.stat_result) -> None:
-        self._append(_line(path, found.st_ino, []))
-        self._facts[0]["/".join(path)] = Listing(found.st_ino, set())
+        self._append(line := _line(path, found.st_ino, []))
+        self._facts.learn(json.loads(line))

@@ -57,8 +57,8 @@ class Walk:
     def __init__(self, baseline: Baseline | None, within: tuple[str, ...] = (), after: tuple[str, ...] = ()) -> None:
         """Only a host folder has a baseline."""
         self._baseline, self._within, self._after = baseline, within, after
-        # Hears of each file of the capsule's own that is equal to the old one.
-        self.on_equal: Callable[[tuple[str, ...], os.stat_result, os.stat_result], None] | None = None
+        # Hears of each entry of the capsule's own that is equal to the old one.
+        self.on_equal: Callable[[tuple[str, ...], Node, Node], None] | None = None
 
     def changes(self, new: Folder, old: Folder, path: tuple[str, ...]) -> Iterator[Change]:
         names = new.names(changed_only=True) if new.continues(old) else new.names() | old.names()
@@ -74,18 +74,25 @@ class Walk:
         if new.lacks(change.path[-1]):
             # The host has added it to a folder of which the capsule has a copy of its own.
             return self._baseline.has(change.path) is False
-        was, now = change.old and change.old.stat, change.new and change.new.stat
-        return self._baseline.only_the_host_changed(change.path, was, now)
+        return self._baseline.only_the_host_changed(*change)
+
+    def _is_the_hosts_mode(self, change: Change) -> bool:
+        """The capsule has a copy of each folder in which it has changed something."""
+        path, was, now = change
+        is_folder = was and now and was.is_folder and now.is_folder
+        return bool(self._baseline and now and is_folder and self._baseline.has_its_mode(path, now.stat))
 
     def _changes_at(self, new: Folder, old: Folder, path: tuple[str, ...]) -> Iterator[Change]:
         was, now = old.get(path[-1]), new.get(path[-1])
-        if self._is_the_hosts_doing(new, old, Change(path[-old.depth - 1 :], was, now)):
+        within_mount = Change(path[-old.depth - 1 :], was, now)
+        if self._is_the_hosts_doing(new, old, within_mount):
             return
         differs = not _same(was, now, on_host=self._baseline is not None) if was and now else was is not now
-        if differs and len(path) >= len(self._within) and path > self._after:
+        if not differs:
+            if self.on_equal and was and now and now.layer.changed:
+                self.on_equal(path, was, now)
+        elif len(path) >= len(self._within) and path > self._after and not self._is_the_hosts_mode(within_mount):
             yield Change(path, was, now)
-        elif self.on_equal and was and now and now.layer.changed and not now.is_folder:
-            self.on_equal(path, was.stat, now.stat)
         if (was and was.is_folder) or (now and now.is_folder):
             with contextlib.ExitStack() as stack:
                 yield from self.changes(new.enter(path[-1], stack), old.enter(path[-1], stack), path)

@@ -58,20 +58,39 @@ def read(request: Request, path: str) -> None:
     request.reply(max(found.st_size, offset + len(data)) if data else found.st_size, data)
 
 
+def _write_at(fd: int, offset: int, data: bytes) -> None:
+    with open(fd, "wb", closefd=False) as file:
+        file.seek(offset)
+        file.write(data)
+
+
+def _replace_content(fd: int, data: bytes) -> None:
+    """The part that needs new space goes first, so that a full disk leaves the old content whole."""
+    size = os.fstat(fd).st_size
+    try:
+        _write_at(fd, size, data[size:])
+    except OSError:
+        with contextlib.suppress(OSError):
+            os.ftruncate(fd, size)
+        raise
+    _write_at(fd, 0, data[:size])
+    os.ftruncate(fd, len(data))
+
+
 @file_call
 def write(request: Request, path: str) -> None:
     mode, offset = request["mode"], request["offset"]
-    flags = os.O_WRONLY | os.O_CREAT | (os.O_APPEND if request["append"] else os.O_TRUNC if offset is None else 0)
+    flags = os.O_WRONLY | os.O_CREAT | (os.O_APPEND if request["append"] else 0)
     try:
         fd = open_regular(path, flags, 0o666 if mode is None else 0o600)
     except FileNotFoundError:
         os.makedirs(os.path.dirname(path), exist_ok=True)
         fd = open_regular(path, flags, 0o666 if mode is None else 0o600)
     try:
-        with open(fd, "wb", closefd=False) as file:
-            if offset:
-                file.seek(offset)
-            file.write(request.data)
+        if offset is None and not request["append"]:
+            _replace_content(fd, request.data)
+        else:
+            _write_at(fd, offset or 0, request.data)
         if mode is not None:
             os.fchmod(fd, mode)
     except OSError as error:

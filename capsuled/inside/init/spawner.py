@@ -157,6 +157,8 @@ class Launch:
                 error.strerror = "its `#!` interpreter or its loader is missing"
             elif error.errno == errno.ENOENT and self._program:
                 error.strerror = "the image has no shell; give a program and its arguments"
+            elif error.errno == errno.EAGAIN:
+                error.strerror = "the capsule has reached its limit of processes"
             raise SpawnFailure("program", f"cannot run {self._argv[0]}: ", error) from error
         finally:
             if self._shell:
