@@ -8,6 +8,7 @@ import contextlib
 import os
 import select
 import time
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from ..inside.init.streams import LARGE_PIPE, enlarge
@@ -19,11 +20,23 @@ SPELL_SECONDS = 0.02
 # Longer than a busy scheduler keeps the writer waiting.
 LULL_MS = 10
 PAUSE_SECONDS = 0.0002
+MOSTLY = 0.8
 
 
 def splice(pipe: int, file: int, offset: int | None, count: int) -> int:
     """This leaves each byte either in the pipe or in the file, whenever we are killed."""
     return os.splice(pipe, file, count, offset_dst=offset, flags=os.SPLICE_F_NONBLOCK)
+
+
+@contextlib.contextmanager
+def _on_half_of_the_cores() -> Iterator[None]:
+    """The scheduler would keep this thread on the core of the command that wakes it, and the two would take turns."""
+    cores = sorted(os.sched_getaffinity(0))
+    os.sched_setaffinity(0, cores[len(cores) // 2 :])
+    try:
+        yield
+    finally:
+        os.sched_setaffinity(0, cores)
 
 
 class Spell(NamedTuple):
@@ -39,12 +52,19 @@ class Sluice:
     def __init__(self) -> None:
         self.outlet, self._inlet = os.pipe()
         enlarge(self.outlet)
+        # In the last spell. If most steps ended in a pause, the command is what limits the flood.
+        self._pauses = self._steps = 0
 
     def close(self) -> None:
         close_all([self.outlet, self._inlet])
 
     def pass_flood(self, pipe: int, pipes: list[int], file: int, start: int, limit: int, give_way: bool) -> Spell:
         """Goes on for a spell, or until anything but more of the same happens."""
+        is_ahead, self._pauses, self._steps = self._pauses > MOSTLY * self._steps, 0, 0
+        with _on_half_of_the_cores() if is_ahead and not give_way else contextlib.nullcontext():
+            return self._pass(pipe, pipes, file, start, limit, give_way)
+
+    def _pass(self, pipe: int, pipes: list[int], file: int, start: int, limit: int, give_way: bool) -> Spell:
         poll, end, until = select.poll(), start, time.monotonic() + SPELL_SECONDS
         for each in pipes:
             poll.register(each, select.POLLIN)
@@ -63,7 +83,9 @@ class Sluice:
                     return Spell(end - start, yielded, error)
                 if yielded or end == limit or time.monotonic() > until:
                     break
+                self._steps += 1
                 if count < LARGE_PIPE // 2:
+                    self._pauses += 1
                     # Large steps cost less, and small ones hold back a writer that would take the other core.
                     time.sleep(PAUSE_SECONDS)
                 ready = poll.poll(LULL_MS)

@@ -96,16 +96,19 @@ class Follower:
         self._changed.fire()
 
     async def _keep_up(self, helper: Helper, fd: int) -> None:
-        told = 0
+        told = seen = 0
         while True:
             await self._changed.until(lambda: self.closing or not self.covers(self._end, self._split))
             if self.covers(self._end, self._split):
                 return
             end, split = min(self._end, self.summary.size + STRETCH_BYTES), self._split
             news, told = self._switches[told:].tobytes(), len(self._switches)
+            # While more comes, storing it goes first, or the command would wait.
+            is_growing, seen = self._end > seen, self._end
             with contextlib.ExitStack() as stack:
                 targets = self._open_streams(stack) if split and not self.failure else []
-                async with self._tasks.bulk.turn() as give_way:
+                async with self._tasks.bulk.turn() as is_busy:
+                    give_way = is_busy or is_growing
                     found = await helper.call("digesting.advance", news, [fd, *targets], end=end, give_way=give_way)
             figures, number = found.decode(tuple[Figures, int | None])
             self.summary = Summary(*figures, split)
