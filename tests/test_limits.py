@@ -233,7 +233,7 @@ def test_a_command_fails_rather_than_lose_its_output_for_lack_of_descriptors(scr
 
 
 @needs_root
-@pytest.mark.parametrize("small_disk", [f"perUser.diskBytes = {40 * MIB}"], indirect=True)
+@pytest.mark.parametrize("small_disk", [f"diskFloorBytes = 0\nperUser.diskBytes = {40 * MIB}"], indirect=True)
 def test_images_count_towards_the_share(small_disk, scratch):
     (source := scratch / "source").mkdir()
     with small_disk.client(4400) as client:
