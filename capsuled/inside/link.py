@@ -21,6 +21,7 @@ INLINE_BYTES = 32 * 1024
 PACKET_BYTES = 128 * 1024 * 1024
 MOST_DESCRIPTORS = 8
 SPILLED = b"+"
+FULL = (errno.ENOSPC, errno.EDQUOT)
 _CONTROL_BYTES = socket.CMSG_SPACE(4 * MOST_DESCRIPTORS)
 _CLOEXEC = int(socket.MSG_CMSG_CLOEXEC)
 _encode = json.JSONEncoder(separators=(",", ":")).encode

@@ -1,6 +1,5 @@
 """Error answers."""
 
-import errno
 import sqlite3
 
 import msgspec
@@ -9,11 +8,10 @@ from msgspec import Raw, Struct
 
 from capsule_client.wire import errors
 
-from ..inside.link import explain
+from ..inside.link import FULL, explain
 
 log = structlog.get_logger()
 LONGEST_MESSAGE = 2000
-FULL = (errno.ENOSPC, errno.EDQUOT)
 
 Id = str | int | float | None
 

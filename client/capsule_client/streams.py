@@ -11,6 +11,7 @@ import stat
 from collections.abc import AsyncGenerator, AsyncIterable, Awaitable, Callable, Iterator
 from typing import IO, Any
 
+from .core import BYTES
 from .io import Io
 from .options import Source
 from .terminal import Terminal
@@ -59,7 +60,7 @@ def _reader(source: Any) -> Callable[[], bytes | str | None]:
 
 
 async def read_source(source: Source, waiting: Io) -> AsyncGenerator[bytes | str, None]:
-    if isinstance(source, str | bytes | bytearray | memoryview):
+    if isinstance(source, (str, *BYTES)):
         yield source if isinstance(source, str) else bytes(source)
     elif isinstance(source, AsyncIterable):
         async for item in source:

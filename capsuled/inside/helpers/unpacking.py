@@ -4,7 +4,6 @@ So no member can land outside, whatever its name and whatever links came before 
 """
 
 import contextlib
-import errno
 import io
 import os
 import stat
@@ -15,7 +14,7 @@ from capsule_client.wire.descriptors import closing
 
 from ..identity import Identities
 from ..idmap import NOBODY, IdMap, open_user_namespace
-from ..link import Failure, Request, printable
+from ..link import FULL, Failure, Request, printable
 from ..linux import process
 from ..sealing import forbid_imports
 from .removal import remove_tree
@@ -104,7 +103,7 @@ class Unpacker:
             try:
                 self._create_anyhow(path, member)
             except OSError as error:
-                kind = "limitExceeded" if error.errno in (errno.ENOSPC, errno.EDQUOT) else "invalid"
+                kind = "limitExceeded" if error.errno in FULL else "invalid"
                 raise Failure(f"cannot unpack {printable(member.name)}: {error.strerror}", kind) from error
 
     def _create_anyhow(self, path: str, member: tarfile.TarInfo) -> None:

@@ -8,6 +8,7 @@ import sys
 
 from ..blocking import Capsule, Client
 from ..wire.base import LARGEST_READ
+from ..wire.capsules import CapsuleSummary
 from ..wire.errors import FileError
 from ..wire.files import Change
 from ..wire.settings import Mount
@@ -46,14 +47,10 @@ def _cp(client: Client, arguments: Arguments) -> None:
             )
 
 
-def overlays(capsule: Capsule) -> list[Mount]:
-    return [mount for mount in capsule.get().virtual_file_system_mounts if mount.mode == "overlay"]
-
-
-def _left_behind(capsule: Capsule, path: str = "/") -> list[tuple[Mount, list[Change]]]:
+def _left_behind(capsule: Capsule, found: CapsuleSummary, path: str = "/") -> list[tuple[Mount, list[Change]]]:
     """The changes of overlays that were unmounted."""
-    found = [(mount, capsule.diff(path, mount.mount_name)) for mount in capsule.get().unmounted_overlays]
-    return [(mount, changes) for mount, changes in found if changes]
+    pairs = [(mount, capsule.diff(path, mount.mount_name)) for mount in found.unmounted_overlays]
+    return [(mount, changes) for mount, changes in pairs if changes]
 
 
 def _declare_diff(parser: Parser) -> None:
@@ -107,14 +104,15 @@ def _diff(client: Client, arguments: Arguments) -> None:
     capsule = client.capsule(arguments.capsule)
     if arguments.patch and client.address.startswith("ssh://"):
         arguments.parser.error("--patch reads the host's files, so run it on the daemon's host")
-    changes, left_behind = capsule.diff(arguments.path), _left_behind(capsule, arguments.path)
+    changes, found = capsule.diff(arguments.path), capsule.get()
+    left_behind = _left_behind(capsule, found, arguments.path)
     if arguments.json:
         print_json(changes + [change for _, more in left_behind for change in more])
         return
     if not arguments.patch:
         sys.stdout.writelines(f"{_line(change)}\n" for change in changes)
     else:
-        mounts = overlays(capsule)[::-1]
+        mounts = specs.overlays(found)[::-1]
         for change in changes:
             if mount := next((mount for mount in mounts if change.path.startswith(f"{mount.target}/")), None):
                 sys.stdout.writelines(f"{harmless(line, keep=chr(9))}\n" for line in _patch(capsule, mount, change))
@@ -128,10 +126,17 @@ def _declare_apply(parser: Parser) -> None:
     parser.add_json()
 
 
+def _overlay_to_apply(capsule: Capsule, given: str | None) -> str:
+    if given and specs.is_mount_name(given):
+        return given
+    found = capsule.get()
+    mounts = specs.overlays(found) + [mount for mount, _ in _left_behind(capsule, found)]
+    return specs.mount_name(given, [mount for mount in mounts if mount.host_path], found.directory)
+
+
 def _apply(client: Client, arguments: Arguments) -> None:
     capsule = client.capsule(arguments.capsule)
-    mounts = [mount for mount in overlays(capsule) + [mount for mount, _ in _left_behind(capsule)] if mount.host_path]
-    applied = capsule.apply_changes(specs.mount_name(arguments.mount, mounts, capsule.get().directory))
+    applied = capsule.apply_changes(_overlay_to_apply(capsule, arguments.mount))
     summary = f"{applied.added} added, {applied.modified} modified, {applied.deleted} deleted"
     print_json(applied) if arguments.json else print(summary)
 

@@ -14,7 +14,7 @@ from ..terminal import Terminal
 from ..wire.commands import DEFAULT_OUTPUT_LIMIT, DEFAULT_RETAIN
 from ..wire.errors import NotFound
 from ..wire.results import RunResult
-from . import settings, values
+from . import settings, specs, values
 from .verb import Arguments, Parser, Verb, complain, print_json
 
 LOGIN = "command -v bash >/dev/null && exec bash; exec sh"
@@ -105,7 +105,7 @@ def _run(client: Client, arguments: Arguments) -> int:
 
 
 def offer_changes(capsule: Capsule) -> bool:
-    mounts = [mount for mount in capsule.get().virtual_file_system_mounts if mount.mode == "overlay"]
+    mounts = specs.overlays(capsule.get())
     changed = {mount.mount_name: count for mount in mounts if (count := len(capsule.diff(mount.target or "/")))}
     id = capsule.id[:8]
     if changed:

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 
 import msgspec
 
+from ..wire.capsules import CapsuleSummary
 from ..wire.errors import InvalidParams
 from ..wire.settings import Mount, MountMode, SecretMount, User
 
@@ -56,9 +57,17 @@ def port(text: str) -> tuple[int, int | None]:
     return int(match[2]), int(match[1]) if match[1] else None
 
 
+def overlays(capsule: CapsuleSummary) -> list[Mount]:
+    return [each for each in capsule.virtual_file_system_mounts if each.mode == "overlay"]
+
+
+def is_mount_name(given: str) -> bool:
+    return not given.startswith(("/", "."))
+
+
 def mount_name(given: str | None, mounts: Sequence[Mount], directory: str) -> str:
     """From a mount's name or target. With neither, there must be only one."""
-    if given and not given.startswith(("/", ".")):
+    if given and is_mount_name(given):
         return given
     target = given and os.path.normpath(os.path.join(directory, given))
     names = [each.mount_name for each in mounts if target in (None, each.target)]
