@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from capsule_client import CapsuleEnded, CommandFailed, Conflict, InvalidParams, NotFound
-from support import eventually, out
+from support import eventually, marker, out, processes
 
 
 @pytest.mark.parametrize(
@@ -195,13 +195,15 @@ def test_no_descriptor_leaks_in_the_daemon_or_the_init(daemon, client, capsule):
             capsule.spawn("cat", input=True).cancel()
             client.start().delete()
 
+    name = marker()
+    sleeper = capsule.spawn(["sleep", name])
+    init = eventually(lambda: processes("sleep", name))[0].parent()
+    sleeper.cancel()
     churn()
-    inits = [child for child in daemon.launcher().children() if child.name() == "capsule-init"]
-    oldest = min(inits, key=lambda init: init.pid)
-    before = daemon.descriptors(), oldest.num_fds() if os.geteuid() == 0 else 0
+    before = daemon.descriptors(), init.num_fds() if os.geteuid() == 0 else 0
     churn()
     eventually(lambda: daemon.descriptors() <= before[0] + 4)
-    eventually(lambda: os.geteuid() != 0 or oldest.num_fds() <= before[1] + 4)
+    eventually(lambda: os.geteuid() != 0 or init.num_fds() <= before[1] + 4)
 
 
 def test_a_missing_interpreter_is_named_as_the_cause(capsule):
