@@ -1,11 +1,9 @@
 """Who is asking."""
 
 from collections.abc import Mapping
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from capsule_client.wire.errors import NotFound
-
-T = TypeVar("T")
 
 
 class Caller(NamedTuple):
@@ -19,7 +17,7 @@ class Caller(NamedTuple):
         """The owner whose things this caller sees; None for everyone's."""
         return self.uid or None
 
-    def choose(self, visible: Mapping[int, T], owner: int | None, what: str, remedy: str) -> T:
+    def choose[T](self, visible: Mapping[int, T], owner: int | None, what: str, remedy: str) -> T:
         """From the things of one name, by owner. Root gets another's only by naming that owner."""
         owner = self.uid if owner is None else owner
         if owner in visible:

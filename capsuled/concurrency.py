@@ -6,13 +6,12 @@ import os
 import select
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
-from typing import NoReturn, TypeVarTuple
+from typing import NoReturn
 
 import structlog
 import trio
 
 log = structlog.get_logger()
-Arguments = TypeVarTuple("Arguments")
 
 READABLE, WRITABLE = select.EPOLLIN, select.EPOLLOUT
 # A wait shorter than the kernel's tick sets a hardware timer, which is slow in a virtual machine.
@@ -97,7 +96,7 @@ class Tasks:
             for chore in chores:
                 chore()
 
-    def start(self, function: Callable[[*Arguments], Awaitable[object]], *arguments: *Arguments) -> None:
+    def start[*Arguments](self, function: Callable[[*Arguments], Awaitable[object]], *arguments: *Arguments) -> None:
         self._nursery.start_soon(self._guard, function, arguments, name="background")
 
     @staticmethod

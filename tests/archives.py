@@ -84,5 +84,5 @@ def docker_archive(layers, **settings):
     config = config_of(layers, **settings)
     names = [f"{number}/layer.tar" for number in range(len(layers))]
     manifest = [{"Config": f"{digest(config)[7:]}.json", "RepoTags": ["localhost/test:1"], "Layers": names}]
-    files = [*map(member, names, layers), member(manifest[0]["Config"], config)]
+    files = [*map(member, names, layers, strict=True), member(manifest[0]["Config"], config)]
     return tar(*files, member("manifest.json", json.dumps(manifest).encode()))

@@ -18,9 +18,17 @@ def cover(path, text):
         mounts.mount(file.name, path, flags=mounts.MS_BIND)
 
 
+def interpreter_folders():
+    """The installations on the way from `sys.executable` to the program, which may lead through several links."""
+    hops = [Path(sys.executable)]
+    while hops[-1].is_symlink():
+        hops.append(hops[-1].parent / hops[-1].readlink())
+    return {Path(sys.base_prefix), *(Path(os.path.normpath(hop)).parent.parent for hop in hops)}
+
+
 def make_reachable(paths):
     """The interpreter or the checkout may lie beneath a folder that only root can enter."""
-    trees = {path: mounts.open_tree(str(path)) for path in paths}
+    trees = {path: mounts.open_tree(str(path)) for path in {*paths, *map(Path.resolve, paths)}}
     for path, tree in sorted(trees.items()):
         for parent in reversed(path.parents):
             if parent.exists() and not parent.stat().st_mode & 0o001:
@@ -35,7 +43,7 @@ def main(uid, ids, *argv):
     cover("/etc/passwd", Path("/etc/passwd").read_text() + f"{NAME}:x:{uid}:{uid}::/nonexistent:/bin/sh\n")
     for path in ("/etc/subuid", "/etc/subgid"):
         cover(path, f"{NAME}:1500000000:65536\n" if ids == "range" else "")
-    make_reachable({Path(path).resolve() for path in (sys.base_prefix, sys.prefix, Path(__file__).parent.parent)})
+    make_reachable({*interpreter_folders(), Path(__file__).absolute().parent.parent})
     os.setgroups([])
     os.setgid(int(uid))
     os.setuid(int(uid))

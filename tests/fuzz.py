@@ -41,7 +41,7 @@ def init_messages(data):
     for packet in (data, b'{"op":"ended","id":"","time":1%b}' % b"".join(FIELDS[byte % len(FIELDS)] for byte in data)):
         try:
             event = events.decode_event(packet)
-        except (ValueError, msgspec.MsgspecError, RecursionError):
+        except ValueError, msgspec.MsgspecError, RecursionError:
             continue
         if isinstance(event, events.Ended):
             record = Record("", "", Caller(0, 0, 0, []), 0, 0, "")

@@ -217,9 +217,7 @@ def test_a_host_may_mount_proc_and_sys_with_other_access_times(scratch, ids, opt
         assert out(client.start(), "ls /sys/class/net") == "lo\n"
 
 
-@pytest.mark.skipif(
-    sys.version_info[:2] not in ((3, 12), (3, 13), (3, 14)) or bool(sys.abiflags), reason="no immortals"
-)
+@pytest.mark.skipif(bool(sys.abiflags), reason="this build of Python counts references in another way")
 def test_what_the_launcher_shares_with_its_forks_keeps_its_count():
     program = """
 import sys

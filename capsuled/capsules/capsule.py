@@ -35,7 +35,7 @@ KILL_SECONDS = 2
 
 class Capsule:
     def __init__(
-        self, services: Services, record: CapsuleRecord, number: int, on_end: "Callable[[Capsule], None]"
+        self, services: Services, record: CapsuleRecord, number: int, on_end: Callable[[Capsule], None]
     ) -> None:
         self.services, self.record, self.number, self._on_end = services, record, number, on_end
         self.tasks, self.launcher = services.tasks, services.launcher

@@ -62,7 +62,7 @@ class OutputFiles(NamedTuple):
         with closing(self.open_for_writing(f"{self.base}.streams")) as fd:
             os.pwrite(fd, entry, index * len(entry))
 
-    def load_switches(self) -> "array.array[int]":
+    def load_switches(self) -> array.array[int]:
         switches = array.array("Q")
         with contextlib.suppress(FileNotFoundError), open(f"{self.base}.streams", "rb") as file:
             switches.frombytes(file.read())

@@ -27,7 +27,7 @@ HELPER_ATTEMPTS = 3
 
 class Follower:
     def __init__(
-        self, tasks: Tasks, launcher: Launcher, files: OutputFiles, switches: "array.array[int]", changed: Pulse
+        self, tasks: Tasks, launcher: Launcher, files: OutputFiles, switches: array.array[int], changed: Pulse
     ) -> None:
         self._tasks, self._launcher, self._files, self._switches, self._changed = (
             tasks,

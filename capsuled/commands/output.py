@@ -40,7 +40,7 @@ class Output:
         return self._final or (self._follower.summary if self._follower else NOTHING)
 
     @property
-    def switches(self) -> "array.array[int]":
+    def switches(self) -> array.array[int]:
         if self._switches is None:
             self._switches = self.files.load_switches()
         return self._switches

@@ -27,7 +27,7 @@ def parse_rows(content: bytes) -> Rows:
 def read_rows(path: str) -> Rows:
     try:
         return parse_rows(read_regular(path, FILE_BYTES))
-    except (FileNotFoundError, NotADirectoryError):
+    except FileNotFoundError, NotADirectoryError:
         return []
 
 

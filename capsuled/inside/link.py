@@ -109,7 +109,7 @@ class Link:
             with contextlib.suppress(ConnectionError):
                 send_packet(self.socket, b"%b\n%b" % (_encode(header).encode(), data), fds)
 
-    def receive(self) -> "Request | None":
+    def receive(self) -> Request | None:
         header, data, fds = receive_packet(self.socket)
         return Request(self, _decode(header.decode())[0], data, fds) if header else None
 
@@ -125,7 +125,7 @@ class Request:
         if "n" in self.fields:
             self.link.send({"op": "reply", "n": self["n"], "value": value}, data, fds)
 
-    def serve(self, handler: "Handler") -> None:
+    def serve(self, handler: Handler) -> None:
         """Run a handler, which replies now or later. Its failure becomes the reply."""
         try:
             handler(self)

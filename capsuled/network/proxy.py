@@ -41,7 +41,7 @@ class Peer:
         for data in self.http.send_with_data_passthrough(event) or ():
             await self.stream.send_all(data)
 
-    async def copy_body_to(self, other: "Peer") -> None:
+    async def copy_body_to(self, other: Peer) -> None:
         while isinstance(event := await self.next(), h11.Data):
             await other.send(event)
         await other.send(h11.EndOfMessage())

@@ -4,7 +4,7 @@ import dataclasses
 import typing
 import weakref
 from collections.abc import Awaitable, Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import msgspec
 import trio
@@ -36,7 +36,6 @@ class Context:
 
 
 Handler = Callable[[Context, Any], Awaitable[Any]]
-H = TypeVar("H", bound=Handler)
 
 
 class Method(NamedTuple):
@@ -52,7 +51,7 @@ class Method(NamedTuple):
 METHODS: dict[str, Method] = {}
 
 
-def method(*, only_waits: bool = False, bulk: bool = False) -> Callable[[H], H]:
+def method[H: Handler](*, only_waits: bool = False, bulk: bool = False) -> Callable[[H], H]:
     """A handler runs up to its first wait before the connection's next request is looked at."""
 
     def register(handler: H) -> H:

@@ -1,7 +1,7 @@
 """Pages of a list."""
 
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, TypeVar
+from typing import Any
 
 import msgspec
 import trio
@@ -11,7 +11,6 @@ from capsule_client.wire.errors import InvalidParams
 
 from ..store.tables import Row
 
-T = TypeVar("T")
 # A page ends early once it is this large, whatever its limit.
 PAGE_BYTES = 16 * MIB
 ITEMS_PER_TURN = 50
@@ -30,7 +29,7 @@ def rows_after(fetch: Callable[[int], list[Row]], number: int) -> Iterator[Row]:
         number = rows[-1].number
 
 
-async def page(call: Listing[T], items: Iterable[tuple[object, T | None]]) -> Page[Any]:
+async def page[T](call: Listing[T], items: Iterable[tuple[object, T | None]]) -> Page[Any]:
     """Takes each item with its position, and None for one that does not match."""
     encoded: list[msgspec.Raw] = []
     size, last = 0, None
@@ -46,5 +45,5 @@ async def page(call: Listing[T], items: Iterable[tuple[object, T | None]]) -> Pa
     return Page(encoded, None)
 
 
-async def page_by_name(call: Listing[T], items: dict[str, T]) -> Page[Any]:
+async def page_by_name[T](call: Listing[T], items: dict[str, T]) -> Page[Any]:
     return await page(call, ((name, items[name]) for name in sorted(items) if name > (call.after or "")))

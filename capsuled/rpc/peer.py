@@ -52,6 +52,6 @@ def refusal(caller: Caller, ids: Ids, own_uid: int) -> Denied | None:
     try:
         # A peer in an outer PID namespace has pid 0 here, and is in no capsule of ours.
         inside = ids.is_capsules(caller.uid) or (caller.pid != 0 and _is_in_a_capsule(caller.pid))
-    except (OSError, psutil.Error):
+    except OSError, psutil.Error:
         return Denied("the process that connected has exited, so it cannot be told from one inside a capsule")
     return Denied("a process inside a capsule may not use the daemon") if inside else None

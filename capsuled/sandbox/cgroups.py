@@ -34,7 +34,7 @@ def _field(path: str, name: str) -> int | None:
     try:
         words = _read(path).split()
         return int(words[words.index(name) + 1])
-    except (OSError, ValueError):
+    except OSError, ValueError:
         return None
 
 

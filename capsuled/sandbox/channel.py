@@ -6,7 +6,7 @@ import itertools
 import os
 import socket
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import msgspec
 import structlog
@@ -19,7 +19,6 @@ from ..inside.link import Json, close_all, receive_packet, send_packet
 from .events import AnyEvent, Problem, Reply, decode_event
 
 log = structlog.get_logger()
-T = TypeVar("T")
 _encode = msgspec.json.Encoder().encode
 # The peer is behind, or too many descriptors are in flight.
 _LATER = (errno.EAGAIN, errno.ETOOMANYREFS)
@@ -38,7 +37,7 @@ class Response(NamedTuple):
     data: bytes
     fds: list[int]
 
-    def decode(self, kind: type[T]) -> T:
+    def decode[T](self, kind: type[T]) -> T:
         return msgspec.json.decode(self.value, type=kind)
 
 

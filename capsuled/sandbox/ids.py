@@ -21,7 +21,7 @@ def _subordinate(path: str) -> int | None:
     try:
         names = {str(os.geteuid()), pwd.getpwuid(os.geteuid()).pw_name}
         rows = parse_rows(Path(path).read_bytes())
-    except (OSError, KeyError):
+    except OSError, KeyError:
         return None
     fitting = (row for row in rows if len(row) == 3 and row[0] in names and (number(row[2].strip()) or 0) >= COUNT - 1)
     return next((number(row[1]) for row in fitting), None)

@@ -172,7 +172,7 @@ def reconnect(tasks: Tasks, folder: str, cgroup: Cgroup) -> Sandbox | None:
     try:
         pid = _connect(link, folder)
         return Sandbox(tasks, link, pid, pidfd_open(pid), cgroup)
-    except (ConnectionRefusedError, FileNotFoundError, ProcessLookupError, BlockingIOError):
+    except ConnectionRefusedError, FileNotFoundError, ProcessLookupError, BlockingIOError:
         link.close()
         return None
 

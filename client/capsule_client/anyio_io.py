@@ -9,7 +9,7 @@ import anyio
 import anyio.lowlevel
 import anyio.to_thread
 
-from .io import T, Work
+from .io import Work
 
 
 class AnyioIo:
@@ -37,7 +37,7 @@ class AnyioIo:
     async def sleep(self, seconds: float) -> None:
         await anyio.sleep(seconds)
 
-    async def offload(self, function: Callable[[], T]) -> T:
+    async def offload[T](self, function: Callable[[], T]) -> T:
         return await anyio.to_thread.run_sync(function, abandon_on_cancel=True)
 
     def shielded(self, seconds: float = math.inf) -> contextlib.AbstractContextManager[object]:

@@ -2,23 +2,20 @@
 
 import functools
 from collections.abc import AsyncGenerator, Callable, Coroutine, Iterator
-from typing import Any, Concatenate, ParamSpec, Self, TypeVar
+from typing import Any, Concatenate, Self
 
 from .capsule import AsyncCapsule
 from .client import RECONNECT_SECONDS, AsyncClient
 from .command import AsyncCommand
 from .io import BlockingIo, drive
 from .options import Path
-from .wire.base import Call, R
+from .wire.base import Call
 from .wire.commands import Channel, OutputChunk
 
-P = ParamSpec("P")
-T = TypeVar("T")
-W = TypeVar("W")
-Method = Callable[Concatenate[Any, P], Coroutine[Any, Any, T]]
+type Method[**P, T] = Callable[Concatenate[Any, P], Coroutine[Any, Any, T]]
 
 
-def _wrapping(method: Method[P, T], wrap: Callable[[T], W]) -> Callable[Concatenate[Any, P], W]:
+def _wrapping[T, **P, W](method: Method[P, T], wrap: Callable[[T], W]) -> Callable[Concatenate[Any, P], W]:
     @functools.wraps(method)
     def call(self: Any, /, *arguments: P.args, **options: P.kwargs) -> W:
         return wrap(drive(method(self.inner, *arguments, **options)))
@@ -26,11 +23,11 @@ def _wrapping(method: Method[P, T], wrap: Callable[[T], W]) -> Callable[Concaten
     return call
 
 
-def _blocking(method: Method[P, T]) -> Callable[Concatenate[Any, P], T]:
+def _blocking[T, **P](method: Method[P, T]) -> Callable[Concatenate[Any, P], T]:
     return _wrapping(method, lambda result: result)
 
 
-def _iterate(items: AsyncGenerator[T, None]) -> Iterator[T]:
+def _iterate[T](items: AsyncGenerator[T]) -> Iterator[T]:
     try:
         while True:
             yield drive(items.asend(None))
@@ -84,7 +81,7 @@ class Capsule:
     def command(self, id: str) -> Command:
         return Command(self.inner.command(id))
 
-    def fork(self, count: int = 1) -> "list[Capsule]":
+    def fork(self, count: int = 1) -> list[Capsule]:
         return [Capsule(fork) for fork in drive(self.inner.fork(count))]
 
     run = _blocking(AsyncCapsule.run)
@@ -143,7 +140,7 @@ class Client:
     def close(self) -> None:
         self.inner.close()
 
-    def call(self, call: Call[R]) -> R:
+    def call[R](self, call: Call[R]) -> R:
         return drive(self.inner.call(call))
 
     def capsule(self, id: str) -> Capsule:

@@ -76,7 +76,7 @@ class AsyncCapsule(FileMethods, OperationMethods):
         """Make an image of its files. It is paused for the copy."""
         return await self._session.call(images.Snapshot(self.id, name, new_id()))
 
-    async def fork(self, count: int = 1) -> "list[AsyncCapsule]":
+    async def fork(self, count: int = 1) -> list[AsyncCapsule]:
         """New capsules with its files, settings and mounts."""
         call = images.Fork(self.id, count, new_id())
 

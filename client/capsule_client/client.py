@@ -14,7 +14,7 @@ from .options import Path, StartOptions, absolute_source, new_id, start_call
 from .paging import collect
 from .session import Exchange, Session
 from .wire import daemon, storage
-from .wire.base import Call, R
+from .wire.base import Call
 from .wire.capsules import CapsuleStatus, CapsuleSummary, Delete, ListCapsules
 from .wire.images import DeleteImage, ImageInfo, ImportImage, ImportProgress, ListImages
 
@@ -55,7 +55,7 @@ class AsyncClient:
         """Capsules and commands go on."""
         self._session.close()
 
-    async def call(self, call: Call[R]) -> R:
+    async def call[R](self, call: Call[R]) -> R:
         """Any method of the protocol, as its type in `capsule_client.wire`."""
         return await self._session.call(call)
 

@@ -73,14 +73,14 @@ class AsyncCommand:
             offset, end = offset + len(piece.data), min(piece.total_bytes, piece.total_bytes if end is None else end)
         return b"".join(pieces)
 
-    async def chunks(self, offset: int = 0) -> AsyncGenerator[wire.OutputChunk, None]:
+    async def chunks(self, offset: int = 0) -> AsyncGenerator[wire.OutputChunk]:
         """Its output as bytes, as it comes, from an offset until the command ends."""
         with contextlib.closing(Exchange(self._session, wire.Attach(self.id, offset))) as exchange:
             while chunk := await exchange.next():
                 yield chunk
             exchange.answer  # noqa: B018 - raises if the call was refused
 
-    async def __aiter__(self) -> AsyncGenerator[tuple[wire.Channel, str], None]:
+    async def __aiter__(self) -> AsyncGenerator[tuple[wire.Channel, str]]:
         """Its output as (channel, text), from the start until the command ends."""
         decoders = Decoders()
         async with contextlib.aclosing(self.chunks()) as chunks:

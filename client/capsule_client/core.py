@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from .wire.base import Call, R, answer_type
+from .wire.base import Call, answer_type
 from .wire.commands import OutputChunk
 from .wire.errors import ErrorObject, InvalidParams, LimitExceeded, from_wire
 from .wire.framing import LONGEST_REQUEST, Lines
@@ -69,7 +69,7 @@ def _answer_decoder(call: type[Call[Any]]) -> Callable[[msgspec.Raw], Any]:
     return msgspec.json.Decoder(answer_type(call)).decode
 
 
-def decode_answer(call: Call[R], message: Message) -> R:
+def decode_answer[R](call: Call[R], message: Message) -> R:
     if message.error:
         raise from_wire(message.error)
     answer: R = _answer_decoder(type(call))(message.result)

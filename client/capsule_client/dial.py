@@ -76,7 +76,7 @@ def start_daemon() -> tuple[socket.socket, str]:
 class Dialer:
     """Once it has reached a daemon it stays with that one, where its capsules are."""
 
-    def __init__(self, address: "str | os.PathLike[str] | None") -> None:
+    def __init__(self, address: str | os.PathLike[str] | None) -> None:
         self.address = os.fspath(address or os.environ.get("CAPSULED_SOCKET", ""))
         self._given = bool(self.address)
         self.is_remote = self.address.startswith("ssh://")

@@ -11,9 +11,8 @@ import socket
 import threading
 import time
 from collections.abc import AsyncIterator, Callable, Coroutine
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol
 
-T = TypeVar("T")
 Work = Callable[["Io"], Coroutine[Any, Any, None]]
 
 
@@ -24,7 +23,7 @@ class Io(Protocol):
     async def receive(self, connection: socket.socket, size: int, timeout: float | None) -> bytes: ...
     async def readable(self, fd: int) -> None: ...
     async def sleep(self, seconds: float) -> None: ...
-    async def offload(self, function: Callable[[], T]) -> T:
+    async def offload[T](self, function: Callable[[], T]) -> T:
         """Call something that may block."""
 
     def shielded(self, seconds: float = math.inf) -> contextlib.AbstractContextManager[object]:
@@ -34,7 +33,7 @@ class Io(Protocol):
         """Run `work` during the block, and stop it afterwards. It must raise nothing of its own."""
 
 
-def drive(coroutine: Coroutine[Any, Any, T]) -> T:
+def drive[T](coroutine: Coroutine[Any, Any, T]) -> T:
     try:
         coroutine.send(None)
     except StopIteration as finished:
@@ -79,7 +78,7 @@ class BlockingIo:
     async def sleep(self, seconds: float) -> None:
         time.sleep(seconds)  # noqa: ASYNC251 - blocking is the point
 
-    async def offload(self, function: Callable[[], T]) -> T:
+    async def offload[T](self, function: Callable[[], T]) -> T:
         if self._stop is not None:
             with contextlib.suppress(TimeoutError):
                 self._poll(self._stop, 0)

@@ -8,7 +8,6 @@ from typing import IO, Any, TypedDict
 import msgspec
 
 from .abort import AbortSignal
-from .io import T
 from .terminal import Terminal
 from .wire.capsules import Start
 from .wire.commands import Channel, Run, Schedule
@@ -96,7 +95,7 @@ def timespan(duration: Duration | None) -> str | None:
     return format_timespan(round(seconds * TICKS_PER_SECOND))
 
 
-def listed(name: str, items: Iterable[T]) -> list[T]:
+def listed[T](name: str, items: Iterable[T]) -> list[T]:
     if isinstance(items, str):
         raise InvalidParams(f"`{name}` takes a list, such as [{items[:100]!r}]")
     return [*items]

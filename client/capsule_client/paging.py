@@ -3,12 +3,12 @@
 import msgspec
 
 from .session import Session
-from .wire.base import Listing, T
+from .wire.base import Listing
 
 PAGE = 20_000
 
 
-async def collect(session: Session, call: Listing[T]) -> list[T]:
+async def collect[T](session: Session, call: Listing[T]) -> list[T]:
     page = await session.call(msgspec.structs.replace(call, limit=PAGE))
     items = page.items
     while page.next is not None:

@@ -9,7 +9,7 @@ import socket
 import threading
 import time
 from collections.abc import Awaitable, Callable, Coroutine
-from typing import Any, Generic
+from typing import Any
 
 import msgspec
 
@@ -17,7 +17,7 @@ from .core import PING_ID, Message, Messages, decode_answer, decode_chunk, encod
 from .dial import Dialer
 from .exceptions import ConnectionFailed
 from .io import BlockingIo, Io, drive
-from .wire.base import Call, R
+from .wire.base import Call
 from .wire.commands import Attach, Cancel, OutputChunk, Run
 from .wire.daemon import Info
 from .wire.errors import CapsuleError, NotFound, RpcError
@@ -73,7 +73,7 @@ class Session:
         self._idle += self._kept
         self._drop_idle()
 
-    async def call(self, call: Call[R]) -> R:
+    async def call[R](self, call: Call[R]) -> R:
         return await Exchange(self, call).complete()
 
     async def remove(self, call: Call[None]) -> None:
@@ -104,13 +104,13 @@ class Session:
         with contextlib.closing(session), contextlib.suppress(CapsuleError):
             drive(work(session))
 
-    async def queue(self, call: Call[R], id: str) -> R:
+    async def queue[R](self, call: Call[R], id: str) -> R:
         """A call that adds this entry to a queue. If it is interrupted, the entry is cancelled."""
         exchange = Exchange(self, call)
         return await exchange.complete(lambda: exchange.withdraw(id))
 
 
-class Exchange(Generic[R]):
+class Exchange[R]:
     """One call. When the daemon restarts it is sent again, and its output goes on from where it was."""
 
     def __init__(self, session: Session, call: Call[R], *, keeps_connection: bool = False) -> None:

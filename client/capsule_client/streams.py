@@ -59,7 +59,7 @@ def _reader(source: Any) -> Callable[[], bytes | str | None]:
     return functools.partial(next, items, None)
 
 
-async def read_source(source: Source, waiting: Io) -> AsyncGenerator[bytes | str, None]:
+async def read_source(source: Source, waiting: Io) -> AsyncGenerator[bytes | str]:
     if isinstance(source, (str, *BYTES)):
         yield source if isinstance(source, str) else bytes(source)
     elif isinstance(source, AsyncIterable):

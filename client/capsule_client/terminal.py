@@ -19,7 +19,7 @@ class Terminal(NamedTuple):
 def terminal_fd(stream: object) -> int | None:
     try:
         fd: int = stream.fileno()  # type: ignore[attr-defined]
-    except (AttributeError, OSError, ValueError):
+    except AttributeError, OSError, ValueError:
         return None
     return fd if os.isatty(fd) else None
 

@@ -1,6 +1,6 @@
 """An entry that changes the capsule. Every operation can be repeated, since a restart may cut one short."""
 
-from typing import ClassVar, Generic, TypeVar
+from typing import ClassVar
 
 import msgspec
 import trio
@@ -16,10 +16,8 @@ from ...sandbox.channel import LinkClosed
 from ...sandbox.events import StopReason
 from ..capsule import Capsule
 
-Q = TypeVar("Q", bound=Queued)
 
-
-class Operation(Entry, Generic[Q]):
+class Operation[Q: Queued](Entry):
     takes: ClassVar[type[Queued]]
 
     def __init__(self, capsule: Capsule, record: Record, number: int = 0) -> None:

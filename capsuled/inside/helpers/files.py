@@ -226,7 +226,7 @@ def _move_across_mounts(path: str, destination: str) -> None:
     try:
         _copy(path, beside, {})
         os.rename(beside, destination)
-    except (OSError, RecursionError):
+    except OSError, RecursionError:
         with contextlib.suppress(OSError):
             remove_tree(beside) if is_folder else os.unlink(beside)
         raise

@@ -1,25 +1,17 @@
 """The formats that images come in. Runs in a helper that has become the caller; all that it reads is untrusted."""
 
-import bz2
-import gzip
 import hashlib
 import io
 import json
-import lzma
 import os
 import re
 import stat
-import sys
 import tarfile
 from collections.abc import Callable
+from compression import bz2, gzip, lzma, zlib, zstd
 from typing import IO, Any, NamedTuple, cast
 
 from ..link import Failure, Json
-
-if sys.version_info >= (3, 14):
-    from compression import zstd
-else:
-    from backports import zstd
 
 LARGEST_JSON = 16 * 1024 * 1024
 DEEPEST_INDEX = 4
@@ -44,7 +36,7 @@ DECOMPRESSORS: dict[bytes, Callable[[IO[bytes]], Any]] = {
     b"BZh9": bz2.open,
 }
 # What the libraries raise for a file that is cut short or is not what it claims.
-DAMAGE = (EOFError, gzip.BadGzipFile, gzip.zlib.error, lzma.LZMAError, zstd.ZstdError, tarfile.TarError)  # type: ignore[attr-defined]
+DAMAGE = (EOFError, gzip.BadGzipFile, zlib.error, lzma.LZMAError, zstd.ZstdError, tarfile.TarError)
 
 # Opens a file of a layout or an archive by its name, and gives its size too.
 Opener = Callable[[str], tuple[IO[bytes], int]]
@@ -67,7 +59,7 @@ class Contents(NamedTuple):
     layers: list[Blob]
 
 
-def decompressed(file: "io.BufferedReader[Any]") -> IO[bytes]:
+def decompressed(file: io.BufferedReader[Any]) -> IO[bytes]:
     start = file.peek(6)
     opener = next((opener for magic, opener in DECOMPRESSORS.items() if start.startswith(magic)), None)
     return cast(IO[bytes], opener(file) if opener else file)

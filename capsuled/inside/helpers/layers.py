@@ -69,7 +69,7 @@ def make_runtime_layer(request: Request) -> None:
     request.reply(layer_name([request["ids"], sorted(plan.items.items())]))
 
 
-def _hash_folder(fd: int, digest: "hashlib._Hash", inodes: dict[int, int]) -> int:
+def _hash_folder(fd: int, digest: hashlib._Hash, inodes: dict[int, int]) -> int:
     size = 0
     for name in sorted(os.listdir(fd)):
         found = os.lstat(name, dir_fd=fd)
@@ -87,7 +87,7 @@ def _hash_folder(fd: int, digest: "hashlib._Hash", inodes: dict[int, int]) -> in
     return size
 
 
-def _hash_file(fd: int, found: os.stat_result, digest: "hashlib._Hash") -> int:
+def _hash_file(fd: int, found: os.stat_result, digest: hashlib._Hash) -> int:
     runs = list(data_runs(fd, found))
     digest.update(ascii((found.st_size, runs)).encode())
     for start, end in runs:

@@ -3,7 +3,7 @@
 import importlib
 import os
 import signal
-import traceback
+import sys
 from typing import NoReturn
 
 from ..disks import enter_disk
@@ -26,6 +26,7 @@ def serve_helper(fd: int) -> NoReturn:
         while request := link.receive():
             request.serve(_handle)
     except BaseException:
-        traceback.print_exc()
+        # Unlike `traceback`, this still prints once imports are forbidden.
+        sys.__excepthook__(*sys.exc_info())
     finally:
         os._exit(0)

@@ -76,21 +76,19 @@ def read_attribute(fd: int, name: str) -> bytes | None:
 class Folder:
     """One folder, merged from its counterparts in each layer, top first."""
 
-    def __init__(
-        self, levels: list[tuple[Layer, int]], prefix: str, top: "Folder | None" = None, depth: int = 0
-    ) -> None:
+    def __init__(self, levels: list[tuple[Layer, int]], prefix: str, top: Folder | None = None, depth: int = 0) -> None:
         self.levels, self.prefix, self.top, self.depth = levels, prefix, top or self, depth
         # Once it has been renamed, its old name or path.
         self.source: str | None = None
         if depth > DEEPEST:
             raise Failure(f"a tree is more than {DEEPEST} folders deep", "limitExceeded")
 
-    def unchanged(self) -> "Folder":
+    def unchanged(self) -> Folder:
         """As it is in the layers that hold no changes."""
         levels = [level for level in self.levels if not level[0].changed]
         return Folder(levels, self.prefix, None if self.top is self else self.top.unchanged(), self.depth)
 
-    def continues(self, old: "Folder") -> bool:
+    def continues(self, old: Folder) -> bool:
         """Whether it is `old` with changes on top, rather than a replacement of it."""
         mine = self.unchanged().levels
         same = (os.path.sameopenfile(a[1], b[1]) for a, b in zip(mine, old.levels, strict=True))
@@ -115,7 +113,7 @@ class Folder:
         """Whether it has not even a whiteout of this name."""
         return next(self._nodes(name), None) is None
 
-    def enter(self, name: str, stack: contextlib.ExitStack) -> "Folder":
+    def enter(self, name: str, stack: contextlib.ExitStack) -> Folder:
         """Empty if there is no such folder. Its descriptors close with the stack."""
         child = Folder([], self.prefix, self.top, self.depth + 1)
         for node in self._nodes(name):
@@ -140,7 +138,7 @@ class Folder:
                 break
         return child
 
-    def _beneath_upper(self, path: str, stack: contextlib.ExitStack) -> "Folder":
+    def _beneath_upper(self, path: str, stack: contextlib.ExitStack) -> Folder:
         start = self.top if path.startswith("/") else self
         folder = Folder(start.levels[1:], self.prefix)
         for name in filter(None, path.split("/")):

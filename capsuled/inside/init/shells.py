@@ -88,7 +88,7 @@ class Shell:
         try:
             directory, definitions, *fields, end = os.fsdecode(read_regular(state_path, STATE_BYTES)).split("\0")
             found = _parse_bash(fields) if bash else _parse_sh(fields)
-        except (OSError, ValueError):
+        except OSError, ValueError:
             return
         if end != END:
             return

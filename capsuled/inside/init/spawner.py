@@ -67,7 +67,7 @@ class Spawner:
             unshare(CLONE_NEWCGROUP)
             self._mark = os.open("/proc/self/ns/cgroup", os.O_RDONLY)
 
-    def spawn(self, launch: "Launch", streams: tuple[int, ...] | str, *, apart: bool) -> int:
+    def spawn(self, launch: Launch, streams: tuple[int, ...] | str, *, apart: bool) -> int:
         if apart:
             with self.sockets.apart():
                 return self.spawn(launch, streams, apart=False)

@@ -60,7 +60,7 @@ def describe(pid: int) -> Process | None:
             fields[0],
             int(fields[3]),
         )
-    except (OSError, IndexError):
+    except OSError, IndexError:
         return None
 
 

@@ -13,14 +13,9 @@ _plugs: list[bytes] = []
 
 
 def _make_all_immortal() -> None:
-    """From Python 3.12, an object can have a count that never changes, as `None` has. No public call gives it one."""
-    if sys.version_info[:2] in ((3, 12), (3, 13)):
-        never = sys.getrefcount(None)
-        for item in _all_objects():
-            ctypes.c_ssize_t.from_address(id(item)).value = never
-    elif sys.version_info[:2] == (3, 14):
-        for item in _all_objects():
-            ctypes.pythonapi._Py_SetImmortal(ctypes.py_object(item))
+    """Give every object a reference count that never changes, as `None` has. No public call does that."""
+    for item in _all_objects():
+        ctypes.pythonapi._Py_SetImmortal(ctypes.py_object(item))
 
 
 def _all_objects() -> list[object]:
@@ -58,7 +53,7 @@ def share_with_forks() -> None:
         gc.collect()
     gc.freeze()
     # A fork would write to each name that it pushes out of the cache of attributes.
-    getattr(sys, "_clear_internal_caches" if sys.version_info >= (3, 13) else "_clear_type_cache")()
+    sys._clear_internal_caches()
     # New objects would otherwise go into the gaps that imports have left, a few on each page.
     _plugs.extend(bytes(SMALL_BYTES) for _ in range(LARGE_PLUGS))
     for size in range(SMALL_BYTES, 32, -16):

@@ -21,13 +21,13 @@ libc.posix_spawnattr_setsigmask(_attributes, bytes(SIGSET_BYTES))
 libc.posix_spawnattr_setflags(_attributes, POSIX_SPAWN_SETSIGDEF | POSIX_SPAWN_SETSIGMASK | POSIX_SPAWN_SETSID)
 
 
-def _strings(values: Iterable[str]) -> "ctypes.Array[ctypes.c_char_p]":
+def _strings(values: Iterable[str]) -> ctypes.Array[ctypes.c_char_p]:
     encoded = [value.encode(errors="surrogateescape") for value in values]
     return (ctypes.c_char_p * (len(encoded) + 1))(*encoded)
 
 
 @functools.lru_cache(maxsize=1)
-def _environment(variables: tuple[tuple[str, str], ...]) -> "ctypes.Array[ctypes.c_char_p]":
+def _environment(variables: tuple[tuple[str, str], ...]) -> ctypes.Array[ctypes.c_char_p]:
     return _strings(f"{name}={value}" for name, value in variables)
 
 

@@ -36,7 +36,7 @@ def format_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> It
     widths = [max(map(cell_len, column)) for column in zip(*table, strict=True)]
     width = Console().width if sys.stdout.isatty() else sys.maxsize
     for row in table:
-        line = "  ".join([*map(set_cell_size, row[:-1], widths), row[-1]]).rstrip()
+        line = "  ".join([*map(set_cell_size, row[:-1], widths, strict=False), row[-1]]).rstrip()
         yield line if cell_len(line) <= width else set_cell_size(line, width - 1) + "…"
 
 

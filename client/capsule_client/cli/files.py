@@ -87,7 +87,7 @@ def _patch(capsule: Capsule, mount: Mount, change: Change) -> list[str]:
     try:
         old = b"" if change.change == "added" else _on_the_host(f"{mount.host_path}/{inner}")
         new = b"" if change.change == "deleted" else _in_the_capsule(capsule, change.path)
-    except (OSError, FileError):
+    except OSError, FileError:
         return [f"{change.change}: {inner} (cannot be read under this name)"]
     if b"\0" in old + new or LARGEST_READ in (len(old), len(new)):
         return [f"{change.change}: {inner} (binary or large)"]

@@ -70,7 +70,7 @@ class Parser(argparse.ArgumentParser):
         complain(f"{message}; see `{self.prog} --help`")
         sys.exit(OWN_FAILURE)
 
-    def add_action(self, name: str, summary: str, act: Callable[[Client, Arguments], object]) -> "Parser":
+    def add_action(self, name: str, summary: str, act: Callable[[Client, Arguments], object]) -> Parser:
         """For a verb that has verbs of its own, and acts through `by_action`."""
         self._actions_of_verb = self._actions_of_verb or self.add_subparsers(metavar="ACTION", required=True)
         parser: Parser = self._actions_of_verb.add_parser(name, help=summary, description=summary)

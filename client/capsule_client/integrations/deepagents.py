@@ -4,7 +4,7 @@ import copy
 import functools
 import json
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 from deepagents.backends.protocol import ExecuteResponse, FileDownloadResponse, FileUploadResponse
 from deepagents.backends.sandbox import BaseSandbox
@@ -26,18 +26,17 @@ INVALID_PATH = "invalid_path"
 MOST_FOR_A_TOOL = 64 * MIB
 # The file tools take this as their failure.
 TOO_MUCH = json.dumps({"error": f"the result is over {MOST_FOR_A_TOOL} bytes; ask for less"})
-Tool = TypeVar("Tool", bound=Callable[..., Any])
 
 
 def _error_name(error: FileError | InvalidParams) -> str:
     return ERRORS.get(error.errno or "", str(error)) if isinstance(error, FileError) else INVALID_PATH
 
 
-def _uncut(tool: Tool) -> Tool:
+def _uncut[Tool: Callable[..., Any]](tool: Tool) -> Tool:
     """These tools parse what `execute` gives, and would take a part of it for the whole."""
 
     @functools.wraps(tool)
-    def call(self: "CapsuleSandbox", *arguments: Any, **options: Any) -> Any:
+    def call(self: CapsuleSandbox, *arguments: Any, **options: Any) -> Any:
         whole = copy.copy(self)
         whole._limit = MOST_FOR_A_TOOL
         return tool(whole, *arguments, **options)

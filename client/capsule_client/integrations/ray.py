@@ -5,7 +5,7 @@ import itertools
 import socket
 import threading
 from collections.abc import Callable, Iterable
-from typing import Any, TypeVar, Unpack
+from typing import Any, Unpack
 
 import ray
 from ray.exceptions import RayError, RayTaskError
@@ -20,8 +20,6 @@ from ..options import StartOptions
 from ..wire.errors import CapsuleError
 from ..wire.settings import Limits
 
-T = TypeVar("T")
-R = TypeVar("R")
 CHUNK = 1024 * 1024
 MOST_CALLS = 256
 
@@ -118,7 +116,7 @@ class PlacedCapsule(Capsule):
         ray.kill(self._gateway)
 
 
-def _run_task(function: Callable[[Capsule, T], R], item: T, reconnect_seconds: float, options: StartOptions) -> R:
+def _run_task[R, T](function: Callable[[Capsule, T], R], item: T, reconnect_seconds: float, options: StartOptions) -> R:
     try:
         with Client(reconnect_seconds=reconnect_seconds) as client:
             capsule = client.start(**options)
@@ -162,7 +160,7 @@ class Cluster:
                     raise
                 self.lost.add(error.node)
 
-    def map(
+    def map[R, T](
         self,
         function: Callable[[Capsule, T], R],
         items: Iterable[T],

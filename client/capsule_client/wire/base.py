@@ -1,12 +1,9 @@
 """What every method's types are made from."""
 
 import functools
-from typing import Annotated, Any, ClassVar, Generic, TypeVar, get_args
+from typing import Annotated, Any, ClassVar, get_args
 
 from msgspec import Meta, Struct
-
-R = TypeVar("R")
-T = TypeVar("T")
 
 MIB = 1024 * 1024
 LARGEST_READ = 4 * MIB
@@ -33,7 +30,7 @@ class Answer(Struct, rename="camel"):
     pass
 
 
-class Call(Params, Generic[R]):
+class Call[R](Params):
     """One method: its fields are the parameters, and `R` is the answer."""
 
     method: ClassVar[str]
@@ -43,16 +40,16 @@ class Call(Params, Generic[R]):
         return True
 
 
-class OnCapsule(Call[R]):
+class OnCapsule[R](Call[R]):
     capsule_id: Word
 
 
-class Page(Answer, Generic[T]):
+class Page[T](Answer):
     items: list[T]
     next: str | None
 
 
-class Listing(Call[Page[T]], kw_only=True):
+class Listing[T](Call[Page[T]], kw_only=True):
     after: Text | None = None
     limit: Annotated[int, Meta(ge=1, le=100_000)] = 100
 

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta
 
-from .base import LARGEST_READ, MIB, Answer, Call, Count, Listing, OnCapsule, R, ReadLength, Text, Uuid, Variables, Word
+from .base import LARGEST_READ, MIB, Answer, Call, Count, Listing, OnCapsule, ReadLength, Text, Uuid, Variables, Word
 from .results import AuditEntry, CapsuleProcessCommand, Description, RunResult
 
 Schedule = Literal["sequential", "async", "immediate"]
@@ -46,7 +46,7 @@ class Run(OnCapsule[RunResult]):
     snapshot_binding: dict[str, Any] | None = None
 
 
-class OnCommand(Call[R]):
+class OnCommand[R](Call[R]):
     command_id: Word
 
 

@@ -4,10 +4,10 @@ from typing import Annotated, Literal
 
 from msgspec import Meta
 
-from .base import LARGEST_READ, Answer, Count, Listing, Name, OnCapsule, R, ReadLength, Word
+from .base import LARGEST_READ, Answer, Count, Listing, Name, OnCapsule, ReadLength, Word
 
 
-class OnFile(OnCapsule[R]):
+class OnFile[R](OnCapsule[R]):
     path: Word
 
 
