@@ -198,11 +198,7 @@ class Cgroups:
         return self._owners[owner]
 
     def create(self, owner: int, key: str, limits: Limits) -> Cgroup:
-        # A v1 cpu cgroup costs time to make and serves only the limit.
-        parents = {
-            name: folder for name, folder in self._of_owner(owner).folders.items() if name != "cpu" or limits.cpus
-        }
-        cgroup = Cgroup({name: f"{folder}/{key}" for name, folder in parents.items()})
+        cgroup = Cgroup({name: f"{folder}/{key}" for name, folder in self._of_owner(owner).folders.items()})
         try:
             for folder in cgroup.folders.values():
                 os.mkdir(folder)

@@ -13,15 +13,18 @@ import structlog
 import trio
 
 import capsule_client
+from capsule_client.wire.descriptors import closing
 from capsule_client.wire.errors import RpcError, StartFailed
 
 from ..concurrency import Tasks
 from ..inside.link import Failure, Json, explain
 from ..inside.linux.descriptors import pidfd_send_signal
+from ..inside.linux.mountinfo import filesystem_of
 from .channel import Channel, LinkClosed, socket_pair
 from .ids import Ids
 
 log = structlog.get_logger()
+UNFIT_FILESYSTEMS = {"overlay": "overlayfs", "nfs": "NFS", "nfs4": "NFS", "cifs": "SMB", "ecryptfs": "eCryptfs"}
 
 # A setting that forbids user namespaces, its forbidding value, and the remedy.
 RESTRICTIONS = [
@@ -40,6 +43,18 @@ def refusal(cause: str) -> StartFailed:
         f"cannot make a sandbox: {cause}. It takes Linux 5.19 or later, user namespaces and a state folder on a local"
         " filesystem such as ext4, xfs or btrfs; in a container, also --privileged and a volume for that folder"
     )
+
+
+def _check_state_folder(state: str) -> None:
+    """Refuse a filesystem that cannot hold the upper layers of overlays."""
+    with closing(os.open(state, os.O_PATH)) as fd:
+        kind = filesystem_of(fd)
+    if kind in UNFIT_FILESYSTEMS:
+        raise StartFailed(
+            f"cannot make a sandbox: the state folder {state} is on {UNFIT_FILESYSTEMS[kind]}, which cannot hold a"
+            " capsule's files. Put it on a local filesystem such as ext4, xfs or btrfs, with --state-dir or"
+            " XDG_STATE_HOME; in a container, mount a volume there"
+        )
 
 
 def _argv(module: str, fd: int) -> list[str]:
@@ -80,7 +95,7 @@ class Helper:
 class Launcher:
     def __init__(self, tasks: Tasks, ids: Ids, state: str, host_parts: dict[str, str], namespace: int | None) -> None:
         self._tasks, self._ids = tasks, ids
-        self._settings: Json = {"state": state, "host_parts": host_parts, "ids": ids.rows(0)}
+        self._settings: Json = {"state": state, "host_parts": host_parts, "ids": ids.rows(0), "rootless": ids.rootless}
         # Without root, every launcher has this one user namespace: from another, no helper could enter older capsules.
         self._namespace = namespace
         self._channel: Channel | None = None
@@ -94,6 +109,7 @@ class Launcher:
         return self._channel
 
     async def _start(self) -> Channel:
+        _check_state_folder(self._settings["state"])
         ours, theirs = socket_pair()
         channel = Channel(self._tasks.watcher, ours, "the launcher")
         try:

@@ -24,11 +24,13 @@ from ..linux.paths import openat2, write_setting
 from ..linux.seccomp import load_filter
 from ..overlay import make_upper, mount_overlay
 from ..sealing import forbid_imports
+from . import kernel_files
 from .server import Init
 
 NAME = "capsule-init"
 HOSTNAME = "capsule"
-INERT = MS_NOSUID | MS_NODEV | MS_NOEXEC
+# Of the inotify instances and watches of a rootless daemon's user.
+INOTIFY_SHARE = 0.5
 NAMESPACES = process.CLONE_NEWUSER | process.CLONE_NEWNS | process.CLONE_NEWNET | process.CLONE_NEWIPC
 # CHOWN, DAC_OVERRIDE, FOWNER, FSETID, KILL, SETGID, SETUID, SETPCAP, NET_BIND_SERVICE, NET_RAW,
 # SYS_CHROOT, AUDIT_WRITE and SETFCAP.
@@ -42,8 +44,9 @@ class Inheritance(NamedTuple):
     """What the launcher works out once for all inits."""
 
     title: process.Title
-    filter: bytes
+    filter: list[bytes]
     mapped_parts: set[str]
+    masked_paths: dict[str, str]
 
 
 def run_init(plan: Json, inherited: Inheritance, fd: int, listener: int, handshake: tuple[int, int]) -> NoReturn:
@@ -67,10 +70,14 @@ def _enter(plan: Json, inherited: Inheritance, handshake: tuple[int, int]) -> In
         write_setting(tasks, "0")
     # Once the process is not dumpable, it may no longer open this.
     oom_score = os.open("/proc/self/oom_score_adj", os.O_RDWR)
-    _mount_root(plan, identities.ids, inherited.mapped_parts)
+    _mount_root(plan, identities.ids, inherited)
+    if not plan["rootless"]:
+        _choose_namespace_owner(identities.ids)
     _unshare(*handshake)
     identities.assume_root()
-    _mount_kernel_filesystems(plan, identities.ids)
+    if plan["rootless"]:
+        kernel_files.limit_inotify(INOTIFY_SHARE)
+    _mount_kernel_filesystems(plan, identities.ids, inherited.masked_paths)
     _set_up_network(identities.ids)
     forbid_imports()
     _pivot()
@@ -78,7 +85,7 @@ def _enter(plan: Json, inherited: Inheritance, handshake: tuple[int, int]) -> In
     return Init(identities, oom_score)
 
 
-def _mount_root(plan: Json, ids: IdMap, mapped_parts: set[str]) -> None:
+def _mount_root(plan: Json, ids: IdMap, inherited: Inheritance) -> None:
     """What needs the launcher's privileges. The next mount namespace locks these mounts in place."""
     mount("none", "/", flags=mounts.MS_REC | mounts.MS_PRIVATE)
     if plan["disk_bytes"]:
@@ -86,7 +93,7 @@ def _mount_root(plan: Json, ids: IdMap, mapped_parts: set[str]) -> None:
     # Mount options hold one page, so the layers' paths are kept short.
     os.chdir("layers")
     root, folder = f"../{STAGE}/root", f"../{plan['folder']}"
-    _guard_host_folders([part["lower"][-1] for part in plan["parts"] if part["name"] in mapped_parts])
+    _guard_host_folders([part["lower"][-1] for part in plan["parts"] if part["name"] in inherited.mapped_parts])
     for part in plan["parts"]:
         upper, work = f"{folder}/files/{part['name']}", f"{folder}/work/{part['name']}"
         make_upper(upper, work, ids.outside(0), ids.outside(0))
@@ -98,10 +105,7 @@ def _mount_root(plan: Json, ids: IdMap, mapped_parts: set[str]) -> None:
     if plan["hidden"]:
         _cover(root, plan["hidden"])
     with closing(_open_mount_point(root, "/proc")) as point:
-        mount("proc", f"/proc/self/fd/{point}", "proc", INERT | _access_times("/proc"))
-    # A rootless capsule's user is the caller, whose keys this file would list.
-    with contextlib.suppress(FileNotFoundError):
-        mount(f"{root}/dev/null", f"{root}/proc/keys", flags=mounts.MS_BIND)
+        kernel_files.mount_proc(root, point, inherited.masked_paths)
     os.chdir(f"../{STAGE}")
 
 
@@ -114,13 +118,6 @@ def _guard_host_folders(paths: list[str]) -> None:
         with process.using_only(CAP_SYS_ADMIN):
             for path in paths:
                 mount("overlay", path, "overlay", MS_RDONLY, f"lowerdir={path}:../{STAGE}/dev/mqueue")
-
-
-def _access_times(path: str) -> int:
-    """In a user namespace, proc and sysfs mount only with the host's own setting for these."""
-    found = os.statvfs(path).f_flag
-    strict = 0 if found & (os.ST_NOATIME | os.ST_RELATIME) else mounts.MS_STRICTATIME
-    return strict | found & (os.ST_NOATIME | os.ST_NODIRATIME)
 
 
 def _cover(root: str, listing: str) -> None:
@@ -137,6 +134,15 @@ def _open_mount_point(root: str, path: str) -> int:
         return openat2(path, os.O_PATH, root=top, links=False)
 
 
+def _choose_namespace_owner(ids: IdMap) -> None:
+    """Take a random one of the capsules' ids, to own the user namespace that comes next.
+
+    The kernel counts a namespace's inotify instances and watches, and its queued signals, against its owner.
+    As root's, every capsule would draw on one allowance, and the host's services on the same.
+    """
+    process.set_effective_uid(ids.outside(int.from_bytes(os.urandom(2))))
+
+
 def _unshare(announce: int, await_maps: int) -> None:
     process.unshare(NAMESPACES | process.CLONE_NEWUTS | process.CLONE_NEWCGROUP)
     os.write(announce, b".")
@@ -145,33 +151,17 @@ def _unshare(announce: int, await_maps: int) -> None:
     close_all([announce, await_maps])
 
 
-def _mount_kernel_filesystems(plan: Json, ids: IdMap) -> None:
-    """What must belong to the capsule's namespaces. sysfs mounts only while the host's is in view."""
+def _mount_kernel_filesystems(plan: Json, ids: IdMap, masked_paths: dict[str, str]) -> None:
+    """What must belong to the capsule's namespaces."""
     # pivot_root refuses a locked mount, and a copy of one is not locked.
     mount("root", "root", flags=mounts.MS_BIND | mounts.MS_REC)
     with closing(_open_mount_point("root", "/sys")) as point:
-        mount("sysfs", f"/proc/self/fd/{point}", "sysfs", INERT | MS_RDONLY | _access_times("/sys"))
+        kernel_files.mount_sys("root", point, masked_paths)
     if plan["shown_cgroups"]:
-        _show_limits(plan["shown_cgroups"])
+        kernel_files.mount_cgroups("root", plan["shown_cgroups"])
     terminals = "ptmxmode=666,mode=620,max=256" + ("" if ids.single else ",gid=5")
     mount("devpts", "root/dev/pts", "devpts", MS_NOSUID | MS_NOEXEC, terminals)
     mount("shm", "root/dev/shm", "tmpfs", MS_NOSUID | MS_NODEV, f"mode=1777,size={plan['shm_bytes']}")
-
-
-def _show_limits(controllers: list[str]) -> None:
-    """Mount the capsule's own cgroup, by which Java, Node and Go size their heaps and thread pools."""
-    top = "root/sys/fs/cgroup"
-    if controllers == [""]:
-        mount("cgroup", top, "cgroup2", INERT | MS_RDONLY)
-        return
-    with open("/proc/self/cgroup", "rb") as file:
-        hierarchies = [os.fsdecode(line.split(b":")[1]) for line in file]
-    mount("cgroup", top, "tmpfs", INERT, "mode=755,size=4k")
-    for hierarchy in hierarchies:
-        for name in set(hierarchy.split(",")).intersection(controllers):
-            os.mkdir(f"{top}/{name}")
-            mount("cgroup", f"{top}/{name}", "cgroup", INERT | MS_RDONLY, hierarchy)
-    mount("cgroup", top, flags=mounts.MS_REMOUNT | mounts.MS_BIND | INERT | MS_RDONLY)
 
 
 def _set_up_network(ids: IdMap) -> None:
@@ -193,7 +183,7 @@ def _pivot() -> None:
             os.dup2(null, fd)
 
 
-def _restrict(plan: Json, filter: bytes) -> None:
+def _restrict(plan: Json, filter: list[bytes]) -> None:
     if plan["processes"]:
         _, most = resource.getrlimit(resource.RLIMIT_NPROC)
         limit = plan["processes"] if most == resource.RLIM_INFINITY else min(plan["processes"], most)

@@ -16,9 +16,10 @@ from capsule_client.wire.descriptors import closing
 from ..helpers import changes, copying, entering, files, mounting, removal  # noqa: F401 - so that no fork has to
 from ..helpers.serve import serve_helper
 from ..idmap import IdMap, write_maps
+from ..init.kernel_files import find_masked_paths, limit_inotify
 from ..init.loop import Loop
 from ..init.setup import Inheritance, run_init
-from ..link import Failure, Link, Request, close_all
+from ..link import Link, Request, close_all
 from ..linux import process
 from ..linux.descriptors import pidfd_open
 from ..linux.mounts import umount
@@ -27,6 +28,8 @@ from .sharing import share_with_forks
 from .stage import build_stage
 
 OPEN_FILES = 65536
+# Without root, capsules draw on their user's allowance of inotify instances and watches. The rest stays the host's.
+INOTIFY_SHARE_OF_ALL = 0.75
 
 
 class Launcher:
@@ -55,10 +58,9 @@ class Launcher:
         fcntl.flock(self._lock, fcntl.LOCK_EX)
         umount(os.path.realpath(sys.executable))
         mapped_parts = build_stage(request["host_parts"], IdMap(request["ids"]))
-        try:
-            self._inheritance = Inheritance(self._title, build_filter(), mapped_parts)
-        except OSError as error:
-            raise Failure(f"cannot build the seccomp filter ({error}); install libseccomp 2.5 or later") from error
+        self._inheritance = Inheritance(self._title, build_filter(), mapped_parts, find_masked_paths())
+        if request["rootless"]:
+            limit_inotify(INOTIFY_SHARE_OF_ALL)
         share_with_forks()
         request.reply()
 

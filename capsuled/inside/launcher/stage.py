@@ -6,7 +6,7 @@ from capsule_client.wire.descriptors import closing
 
 from ..idmap import IdMap, open_user_namespace
 from ..linux import mounts
-from ..linux.mountinfo import mount_id, mount_table
+from ..linux.mountinfo import filesystem_of
 
 STAGE = "stage"
 DEVICES = ("null", "zero", "full", "random", "urandom", "tty")
@@ -48,7 +48,7 @@ def _show(path: str, target: str, namespace: int) -> bool:
     with closing(os.open(path, os.O_PATH)) as source, closing(mounts.open_tree(source)) as tree:
         mounts.mount_setattr(tree, mounts.MOUNT_ATTR_RDONLY)
         # A mapping needs a guard, and the kernel stacks only two overlays.
-        is_overlay = {mount.id: mount.kind for mount in mount_table()}.get(mount_id(source)) == "overlay"
+        is_overlay = filesystem_of(source) == "overlay"
         mapped = not is_overlay and _try_mapping(tree, namespace)
         mounts.move_mount(tree, target)
     return mapped

@@ -15,6 +15,6 @@ def check(result: int, what: str | None = None) -> int:
 
 
 def syscall(number: int, what: str, *arguments: object) -> int:
-    """Only for calls from 424 up, whose numbers are the same on every architecture."""
+    """Make a system call by number. From 424 up, the numbers are the same on every architecture."""
     widened = (ctypes.c_long(value) if isinstance(value, int) else value for value in arguments)
     return check(libc.syscall(ctypes.c_long(number), *widened), what)

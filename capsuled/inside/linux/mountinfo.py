@@ -29,3 +29,9 @@ def mount_table() -> list[Mount]:
 def mount_id(fd: int) -> int:
     with open(f"/proc/self/fdinfo/{fd}", "rb") as file:
         return int(file.read().partition(b"mnt_id:")[2].split()[0])
+
+
+def filesystem_of(fd: int) -> str | None:
+    """Return the type of the filesystem that holds an open file."""
+    wanted = mount_id(fd)
+    return next((mount.kind for mount in mount_table() if mount.id == wanted), None)

@@ -3,6 +3,7 @@
 import os
 import struct
 
+from .keyed import keyed_syscall
 from .libc import check, libc, syscall
 from .process import CLONE_NEWNS, unshare
 
@@ -31,7 +32,7 @@ MNT_DETACH = 2
 
 def mount(source: str, target: str, kind: str = "", flags: int = 0, options: str = "") -> None:
     encoded = map(os.fsencode, (source, target, kind))
-    check(libc.mount(*encoded, flags, os.fsencode(options) or None), f"mount {kind or source}")
+    keyed_syscall("mount", f"mount {kind or source}", *encoded, flags, os.fsencode(options) or None)
 
 
 def unshare_mounts() -> None:
@@ -41,7 +42,7 @@ def unshare_mounts() -> None:
 
 
 def umount(target: str) -> None:
-    check(libc.umount2(os.fsencode(target), MNT_DETACH), target)
+    keyed_syscall("umount2", target, os.fsencode(target), MNT_DETACH)
 
 
 def pivot_root(new: str, old: str) -> None:
@@ -59,9 +60,9 @@ def open_tree(source: str | int, *, recursive: bool = False) -> int:
 def move_mount(tree: int, target: str | int) -> None:
     flags = MOVE_MOUNT_F_EMPTY_PATH
     if isinstance(target, int):
-        syscall(429, "move_mount", tree, b"", target, b"", flags | MOVE_MOUNT_T_EMPTY_PATH)
+        keyed_syscall("move_mount", "move_mount", tree, b"", target, b"", flags | MOVE_MOUNT_T_EMPTY_PATH)
     else:
-        syscall(429, target, tree, b"", AT_FDCWD, os.fsencode(target), flags)
+        keyed_syscall("move_mount", target, tree, b"", AT_FDCWD, os.fsencode(target), flags)
 
 
 def mount_setattr(tree: int, attributes: int, user_namespace: int = 0) -> None:

@@ -7,6 +7,7 @@ import signal
 import struct
 from collections.abc import Iterable, Iterator
 
+from .keyed import keyed_syscall
 from .libc import check, libc, syscall
 
 CLONE_PIDFD = 0x1000
@@ -17,6 +18,7 @@ CLONE_NEWIPC = 0x8000000
 CLONE_NEWUSER = 0x10000000
 CLONE_NEWPID = 0x20000000
 CLONE_NEWNET = 0x40000000
+NAMESPACE_FLAGS = (CLONE_NEWNS, CLONE_NEWCGROUP, CLONE_NEWUTS, CLONE_NEWIPC, CLONE_NEWUSER, CLONE_NEWPID, CLONE_NEWNET)
 CLONE_INTO_CGROUP = 0x200000000
 PR_SET_PDEATHSIG = 1
 PR_SET_DUMPABLE = 4
@@ -39,11 +41,11 @@ def clone(flags: int, cgroup: int | None = None) -> tuple[int, int]:
 
 
 def unshare(flags: int) -> None:
-    check(libc.unshare(flags), "unshare")
+    keyed_syscall("unshare", "unshare", flags)
 
 
 def setns(fd: int, flags: int) -> None:
-    check(libc.setns(fd, flags), "setns")
+    keyed_syscall("setns", "setns", fd, flags)
 
 
 def prctl(option: int, *arguments: int | bytes) -> None:
@@ -74,6 +76,14 @@ def using_only(capability: int) -> Iterator[None]:
         yield
     finally:
         check(libc.capset(_CAPABILITY_HEADER, sets), "capset")
+
+
+def set_effective_uid(uid: int) -> None:
+    """Change root's effective uid, and keep the capabilities that this would set aside."""
+    sets = (ctypes.c_uint32 * 6)()
+    check(libc.capget(_CAPABILITY_HEADER, sets), "capget")
+    os.seteuid(uid)
+    check(libc.capset(_CAPABILITY_HEADER, sets), "capset")
 
 
 def ptrace_detach(pid: int, signal_number: int) -> None:

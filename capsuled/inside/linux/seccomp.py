@@ -1,38 +1,25 @@
-"""The system call filter. libseccomp builds it once, in the launcher; each init loads it."""
+"""A capsule's system call filter. The launcher builds it once; each init loads it, and commands inherit it."""
 
 import ctypes
 import errno
 import os
 import struct
 
-from capsule_client.wire.descriptors import closing
+from .keyed import KEY, KEY_INDEX
+from .libseccomp import ALLOW, CMP_EQ, CMP_MASKED_EQ, CMP_NE, ERRNO, Program, argument, call_number
+from .process import NAMESPACE_FLAGS, PR_SET_SECCOMP, prctl
+from .syscall_lists import ALLOWED, FOR_THE_INIT, NOT_PERMITTED
 
-from .descriptors import memfd_create
-from .libc import check
-from .process import CLONE_NEWUSER, PR_SET_SECCOMP, prctl
-
-ALLOW = 0x7FFF0000
-ERRNO = 0x00050000
-CMP_MASKED_EQ = 7
-FLTATR_CTL_OPTIMIZE = 8
 SECCOMP_MODE_FILTER = 2
 AF_PACKET, AF_ALG, AF_VSOCK, AF_XDP = 17, 38, 40, 44
 SOCK_PACKET, SOCK_TYPE_MASK = 10, 0xF
 TIOCSTI, TIOCLINUX = 0x5412, 0x541C
 LOW_WORD = 0xFFFFFFFF
-
-# What no namespace confines, or has a long record of kernel faults.
-DENIED = """
-    acct add_key bpf delete_module finit_module init_module ioperm iopl kexec_file_load kexec_load keyctl
-    lookup_dcookie open_by_handle_at perf_event_open quotactl quotactl_fd request_key swapoff swapon
-    syslog uselib userfaultfd vm86 vm86old
-""".split()
-# Programs fall back from these when they seem absent. A filter cannot read the flags of clone3.
-ABSENT = ["clone3", "io_uring_setup", "io_uring_enter", "io_uring_register"]
-# The call, an argument's index, a mask and the value that is refused.
-DENIED_WITH = [
-    ("clone", 0, CLONE_NEWUSER, CLONE_NEWUSER),
-    ("unshare", 0, CLONE_NEWUSER, CLONE_NEWUSER),
+# Plain Linux, 32-bit `uname`, each with an old version number, and the query.
+PERSONALITIES = (0, 0x8, 0x20000, 0x20008, LOW_WORD)
+# Arguments that an allowed call may not have: the call, an argument's index, a mask and a value.
+REFUSED_ARGUMENTS = [
+    *(("clone", 0, flag, flag) for flag in NAMESPACE_FLAGS),
     ("socket", 0, LOW_WORD, AF_VSOCK),
     ("socket", 0, LOW_WORD, AF_ALG),
     # Frames sent this way would pass by the packet filter of the `full` network.
@@ -42,36 +29,51 @@ DENIED_WITH = [
     ("ioctl", 1, LOW_WORD, TIOCSTI),
     ("ioctl", 1, LOW_WORD, TIOCLINUX),
 ]
-# The filter kills a program of any other architecture.
-COMPATIBLE = {"x86_64": [b"x86"], "aarch64": [b"arm"]}
+COMPATIBLE = {"x86_64": ["x86"], "aarch64": ["arm"]}
 
 
-def build_filter() -> bytes:
-    library = ctypes.CDLL("libseccomp.so.2")
-    library.seccomp_init.restype = ctypes.c_void_p
-    context = ctypes.c_void_p(library.seccomp_init(ALLOW))
-    library.seccomp_attr_set(context, FLTATR_CTL_OPTIMIZE, 2)
+def _add_compatible(program: Program) -> None:
     for architecture in COMPATIBLE.get(os.uname().machine, []):
-        check(library.seccomp_arch_add(context, library.seccomp_arch_resolve_name(architecture)), "seccomp")
-
-    def refuse(name: str, answer: int, comparison: bytes | None = None) -> None:
-        number = library.seccomp_syscall_resolve_name(name.encode())
-        count = int(comparison is not None)
-        check(library.seccomp_rule_add_array(context, ERRNO | answer, number, count, comparison), f"seccomp {name}")
-
-    for name in DENIED:
-        refuse(name, errno.EPERM)
-    for name in ABSENT:
-        refuse(name, errno.ENOSYS)
-    for name, index, mask, value in DENIED_WITH:
-        refuse(name, errno.EPERM, struct.pack("IIQQ", index, CMP_MASKED_EQ, mask, value))
-    with closing(memfd_create("filter")) as fd:
-        check(library.seccomp_export_bpf(context, fd), "seccomp")
-        library.seccomp_release(context)
-        return os.pread(fd, os.fstat(fd).st_size, 0)
+        program.add_architecture(architecture)
 
 
-def load_filter(program: bytes) -> None:
-    """Needs CAP_SYS_ADMIN, since `no_new_privs` stays off for `sudo`."""
-    instructions = ctypes.create_string_buffer(program)
-    prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, struct.pack("HP", len(program) // 8, ctypes.addressof(instructions)))
+def _build_allowlist() -> bytes:
+    program = Program(ERRNO | errno.ENOSYS)
+    # These come first, so that they hold only where an argument has room for the whole key.
+    for name in FOR_THE_INIT:
+        program.add(ALLOW, name, argument(KEY_INDEX, CMP_EQ, KEY))
+        # The init cannot load the library once it is inside.
+        call_number(name)
+    _add_compatible(program)
+    for name in ALLOWED:
+        program.add(ALLOW, name)
+    for personality in PERSONALITIES:
+        program.add(ALLOW, "personality", argument(0, CMP_EQ, personality))
+    return program.finish()
+
+
+def _build_refusals() -> bytes:
+    program = Program(ALLOW)
+    for name in FOR_THE_INIT:
+        program.add(ERRNO | errno.EPERM, name, argument(KEY_INDEX, CMP_NE, KEY))
+    _add_compatible(program)
+    for name in NOT_PERMITTED:
+        program.add(ERRNO | errno.EPERM, name)
+    for name, index, mask, value in REFUSED_ARGUMENTS:
+        program.add(ERRNO | errno.EPERM, name, argument(index, CMP_MASKED_EQ, mask, value))
+    return program.finish()
+
+
+def build_filter() -> list[bytes]:
+    """Build two programs, since libseccomp cannot say "allowed, except with these arguments" in one.
+
+    A call must pass both. Where both refuse it, the caller gets the later one's error.
+    """
+    return [_build_allowlist(), _build_refusals()]
+
+
+def load_filter(programs: list[bytes]) -> None:
+    """Apply the filter to this process. It needs CAP_SYS_ADMIN, since `no_new_privs` stays off for `sudo`."""
+    for program in programs:
+        instructions = ctypes.create_string_buffer(program)
+        prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, struct.pack("HP", len(program) // 8, ctypes.addressof(instructions)))
