@@ -18,7 +18,8 @@ from capsule_client.locations import SOCKET_NAME
 from capsule_client.wire.errors import RpcError
 from capsule_client.wire.settings import Limits
 
-from .capsules.disk_guard import DiskGuard
+from .capsules.disk_guard import serve_disk_guards
+from .capsules.memory_guard import MemoryGuard
 from .capsules.recovery import recover
 from .capsules.registry import Registry
 from .capsules.retention import serve_retention
@@ -86,7 +87,8 @@ async def serve_daemon(config: Config, layout: Layout, path: str, idle_seconds: 
                 await recover(registry)
                 gc.freeze()
                 nursery.start_soon(server.serve)
-                nursery.start_soon(DiskGuard(registry).serve)
+                nursery.start_soon(serve_disk_guards, registry)
+                nursery.start_soon(MemoryGuard(registry).serve)
                 nursery.start_soon(serve_retention, registry)
                 nursery.start_soon(services.spares.serve)
                 services.tasks.start(_warm_up, services)

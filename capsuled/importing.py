@@ -170,7 +170,7 @@ class Import:
         try:
             enlarge(reading)
             copying = self._reader.channel.request("sources.copy_layer", fds=[writing], index=index)
-            floor = self._services.quotas.disk_floor
+            floor = self._services.disk.bytes.floor, self._services.disk.inodes.floor
             unpacking = unpacker.channel.request("unpacking.unpack", fds=[reading], floor=floor, **fields)
         finally:
             close_all([reading, writing])

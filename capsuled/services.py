@@ -13,6 +13,7 @@ from capsule_client.wire.settings import Network
 from .caller import Caller
 from .concurrency import Tasks
 from .config import Config, StartupError
+from .disk_space import Disk
 from .images.catalog import Images
 from .images.layers import Layers
 from .mounts.secrets import Secrets
@@ -48,7 +49,8 @@ class Services:
         self.database = Database(layout.path("capsuled.db"))
         self.capsule_table, self.entry_table = CapsuleTable(self.database), EntryTable(self.database)
         self.ids = self._check_ids(Ids(config.first_id))
-        self.quotas, self.counts = Quotas(config, layout.root), Counts()
+        self.quotas, self.counts = Quotas(config), Counts()
+        self.disk = Disk(config, layout.root)
         memory = psutil.virtual_memory().total
         self.cgroups = Cgroups(
             folder_name(layout.root),

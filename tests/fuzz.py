@@ -9,7 +9,9 @@ import atheris
 import msgspec
 
 with atheris.instrument_imports(include=["capsuled", "capsule_client"]):
-    from capsule_client.wire import times, tree
+    from capsule_client.trees import records
+    from capsule_client.trees.receiver import Receiver
+    from capsule_client.wire import times
     from capsule_client.wire.errors import InvalidParams
     from capsule_client.wire.framing import Lines
     from capsuled.commands import outcome
@@ -73,9 +75,9 @@ def timespans(data):
 
 
 def trees(data):
-    stream = io.BytesIO(tree.HEADER.pack(tree.FOLDER, 0o700, 0) + data)
+    stream = io.BytesIO(records.HEADER.pack(records.FOLDER, 0o700, 0) + data)
     with tempfile.TemporaryDirectory(dir="/dev/shm") as folder, contextlib.suppress(OSError):
-        tree.Receiver(stream, abs).receive(f"{folder}/top".encode())
+        Receiver(stream, abs).receive(f"{folder}/top".encode())
 
 
 if __name__ == "__main__":

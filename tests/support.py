@@ -188,7 +188,7 @@ class Daemon:
         assert self.process.wait(30) == 0
         eventually(lambda: not any(is_alive(child) for child in children))
         assert not self.socket.exists()
-        assert os.listdir(self.state / "capsules") == []
+        assert list(self.state.glob("capsules/*")) == []
         assert str(self.folder) not in Path("/proc/self/mountinfo").read_text()
         assert not self.cgroups()
         events = [json.loads(line) for line in self.log.read_text().splitlines()]

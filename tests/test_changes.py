@@ -1,14 +1,16 @@
+import fcntl
 import os
 import random
 import shutil
 import stat
 import subprocess
+from pathlib import Path
 
 import pytest
 
-from capsule_client import Conflict, Limits, Mount, OperationFailed
+from capsule_client import Conflict, FileError, Limits, Mount, OperationFailed
 from capsule_client.wire.files import Diff
-from support import USER_ID, daemon_after, make_tree, needs_root, out, tree_of
+from support import USER_ID, daemon_after, eventually, is_alive, make_tree, needs_root, out, running_daemon, tree_of
 
 FILES = {"edit": "old\n", "same": "same\n", "gone": "x", "a/one": "1", "a/b/two": "2", "c/three": "3"}
 
@@ -345,3 +347,72 @@ def test_a_patch_shows_a_last_newline_and_goes_on_past_an_odd_name(daemon, clien
     out(capsule, "printf old >edit; touch $'b\\377'")
     shown = daemon.cli("diff", "--patch", capsule.id).stdout
     assert shown.startswith("added: b\ufffd") and shown.endswith("-old\n+old\n\\ No newline at end of file\n")
+
+
+def test_a_file_that_the_host_has_open_for_writing_is_left_and_named(any_client, folder):
+    capsule = on_a_copy(any_client, folder)
+    out(capsule, "echo mine | tee edit new")
+    with (folder / "edit").open("a") as file:
+        with pytest.raises(Conflict, match=r"open for writing: edit\. All else was written"):
+            capsule.apply_changes("m")
+        assert (folder / "new").exists() and listed(capsule) == ["m edit"]
+        file.write("theirs\n")
+    assert (folder / "edit").read_text() == "old\ntheirs\n"
+
+
+@needs_root
+def test_an_apply_that_fills_the_hosts_disk_leaves_it_tidy(scratch):
+    (folder := scratch / "small").mkdir()
+    setup = f"mount -t tmpfs -o size=8m,uid={USER_ID},gid={USER_ID} x {folder}"
+    with daemon_after(setup, scratch) as daemon, daemon.client() as client:
+        capsule, seen = on_a_copy(client, folder), Path(f"/proc/{daemon.process.pid}/root{folder}")
+        out(capsule, "mkdir -m 775 a; echo x >a/f; head -c 9M /dev/zero >big")
+        with pytest.raises(FileError, match="big: No space left"):
+            capsule.apply_changes("m")
+        assert tree_of(seen) == {"a": (0o40775, None), "a/f": (0o100644, b"x\n")}
+
+
+def test_holes_are_never_read_or_filled(any_client, folder, scratch):
+    """Reading these would take far longer than a test may."""
+    capsule = on_a_copy(any_client, folder)
+    out(capsule, "for f in holes /tmp/moved; do echo a >$f; truncate -s 4T $f; echo b >>$f; done")
+    capsule.move("/tmp/moved", "moved")
+    capsule.apply_changes("m")
+    assert listed(capsule) == []
+    out(capsule, "echo c | dd of=holes bs=1 seek=1T conv=notrunc")
+    assert listed(capsule) == ["m holes"]
+    out(capsule, "truncate -s 100G moved; echo d >>moved")
+    capsule.download("moved", scratch / "back")
+    assert [(path.stat().st_size, path.stat().st_blocks < 10_000) for path in (folder / "moved", scratch / "back")] == [
+        (4 * 2**40 + 2, True),
+        (100 * 2**30 + 2, True),
+    ]
+
+
+def test_a_helper_stops_when_its_caller_has_gone(own_daemon, folder):
+    def helpers():
+        return [child for child in own_daemon.launcher().children() if is_alive(child) and "helper" in child.name()]
+
+    with own_daemon.client() as client:
+        capsule = on_a_copy(client, folder)
+        out(capsule, "touch new")
+        (baseline,) = own_daemon.state.glob("capsules/*/mounts/*/baseline")
+        # The helper waits for this lock, as it does while a large folder is being listed.
+        with baseline.open() as locked:
+            fcntl.flock(locked, fcntl.LOCK_EX)
+            eventually(lambda: not helpers())
+            for method in ("capsuleRuns.diff", "capsuleRuns.applyChanges"):
+                with own_daemon.raw() as raw:
+                    raw.send(method, capsuleId=capsule.id, mountName="m")
+                    eventually(helpers)
+                eventually(lambda: not helpers())
+        assert not (folder / "new").exists() and out(capsule, "echo thawed") == "thawed\n"
+
+
+def test_retention_spares_unapplied_work(folder):
+    with running_daemon(config='retention.capsules = "00:00:00.2"') as daemon, daemon.client() as client:
+        daemon.cli("run", "--name", "kept", "-v", f"{folder}:/src:overlay", "-c", "echo new >/src/edit")
+        on_a_copy(client, folder).terminate()
+        eventually(lambda: [capsule.name for capsule in client.capsules()] == ["kept"])
+        assert daemon.cli("apply", "kept").stdout == "0 added, 1 modified, 0 deleted\n"
+        eventually(lambda: client.capsules() == [])

@@ -3,11 +3,14 @@ import io
 import json
 import os
 import stat
+import zlib
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from capsule_client import CapsuleEnded, FileError, Limits, Mount, OperationFailed
-from capsule_client.wire import tree
+from capsule_client.trees import records
+from capsule_client.trees.receiver import Receiver
 from capsule_client.wire.files import ListFiles
 from support import USER_ID, eventually, make_tree, out, tree_of
 
@@ -137,11 +140,11 @@ def test_a_download_never_writes_outside_or_keeps_setuid(capsule, scratch):
 
 @pytest.mark.parametrize("name", [b"..", b"../x", b"/x", b"", b"a\0b"])
 def test_a_forged_stream_is_refused(scratch, name):
-    records = [(tree.FOLDER, b"top"), (tree.FILE, name), (tree.END, b""), (tree.END, b"")]
-    stream = io.BytesIO(b"".join(tree.HEADER.pack(kind, 0o755, len(data)) + data for kind, data in records))
-    with pytest.raises(tree.BrokenStream):
-        tree.Receiver(stream, print).receive(bytes(scratch / "top"))
-    assert [path.name for path in scratch.rglob("*")] == ["top"]
+    forged = [(records.FOLDER, b"top"), (records.FILE, name), (records.END, b""), (records.END, b"")]
+    stream = io.BytesIO(b"".join(records.HEADER.pack(kind, 0o755, len(data)) + data for kind, data in forged))
+    with pytest.raises(records.BrokenStream):
+        Receiver(stream, print).receive(bytes(scratch / "top"))
+    assert list(scratch.iterdir()) == []
 
 
 def test_a_failed_copy_names_the_file(capsule, scratch):
@@ -265,7 +268,7 @@ def test_a_broken_copy_leaves_the_destination_as_it_was(any_capsule, scratch):
         raise KeyError
 
     (scratch / "old").write_text("kept")
-    (scratch / "large").write_bytes(bytes(3 * tree.CHUNK))
+    (scratch / "large").write_bytes(bytes(3 * records.CHUNK))
     any_capsule.write_file("old", "kept")
     any_capsule.upload(scratch / "large")
     for name in ("old", "new"):
@@ -288,11 +291,35 @@ def test_a_date_before_1970(capsule):
     assert capsule.stat("old").modified == "1960-01-02T03:04:05.5000000Z"
 
 
-def test_a_write_that_does_not_fit_leaves_the_old_content(client, feature):
+@pytest.mark.parametrize("kind", ["true", "ln f other", "mv f real; ln -s real f", "chmod 555 ."])
+@pytest.mark.parametrize("append", [False, True])
+def test_a_write_that_does_not_fit_leaves_the_old_content(client, feature, kind, append):
     feature("diskLimit")
     capsule = client.start(limits=Limits(disk_bytes=16 * 2**20))
-    capsule.run("echo precious >f; head -c 1M /dev/zero >room; cat /dev/zero >full; rm room")
-    assert errno_of(capsule.write_file, "f", bytes(3 * 2**20)) == "ENOSPC" and capsule.read_file("f") == b"precious\n"
-    for data in (b"longer than it was", b"short", b""):
-        capsule.write_file("f", data)
-        assert capsule.read_file("f") == data
+    names = out(capsule, f"echo precious >f; head -c 1M /dev/zero >/tmp/room; {kind}; ls -A")
+    capsule.run("cat /dev/zero >/tmp/full; rm /tmp/room")
+    for size in (3 * 2**20, 9 * 2**20):
+        assert errno_of(capsule.write_file, "f", bytes(size), append=append) == "ENOSPC"
+        assert out(capsule, "cat f; ls -A") == f"precious\n{names}"
+    out(capsule, "rm /tmp/full")
+    for data in (b"longer than it was", os.urandom(5_000_000), b"short", b""):
+        before = capsule.read_file("f") * append
+        capsule.write_file("f", data, append=append)
+        assert {capsule.read_file(name) for name in names.split()} == {before + data}
+
+
+def test_copies_into_one_new_folder_at_once_are_merged(capsule, scratch):
+    sources = [make_tree(scratch / side, {f"shared/{side}{n}": side for n in range(200)}) for side in "ab"]
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(lambda source: capsule.upload(f"{source}/.", "new"), sources))
+    assert out(capsule, "ls -A . new; ls -A new/shared | wc -l") == ".:\nnew\n\nnew:\nshared\n400\n"
+
+
+def test_a_move_that_was_killed_while_removing_its_source_can_be_repeated(capsule):
+    out(capsule, "mkdir -p tree/sub; touch tree/a tree/sub/b; cp -a tree /dev/shm; rm tree/a")
+    assert errno_of(capsule.move, "tree", "/dev/shm/tree") == "ENOTEMPTY"
+    capsule.mkdir(f"/dev/shm/.capsuled-{zlib.crc32(b'tree'):08x}-0")
+    capsule.move("tree", "/dev/shm/tree")
+    assert out(capsule, "find . /dev/shm -mindepth 1 -printf '%P\n' | sort").split() == [
+        *("tree", "tree/a", "tree/sub", "tree/sub/b")
+    ]

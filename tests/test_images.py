@@ -102,6 +102,19 @@ def test_a_folder_and_its_tar_give_the_same_tree(any_daemon, any_client, scratch
     assert out(any_client.start(image="folder"), listing) == out(any_client.start(image="tar"), listing)
 
 
+def test_holes_in_a_folder_are_neither_read_nor_stored(client, scratch):
+    with (scratch / "holes").open("wb") as file:
+        for offset in (2**20, 2**41):
+            os.pwrite(file.fileno(), b"data", offset)
+    (scratch / "after").write_text("whole")
+    (scratch / "empty").touch()
+    os.truncate(scratch / "empty", 2**40)
+    assert client.import_image("sparse", scratch).size_bytes < 2**20
+    capsule = client.start(image="sparse")
+    assert [capsule.read_file("/holes", offset - 1, 9) for offset in (2**20, 2**41)] == [b"\0data\0\0\0\0", b"\0data"]
+    assert (capsule.read_file("/after"), capsule.stat("/empty").size) == (b"whole", 2**40)
+
+
 def test_no_member_lands_outside_the_image(any_client, scratch):
     outside = make_tree(scratch / "outside", {"file": "host"})
     outside.chmod(0o777)

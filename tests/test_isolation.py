@@ -8,6 +8,7 @@ import pytest
 
 from capsule_client import Client, StartFailed, Unsupported
 from capsuled.inside.helpers.host_layer import without_credentials
+from capsuled.inside.linux.libseccomp import call_number
 from support import USER_ID, Daemon, daemon_after, make_tree, needs_root, out
 
 
@@ -70,6 +71,8 @@ def test_the_default_user_has_no_capability(any_capsule):
         "cat /proc/1/environ",
         "ls /proc/1/root/",
         "readlink /proc/1/exe",
+        "echo 100 >/proc/sys/kernel/msgmni",
+        "echo 1 >/proc/sys/net/ipv4/ip_forward",
         "dmesg",
         "grep . /proc/keys",
         "python3 -c 'import socket; socket.socket(socket.AF_VSOCK)'",
@@ -77,6 +80,44 @@ def test_the_default_user_has_no_capability(any_capsule):
 )
 def test_what_would_weaken_the_sandbox_is_refused(any_daemon, any_capsule, attempt):
     assert any_capsule.run(attempt, **strongest(any_daemon)).exit_code not in (0, 127)
+
+
+def test_what_tells_of_the_hosts_hardware_is_empty(any_daemon, any_capsule):
+    look = "cat /proc/{interrupts,timer_list,kcore,keys}; find /proc/{acpi,scsi} /sys/firmware -mindepth 1"
+    assert any_capsule.run(look, **strongest(any_daemon)).stdout == ""
+    points = out(any_capsule, "awk '$4 ~ /^ro/ { print $2 }' /proc/mounts").split()
+    assert {path for path in ("/proc/sys", "/proc/irq", "/proc/bus", "/proc/fs") if os.path.exists(path)} <= {*points}
+
+
+TRY_CALLS = """
+import ctypes, errno, sys
+libc = ctypes.CDLL(None, use_errno=True)
+for call in sys.argv[1:]:
+    failed = libc.syscall(*(ctypes.c_long(int(word)) for word in [*call.split(), *"000000"][:7])) < 0
+    print(errno.errorcode[ctypes.get_errno()] if failed else "ok")
+"""
+
+
+@pytest.mark.parametrize(
+    ("call", "arguments", "answer"),
+    [
+        ("getpid", "", "ok"),
+        # The kernel itself would allow each of these, or find fault with its arguments.
+        ("unshare", "0", "EPERM"),
+        ("setns", "-1", "EPERM"),
+        ("mount", "", "EPERM"),
+        ("get_mempolicy", "", "EPERM"),
+        ("personality", "262144", "ENOSYS"),
+        ("pidfd_getfd", "-1", "ENOSYS"),
+        ("open_tree", "-1", "ENOSYS"),
+        ("clone3", "", "ENOSYS"),
+        ("io_uring_setup", "", "ENOSYS"),
+        ("sysfs", "3", "ENOSYS"),
+    ],
+)
+def test_a_system_call_that_is_not_listed_is_closed(any_daemon, any_capsule, call, arguments, answer):
+    argv = ["python3", "-c", TRY_CALLS, f"{call_number(call)} {arguments}"]
+    assert out(any_capsule, argv, **strongest(any_daemon)) == f"{answer}\n"
 
 
 def test_no_signal_from_inside_disturbs_the_init(any_daemon, any_capsule):
@@ -174,6 +215,15 @@ def test_a_host_that_refuses_namespaces_gets_no_weaker_sandbox(scratch):
             client.start()
     finally:
         daemon.stop()
+
+
+@needs_root
+def test_a_state_folder_on_overlayfs_is_named(scratch):
+    layers = "lowerdir=l,upperdir=u,workdir=w"
+    with daemon_after(f"cd {scratch} && mkdir l u w state && mount -t overlay -o {layers} x state", scratch) as daemon:
+        daemon.errors_expected = True
+        with daemon.client() as client, pytest.raises(StartFailed, match=r"on overlayfs.*--state-dir"):
+            client.start()
 
 
 @needs_root

@@ -1,12 +1,14 @@
 import json
 import os
+import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
 from capsule_client import LimitExceeded, Limits, Mount, Unsupported
-from support import Daemon, acting_as, eventually, marker, needs_root, out, processes, running_daemon
+from support import Daemon, acting_as, eventually, marker, need, needs_root, out, processes, running_daemon
 
 MIB = 2**20
 HOG = ["python3", "-c", "b = b'x' * 400_000_000"]
@@ -243,8 +245,9 @@ def test_images_count_towards_the_share(small_disk, scratch):
         (source / "f").write_bytes(os.urandom(25 * MIB))
         with pytest.raises(LimitExceeded, match=r"perUser\.diskBytes"):
             client.import_image("second", source)
-        with pytest.raises(LimitExceeded, match="No space left"):
-            client.import_image("the-disk-itself", scratch)
+        subprocess.run(["fallocate", "-l", "256M", source / "f"], check=True)
+        with pytest.raises(LimitExceeded, match=r"No space left|disk is full"):
+            client.import_image("as-large-as-the-disk", source)
         assert [image.name for image in client.images()] == ["first", "the-same"]
 
 
@@ -261,3 +264,84 @@ def test_imports_at_the_same_time_count_each_other(small_disk, scratch):
         for name in "abc":
             raw.send("images.import", name=name, source=str(scratch / name))
         assert sum("result" in raw.receive() for _ in "abc") == 1
+
+
+@needs_root
+@pytest.mark.parametrize(
+    ("small_disk", "uid", "named"),
+    [("", None, "diskFloorBytes) with files"), ("diskFloorBytes = 0", 4400, "perUser.diskBytes) with files")],
+    indirect=["small_disk"],
+)
+def test_the_capsule_that_uses_up_the_inodes_is_stopped(small_disk, uid, named):
+    with small_disk.client() as client, small_disk.client(uid) as other:
+        neighbour = client.start(commands=["sleep 999"])
+        out(neighbour, "seq 5000 | xargs touch", schedule="immediate")
+        filler = other.start(commands=["seq 999999 | xargs -n 200 sh -c 'touch \"$@\"; sleep 0.01'"])
+        assert named in filler.wait().failure_details
+        assert out(neighbour, "seq 100 | sed s/^/x/ | xargs touch; echo alive", schedule="immediate") == "alive\n"
+
+
+def test_the_largest_capsule_pays_when_all_together_have_too_much(feature):
+    feature("memoryLimit")
+    hold = """python3 -uc 'import time; x = b"a" * (%d << 20); print("up"); time.sleep(999)'"""
+    with running_daemon(config=f"memoryBytes = {600 * MIB}") as daemon, daemon.client() as client:
+        small, large, growing = (client.start(limits=Limits(memory_bytes=450 * MIB)) for _ in range(3))
+        modest = small.spawn(hold % 100)
+        modest.expect("up")
+        many = [large.spawn(hold % 30) for _ in range(9)]
+        eventually(lambda: out(small, f"cat /proc/{modest.wait(0).pid}/oom_score_adj") == "500\n")
+        for _ in range(6):
+            growing.spawn(hold % 30).expect("up")
+        assert modest.wait(0).status == "running" and "killed" in {command.wait(0).status for command in many}
+        large.delete()
+        growing.delete()
+        client.start()
+        eventually(lambda: out(small, f"cat /proc/{modest.wait(0).pid}/oom_score_adj") == "1000\n")
+
+
+def test_input_that_waits_is_not_charged_to_the_capsule(client, feature):
+    feature("memoryLimit")
+    capsule = client.start(limits=Limits(memory_bytes=48 * MIB))
+    wait = "until [ -e go ]; do sleep 0.05; done; wc -c"
+    commands = [capsule.spawn(wait, stdin="x" * 10 * MIB) for _ in range(10)]
+    capsule.write_file("go", "")
+    assert {command.wait().stdout for command in commands} == {f"{10 * MIB}\n"}
+
+
+def test_java_sizes_its_heap_for_the_capsule(client, feature):
+    feature("memoryLimit")
+    need("java")
+    capsule = client.start(limits=Limits(memory_bytes=512 * MIB))
+    assert (
+        out(capsule, "java -XX:+PrintFlagsFinal -version | awk '$2 == \"MaxHeapSize\" { print $4 }'")
+        == f"{128 * MIB}\n"
+    )
+    assert out(capsule, "find /sys/fs/cgroup -mindepth 2 -type d") == ""
+
+
+def test_each_capsule_has_one_share_of_the_cpu_however_many_sessions_it_makes(daemon, client, feature):
+    """The scheduler would otherwise give each session a share."""
+    feature("cpuLimit")
+    name = marker()
+    for _ in range(2):
+        client.start().spawn(["setsid", "-w", "sleep", name])
+    sleepers = eventually(lambda: len(found := processes("sleep", name)) == 2 and found)
+    lines = [Path(f"/proc/{each.pid}/cgroup").read_text().splitlines() for each in sleepers]
+    groups = [next((line for line in own if re.match(r"\d+:cpu[,:]", line)), own[-1]) for own in lines]
+    assert groups[0] != groups[1]
+
+
+USE_UP_INOTIFY = """
+import ctypes, time
+libc, count = ctypes.CDLL(None), 0
+while libc.inotify_init() >= 0: count += 1
+print("used", count, flush=True); time.sleep(999)
+"""
+
+
+def test_a_capsule_cannot_use_up_inotify(any_daemon, any_client):
+    hog = any_client.start().spawn(["python3", "-c", USE_UP_INOTIFY])
+    assert int(hog.expect(re.compile(r"used (\d+)\n"))[1]) > 10
+    probe = ["-c", "import ctypes; assert ctypes.CDLL(None).inotify_init() >= 0"]
+    out(any_client.start(), ["python3", *probe])
+    subprocess.run([*any_daemon.prefix, sys.executable, *probe], check=True)

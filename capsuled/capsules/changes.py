@@ -1,14 +1,18 @@
 """Reviewing a capsule's changes, and applying those of an overlay mount."""
 
+import contextlib
 import posixpath
 
+import trio
+
 from capsule_client.wire.base import Page
-from capsule_client.wire.errors import Conflict, InvalidParams, NotFound
+from capsule_client.wire.errors import Conflict, InvalidParams, NotFound, RpcError
 from capsule_client.wire.files import Applied, Change
 
 from ..caller import Caller
 from ..inside.init.attachments import SECRETS
 from ..inside.link import Json
+from ..sandbox.channel import Response
 from . import mounting
 from .capsule import Capsule
 from .pausing import paused
@@ -61,8 +65,7 @@ async def free_name(capsule: Capsule, name: str) -> None:
     """Forget an unmounted overlay, unless that would lose changes."""
     for mounted in capsule.record.unmounted:
         if mounted.mount.mount_name == name:
-            part = mounting.overlay_part(capsule.services, capsule.record, mounted)
-            if (await _diff(capsule, [part], [], "/", "", 1)).items:
+            if await has_unapplied(capsule, mounted):
                 raise Conflict(f"the unmounted overlay {name!r} still has changes; apply them, or use another name")
             await discard_overlay(capsule, mounted)
             return
@@ -105,18 +108,59 @@ async def copy_renamed(capsule: Capsule, mounted: Mounted) -> None:
 async def apply(capsule: Capsule, caller: Caller, name: str) -> Applied:
     await capsule.ready()
     capsule.files.require_files()
-    record, services, mounted = capsule.record, capsule.services, _find_overlay(capsule, name)
+    mounted = _find_overlay(capsule, name)
     mounting.require_rights(caller, mounted)
-    fields: Json = {
-        "part": mounting.overlay_part(services, record, mounted),
-        "rootless": services.ids.rootless,
-        "disks": record.disks,
-    }
     async with capsule.copying:
-        if mounted in record.mounts:
-            await copy_renamed(capsule, mounted)
-        async with services.launcher.helper() as helper, paused(capsule):
-            applied = (await helper.call("applying.apply", **fields)).decode(Applied)
-    if mounted in record.unmounted:
-        await discard_overlay(capsule, mounted)
+        if mounted in capsule.record.mounts:
+            with trio.CancelScope(shield=True):
+                await copy_renamed(capsule, mounted)
+        _set_applying(capsule, mounted, True)
+        try:
+            async with paused(capsule):
+                applied = (await _ask_to_apply(capsule, mounted, "applying.apply")).decode(Applied)
+        except BaseException:
+            with trio.CancelScope(shield=True):
+                await _finish_step(capsule, mounted)
+            raise
+        _set_applying(capsule, mounted, False)
+    if mounted in capsule.record.unmounted:
+        with trio.CancelScope(shield=True):
+            await discard_overlay(capsule, mounted)
     return applied
+
+
+def _set_applying(capsule: Capsule, mounted: Mounted, applying: bool) -> None:
+    mounted.applying = applying
+    capsule.save_if_possible()
+
+
+async def _ask_to_apply(capsule: Capsule, mounted: Mounted, op: str) -> Response:
+    record, services = capsule.record, capsule.services
+    part = mounting.overlay_part(services, record, mounted)
+    async with services.launcher.helper() as helper:
+        return await helper.call(op, part=part, rootless=services.ids.rootless, disks=record.disks)
+
+
+async def _finish_step(capsule: Capsule, mounted: Mounted) -> None:
+    """Leave the host folder tidy after an apply that was cut short. If that fails too, the next apply does it."""
+    with contextlib.suppress(RpcError):
+        await _ask_to_apply(capsule, mounted, "applying.recover")
+        _set_applying(capsule, mounted, False)
+
+
+async def finish_interrupted(capsule: Capsule) -> None:
+    """Tidy up after the applies that an earlier daemon was killed in."""
+    async with capsule.copying:
+        for mounted in capsule.record.overlays:
+            if mounted.applying:
+                await _finish_step(capsule, mounted)
+
+
+async def has_unapplied(capsule: Capsule, mounted: Mounted) -> bool:
+    part = mounting.overlay_part(capsule.services, capsule.record, mounted)
+    return bool((await _diff(capsule, [part], _mount_points(capsule, mounted), "/", "", 1)).items)
+
+
+def _mount_points(capsule: Capsule, mounted: Mounted) -> list[str]:
+    """List what covers parts of an overlay. The folders that were made to mount on are nobody's work."""
+    return [each.mount.target or "" for each in capsule.record.mounts] if mounted in capsule.record.mounts else []

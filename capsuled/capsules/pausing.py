@@ -1,4 +1,4 @@
-"""Holding a capsule still while its files are copied."""
+"""Holding a capsule still while its files are copied or measured."""
 
 import contextlib
 from collections.abc import AsyncIterator
@@ -6,34 +6,48 @@ from collections.abc import AsyncIterator
 import trio
 
 from ..sandbox.cgroups import UNIFIED
+from ..sandbox.sandbox import Sandbox
 from .capsule import Capsule
 
 # A process that is stuck in the kernel never freezes, and writes nothing either.
 FREEZE_SECONDS = 5
 
 
+async def _freeze(sandbox: Sandbox, *, wait: bool) -> None:
+    if UNIFIED not in sandbox.cgroup.folders:
+        # With no cgroup it takes SIGSTOP, which a shell with job control notices.
+        pending = sandbox.channel.request("pause")
+        if wait:
+            await pending.get()
+        return
+    sandbox.cgroup.freeze(True)
+    with trio.move_on_after(FREEZE_SECONDS):
+        while wait and not sandbox.cgroup.is_frozen():  # noqa: ASYNC110 - it takes microseconds
+            await trio.sleep(0.0002)
+
+
+def _thaw(sandbox: Sandbox) -> None:
+    if UNIFIED in sandbox.cgroup.folders:
+        with contextlib.suppress(OSError):
+            sandbox.cgroup.freeze(False)
+    else:
+        sandbox.channel.send("resume", {})
+
+
 @contextlib.asynccontextmanager
-async def paused(capsule: Capsule) -> AsyncIterator[None]:
-    """The caller holds `capsule.copying`."""
+async def paused(capsule: Capsule, *, wait: bool = True) -> AsyncIterator[None]:
+    """Stop a capsule's processes for the block. With `wait`, it begins only once they have stopped."""
     sandbox = capsule.sandbox
     if sandbox is None or sandbox.channel.closed:
         yield
-    elif UNIFIED in sandbox.cgroup.folders:
-        try:
-            sandbox.pauses += 1
-            sandbox.cgroup.freeze(True)
-            with trio.move_on_after(FREEZE_SECONDS):
-                while not sandbox.cgroup.is_frozen():  # noqa: ASYNC110 - it takes microseconds
-                    await trio.sleep(0.0002)
-            yield
-        finally:
-            sandbox.pauses += 1
-            with contextlib.suppress(OSError):
-                sandbox.cgroup.freeze(False)
-    else:
-        # With no cgroup it takes SIGSTOP, which a shell with job control notices.
-        try:
-            await sandbox.channel.call("pause")
-            yield
-        finally:
-            sandbox.channel.send("resume", {})
+        return
+    sandbox.pauses += 1
+    sandbox.pausers += 1
+    try:
+        await _freeze(sandbox, wait=wait)
+        yield
+    finally:
+        sandbox.pauses += 1
+        sandbox.pausers -= 1
+        if not sandbox.pausers:
+            _thaw(sandbox)

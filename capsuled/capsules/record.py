@@ -32,6 +32,8 @@ class Mounted(Struct):
     since: int
     volume: str | None = None
     inode: int = 0
+    # Whether an apply is under way, or was cut short.
+    applying: bool = False
 
 
 class CapsuleRecord(Struct, omit_defaults=True):
@@ -81,6 +83,11 @@ class CapsuleRecord(Struct, omit_defaults=True):
     @property
     def layers(self) -> tuple[str, ...]:
         return (*self.base.layers, self.host_layer) if self.host_layer else tuple(self.base.layers)
+
+    @property
+    def overlays(self) -> list[Mounted]:
+        """The mounts that keep changes apart, also those that were unmounted."""
+        return [mounted for mounted in (*self.mounts, *self.unmounted) if mounted.mount.mode == "overlay"]
 
     @property
     def disks(self) -> list[tuple[str, int]]:

@@ -13,7 +13,7 @@ from ..sandbox.cgroups import Cgroup
 from ..sandbox.sandbox import Sandbox
 from ..services import Services
 from ..store.tables import EntryRow
-from . import admission, lifetime
+from . import admission, changes, lifetime
 from .capsule import Capsule
 from .registry import Registry
 
@@ -133,6 +133,8 @@ async def _clear_strays(registry: Registry) -> None:
         if not capsule.record.discarded:
             services.layers.acquire(capsule.record.layers)
             with_files.add(capsule.record.key)
+            if any(mounted.applying for mounted in capsule.record.overlays):
+                services.tasks.start(changes.finish_interrupted, capsule)
     for key in set(os.listdir(services.layout.path("capsules"))) - with_files:
         if sandbox := services.factory.reconnect(key, Cgroup({})):
             sandbox.destroy()

@@ -7,8 +7,11 @@ from typing import NoReturn
 import structlog
 import trio
 
+from capsule_client.wire.errors import RpcError
 from capsule_client.wire.times import parse_timespan
 
+from .capsule import Capsule
+from .changes import has_unapplied
 from .registry import Registry
 
 log = structlog.get_logger()
@@ -26,11 +29,26 @@ async def serve_retention(registry: Registry) -> NoReturn:
         await trio.sleep(min(LONGEST_WAIT, max(SHORTEST_WAIT, min(capsules_ns, audit_ns) / 4e9)))
 
 
+async def _holds_work(capsule: Capsule) -> bool:
+    """Say whether a capsule has changes to an overlay that were never applied, or may have."""
+    if capsule.record.discarded or capsule.record.started is None:
+        return False
+    try:
+        return any([await has_unapplied(capsule, mounted) for mounted in capsule.record.overlays])
+    except RpcError, OSError:
+        # The host folder has moved or gone, so the capsule may have the only copy.
+        return True
+
+
 async def _expire(registry: Registry, capsules_before: int, audit_before: int) -> None:
     capsules, entries = registry.services.capsule_table, registry.services.entry_table
-    while rows := capsules.ended_before(capsules_before):
-        for row in rows:
-            await registry.delete(registry.load(row))
+    after = 0
+    while rows := capsules.ended_before(capsules_before, after):
+        after = rows[-1].number
+        for number, _ in rows:
+            # It may have been deleted while another was looked at.
+            if (row := capsules.get(number)) and not await _holds_work(capsule := registry.load(row)):
+                await registry.delete(capsule)
             await trio.lowlevel.checkpoint()
     for number in capsules.deleted(audit_before):
         while entries.purge(number):

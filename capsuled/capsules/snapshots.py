@@ -28,7 +28,7 @@ async def capture(
     record, services, base = capsule.record, capsule.services, capsule.record.base
     if record.started is None:
         raise CapsuleEnded(f"capsule {record.id} never started")
-    services.quotas.check_disk(record.owner)
+    services.disk.check_room(record.owner)
     merged = base.layers[: base.depth - 1] if base.depth >= MOST_SNAPSHOT_LAYERS else []
     scratch = services.layers.scratch(stack)
     async with capsule.copying:

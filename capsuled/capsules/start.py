@@ -105,7 +105,7 @@ async def launch(registry: Registry, caller: Caller, record: CapsuleRecord, call
     """A capsule that fails to start is deleted."""
     services = registry.services
     services.quotas.check(caller.uid, "capsules")
-    services.quotas.check_own_disk(caller.uid)
+    services.disk.check_share(caller.uid)
     record.host_layer = services.images.host_layer.if_current() if record.base.on_host else None
     is_known = record.host_layer or not record.base.on_host
     spare = services.spares.take(kind_of(record)) if is_known else None

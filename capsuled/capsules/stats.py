@@ -9,6 +9,7 @@ import trio
 from capsule_client.wire.capsules import ProcessStats, Stats
 
 from ..inside.link import printable
+from ..sandbox.measuring import measure
 from ..sandbox.sandbox import Sandbox
 from .capsule import Capsule
 
@@ -63,7 +64,5 @@ async def stats(capsule: Capsule) -> Stats:
         found = await trio.to_thread.run_sync(_live, sandbox)
     if not record.discarded:
         folders = [f"capsules/{record.key}/{name}" for name in ("files", "mounts")]
-        async with capsule.services.launcher.helper() as helper:
-            sizes = await helper.call("usage.measure", groups=[(folders, [])], since=0, disks=record.disks)
-        found.disk_bytes = sizes.decode(list[tuple[int, int]])[0][0]
+        found.disk_bytes = await measure(capsule.services.launcher, (folders, []), "bytes", record.disks)
     return found

@@ -13,6 +13,8 @@ import socket
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+from capsule_client.wire.descriptors import closing
+
 from .linux.descriptors import memfd_create
 
 # An init outlives the daemon that made it, so any change to its packets needs a new version.
@@ -69,6 +71,38 @@ def read_memfd(fd: int) -> bytes:
     return os.pread(fd, min(os.fstat(fd).st_size, PACKET_BYTES), 0)
 
 
+class Spill:
+    """The bytes of a large packet, left in the memfd that they came in. That memory is charged to their sender."""
+
+    def __init__(self, fd: int, start: int) -> None:
+        self._fd = fd
+        self._start = start
+        self._length = min(os.fstat(fd).st_size, PACKET_BYTES) - start
+
+    def __del__(self) -> None:
+        os.close(self._fd)
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __bytes__(self) -> bytes:
+        return self.read(0, self._length)
+
+    def read(self, offset: int, length: int) -> bytes:
+        return os.pread(self._fd, length, self._start + offset)
+
+    def send(self, target: int, offset: int) -> int:
+        """Write what a descriptor takes of the bytes from an offset on. A pipe shares the pages, with no copy."""
+        return os.sendfile(target, self._fd, self._start + offset, self._length - offset)
+
+
+def _open_spill(fd: int) -> tuple[bytes, bytes | Spill]:
+    with closing(fd), open(fd, "rb", closefd=False) as file:
+        file.seek(0)
+        line = file.readline(PACKET_BYTES - 1)
+        return line.removesuffix(b"\n"), Spill(os.dup(fd), len(line)) if file.peek(1) else b""
+
+
 def send_packet(link: socket.socket, body: bytes, fds: Sequence[int] = ()) -> None:
     if len(body) > INLINE_BYTES:
         spilled = memfd_with(body)
@@ -82,7 +116,7 @@ def send_packet(link: socket.socket, body: bytes, fds: Sequence[int] = ()) -> No
         link.send(body)
 
 
-def receive_packet(link: socket.socket) -> tuple[bytes, bytes, list[int]]:
+def receive_packet(link: socket.socket) -> tuple[bytes, bytes | Spill, list[int]]:
     """The header, the bytes and the descriptors. The header is empty once the peer has gone."""
     try:
         body, control, _, _ = link.recvmsg(INLINE_BYTES, _CONTROL_BYTES, _CLOEXEC)
@@ -91,9 +125,7 @@ def receive_packet(link: socket.socket) -> tuple[bytes, bytes, list[int]]:
         return receive_packet(link)
     fds = array.array("i", control[0][2]).tolist() if control else []
     if body == SPILLED and fds:
-        spilled = fds.pop()
-        body = read_memfd(spilled)
-        os.close(spilled)
+        return *_open_spill(fds.pop()), fds
     header, _, data = body.partition(b"\n")
     return header, data, fds
 
@@ -115,8 +147,12 @@ class Link:
 
 
 class Request:
-    def __init__(self, link: Link, fields: Json, data: bytes, fds: list[int]) -> None:
-        self.link, self.fields, self.data, self.fds = link, fields, data, fds
+    def __init__(self, link: Link, fields: Json, payload: bytes | Spill, fds: list[int]) -> None:
+        self.link, self.fields, self.payload, self.fds = link, fields, payload, fds
+
+    @property
+    def data(self) -> bytes:
+        return bytes(self.payload)
 
     def __getitem__(self, name: str) -> Any:
         return self.fields[name]

@@ -166,7 +166,7 @@ class Connection:
         self._bulk_bytes += weight
         self._quotas.add(self._uid, "requests_in_flight")
         try:
-            if method.only_waits:
+            if method.only_waits or (method.stops_with_caller and request.id is not UNSET):
                 return await method.handler(self._context, call)
             with trio.CancelScope(shield=True):
                 return await method.handler(self._context, call)

@@ -44,6 +44,8 @@ class Method(NamedTuple):
     handler: Handler
     # Whether it only waits once it is admitted, and so may be dropped when the client has gone.
     only_waits: bool
+    # Whether it is long work that is given up when nobody waits for its answer any more.
+    stops_with_caller: bool
     # Whether its parameters are bulk data, which a client must not pile up in our memory.
     bulk: bool
 
@@ -51,13 +53,17 @@ class Method(NamedTuple):
 METHODS: dict[str, Method] = {}
 
 
-def method[H: Handler](*, only_waits: bool = False, bulk: bool = False) -> Callable[[H], H]:
+def method[H: Handler](
+    *, only_waits: bool = False, stops_with_caller: bool = False, bulk: bool = False
+) -> Callable[[H], H]:
     """A handler runs up to its first wait before the connection's next request is looked at."""
 
     def register(handler: H) -> H:
         annotation = typing.get_type_hints(handler)["call"]
         for call in typing.get_args(annotation) or [annotation]:
-            METHODS[call.method] = Method(call, msgspec.json.Decoder(call).decode, handler, only_waits, bulk)
+            METHODS[call.method] = Method(
+                call, msgspec.json.Decoder(call).decode, handler, only_waits, stops_with_caller, bulk
+            )
         return handler
 
     return register

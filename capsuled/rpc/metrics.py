@@ -18,7 +18,8 @@ class _Figures(Collector):
         yield GaugeMetricFamily("capsuled_capsules", "Live capsules.", quotas.total("capsules"))
         yield GaugeMetricFamily("capsuled_unfinished_commands", "Pending and running.", quotas.total("queued_commands"))
         yield GaugeMetricFamily("capsuled_connections", "Open connections.", quotas.total("connections"))
-        yield GaugeMetricFamily("capsuled_disk_free_bytes", "Free space for the state folder.", quotas.free_disk())
+        for space in self._services.disk.spaces:
+            yield GaugeMetricFamily(f"capsuled_disk_free_{space.unit}", "Free for the state folder.", space.free())
         if (memory := self._services.cgroups.top.memory_bytes()) is not None:
             yield GaugeMetricFamily("capsuled_capsule_memory_bytes", "Memory of all capsules.", memory)
         yield CounterMetricFamily("capsuled_output_bytes", "Output of ended commands.", counts.output_bytes)

@@ -119,6 +119,12 @@ class Cgroup(Struct):
             return None
         return max(0, used - (_field(self._path("memory", "memory.stat", "memory.stat"), "inactive_file") or 0))
 
+    def held_bytes(self) -> int:
+        """Return the memory that only the end of a process, or the removal of a file in memory, would free."""
+        path = self._path("memory", "memory.stat", "memory.stat")
+        names = ("total_rss", "total_shmem") if "memory" in self.folders else ("anon", "shmem")
+        return sum(_field(path, name) or 0 for name in names)
+
     def freeze(self, frozen: bool) -> None:
         write_setting(f"{self.folders[UNIFIED]}/cgroup.freeze", str(int(frozen)))
 
@@ -178,6 +184,11 @@ class Cgroups:
 
     def most_memory(self, owner: int) -> int:
         return min(self._total_memory, self._user_memory) if owner else self._total_memory
+
+    def memory_pools(self, owners: set[int]) -> dict[int | None, tuple[Cgroup, int]]:
+        """List the cgroups in which capsules share a memory limit, with that limit: by owner, and under None all."""
+        pools: dict[int | None, tuple[Cgroup, int]] = {None: (self.top, self._total_memory)}
+        return pools | {owner: (self._of_owner(owner), self._user_memory) for owner in owners - {0}}
 
     def _limit_memory(self, cgroup: Cgroup, limit: int) -> None:
         if "memory" in self.controllers:

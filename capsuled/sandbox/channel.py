@@ -165,7 +165,7 @@ class Channel:
         elif not isinstance(event, Reply):
             self.on_event(event, fds)
         elif pending := self._pending.pop(event.n, None):
-            pending.settle(_to_error(event.error) if event.error else Response(event.value, data, fds))
+            pending.settle(_to_error(event.error) if event.error else Response(event.value, bytes(data), fds))
         else:
             close_all(fds)
 

@@ -50,8 +50,9 @@ class Sandbox:
         self._oom_file = cgroup.open_memory_events()
         self._oom_kills: int | None = None
         self._released: list[str] = []
-        # Counts each beginning and each end of a pause, so it is odd during one.
+        # Counts each beginning and each end of a pause, and those that are under way.
         self.pauses = 0
+        self.pausers = 0
         self.on_death: Callable[[], None] = lambda: None
 
     def _dispatch(self, event: events.AnyEvent, fds: list[int]) -> None:
@@ -88,7 +89,7 @@ class Sandbox:
             with trio.move_on_after(seconds):
                 await wait()
                 return True
-            if self.pauses == before and before % 2 == 0:
+            if self.pauses == before and not self.pausers:
                 return False
 
     async def prepare(self, user: str, directory: str | None, *, warm: bool = False) -> tuple[int, int]:

@@ -51,8 +51,8 @@ class CapsuleTable:
     def unsettled(self) -> list[Row]:
         return self._select("(ended IS NULL OR number IN (SELECT capsule FROM entries WHERE NOT finished))")
 
-    def ended_before(self, time: int) -> list[Row]:
-        return self._select(f"ended < ? LIMIT {BATCH}", time)
+    def ended_before(self, time: int, after: int) -> list[Row]:
+        return self._select(f"ended < ? AND number > ? ORDER BY number LIMIT {BATCH}", time, after)
 
     def _select(self, condition: str, *values: object) -> list[Row]:
         statement = f"SELECT number, record FROM capsules WHERE record IS NOT NULL AND {condition}"

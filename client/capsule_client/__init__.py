@@ -1,6 +1,6 @@
 """The client of capsuled.
 
-Names load on first use, so that the CLI starts quickly and the sandbox's helpers can share `wire.tree`.
+Names load on first use, so that the CLI starts quickly and the sandbox's helpers can share `trees`.
 """
 
 import importlib

@@ -7,11 +7,12 @@ import posixpath
 from .options import Path
 from .paging import collect
 from .session import Session
-from .transfer import transfer
+from .transfer import receiving_tree, sending, sending_tree, transfer
+from .trees.records import Progress
+from .trees.sender import send_bytes
 from .wire import files as wire
 from .wire.base import LARGEST_READ
 from .wire.errors import FileError
-from .wire.tree import Progress
 
 User = str | int | None
 
@@ -42,16 +43,13 @@ class FileMethods:
     async def write_file(
         self, path: Path, data: bytes | str, *, append: bool = False, mode: int | None = None, user: User = None
     ) -> None:
-        """Missing parents are made."""
-        data = data.encode() if isinstance(data, str) else data
-        for start in range(0, len(data) or 1, LARGEST_READ):
-            end = start + LARGEST_READ
-            # Until the last part, the file must stay writable.
-            part_mode = mode if mode is None or end >= len(data) else mode | 0o200
-            offset = None if append or not start else start
-            await self._session.call(
-                wire.WriteFile(self.id, os.fspath(path), data[start:end], append, offset, part_mode, user)
-            )
+        """Replace a file's content, or add to it. Missing parents are made, and a failure leaves the old content."""
+        content = data.encode() if isinstance(data, str) else data
+        if len(content) <= LARGEST_READ:
+            await self._session.call(wire.WriteFile(self.id, os.fspath(path), content, append, None, mode, user))
+        else:
+            call = wire.WriteStream(self.id, os.fspath(path), append, mode, user)
+            await transfer(self._session, call, sending(lambda stream: send_bytes(stream, content)))
 
     async def stat(self, path: Path, *, user: User = None) -> wire.FileStatus:
         return await self._session.call(wire.StatFile(self.id, os.fspath(path), user))
@@ -80,7 +78,7 @@ class FileMethods:
         os.stat(source)
         if await self._is_folder(target, user) or target.endswith("/"):
             target = posixpath.join(target, _last_part(source))
-        await transfer(self._session, wire.Upload(self.id, target, user), source, progress)
+        await transfer(self._session, wire.Upload(self.id, target, user), sending_tree(source, progress))
 
     async def download(
         self, source: Path, destination: Path = ".", *, user: User = None, progress: Progress | None = None
@@ -95,7 +93,7 @@ class FileMethods:
             os.makedirs(target, exist_ok=True)
         if os.path.isdir(target) and _last_part(source):
             target = os.path.join(target, _last_part(source))
-        await transfer(self._session, wire.Download(self.id, source, user), target, progress)
+        await transfer(self._session, wire.Download(self.id, source, user), receiving_tree(target, progress))
 
     async def _is_folder(self, path: str, user: User) -> bool:
         with contextlib.suppress(FileError):
@@ -107,5 +105,5 @@ class FileMethods:
         return await collect(self._session, wire.Diff(self.id, os.fspath(path), mount_name))
 
     async def apply_changes(self, mount_name: str) -> wire.Applied:
-        """Write an overlay mount's changes to its host folder. On `Conflict`, nothing was written."""
+        """Write an overlay mount's changes to its host folder. `Conflict` names what the host has changed too."""
         return await self._session.call(wire.ApplyChanges(self.id, mount_name))

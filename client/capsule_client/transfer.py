@@ -9,13 +9,17 @@ from collections.abc import Callable
 from typing import Any
 
 from .core import Messages, decode_answer, encode_call
+from .exceptions import ConnectionFailed
 from .session import Session
-from .wire import tree
+from .trees.receiver import Receiver
+from .trees.records import Progress
+from .trees.sender import Sender
 from .wire.daemon import Info
-from .wire.files import Download, Upload
+from .wire.files import Download, Upload, WriteStream
 
 BUFFER_BYTES = 256 * 1024
 ATTEMPTS = 5
+Transfer = Upload | Download | WriteStream
 Copy = Callable[[socket.socket, io.BufferedReader], None]
 
 
@@ -32,18 +36,30 @@ class _Output(io.RawIOBase):
         return self._connection.send(data, socket.MSG_NOSIGNAL)
 
 
-def _send(path: str, progress: tree.Progress, connection: socket.socket, _: io.BufferedReader) -> None:
-    # If the other side gives up, its answer says why.
-    with contextlib.suppress(ConnectionError), io.BufferedWriter(_Output(connection), BUFFER_BYTES) as stream:
-        tree.Sender(stream, progress).send(os.fsencode(path))
+def sending(write: Callable[[io.BufferedIOBase], None]) -> Copy:
+    """Make the copy step that writes records to the daemon."""
+
+    def copy(connection: socket.socket, _: io.BufferedReader) -> None:
+        # If the other side gives up, its answer says why.
+        with contextlib.suppress(ConnectionError), io.BufferedWriter(_Output(connection), BUFFER_BYTES) as stream:
+            write(stream)
+
+    return copy
 
 
-def _receive(path: str, progress: tree.Progress, _: socket.socket, stream: io.BufferedReader) -> None:
-    with contextlib.suppress(InterruptedError):
-        tree.Receiver(stream, progress, follows=True).receive(os.fsencode(path))
+def sending_tree(path: str, progress: Progress | None) -> Copy:
+    return sending(lambda stream: Sender(stream, progress or abs).send(os.fsencode(path)))
 
 
-def _converse(connection: socket.socket, call: Upload | Download, copy: Copy) -> None:
+def receiving_tree(path: str, progress: Progress | None) -> Copy:
+    def copy(_: socket.socket, stream: io.BufferedReader) -> None:
+        with contextlib.suppress(InterruptedError):
+            Receiver(stream, progress or abs, follows=True).receive(os.fsencode(path))
+
+    return copy
+
+
+def _converse(connection: socket.socket, call: Transfer, copy: Copy) -> None:
     connection.sendall(encode_call(call), socket.MSG_NOSIGNAL)
     with open(connection.fileno(), "rb", BUFFER_BYTES, closefd=False) as stream:
         assert isinstance(stream, io.BufferedReader)
@@ -54,12 +70,13 @@ def _converse(connection: socket.socket, call: Upload | Download, copy: Copy) ->
     raise ConnectionResetError("the daemon closed the connection")
 
 
-async def transfer(session: Session, call: Upload | Download, local: str, progress: tree.Progress | None) -> None:
-    """A copy that a restart cuts short starts over."""
-    copy = functools.partial(_send if isinstance(call, Upload) else _receive, local, progress or (lambda _: None))
+async def transfer(session: Session, call: Transfer, copy: Copy) -> None:
+    """Make a call that carries a tree. If a restart cuts it short, it starts over."""
     for attempt in reversed(range(ATTEMPTS)):
+        was_sent = False
         try:
             with await session.dial() as connection:
+                was_sent = True
                 try:
                     return await session.io.offload(functools.partial(_converse, connection, call, copy))
                 finally:
@@ -69,5 +86,9 @@ async def transfer(session: Session, call: Upload | Download, local: str, progre
             # An error that names a file is about our own side of the copy.
             if error.filename is not None or not attempt:
                 raise
+            if was_sent and not call.is_repeatable():
+                raise ConnectionFailed(
+                    f"the daemon went away during {call.method}, which may have been carried out"
+                ) from None
             await session.call(Info())
     return None

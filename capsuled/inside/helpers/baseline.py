@@ -15,6 +15,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TextIO
 
+from capsule_client.trees.holes import blocks_of, data_runs
 from capsule_client.wire.descriptors import closing
 
 from ..linux.paths import FOLDER, openat2
@@ -36,10 +37,6 @@ def _line(path: Path, *facts: object) -> str:
     return json.dumps(["/".join(path), *facts]) + "\n"
 
 
-def _mode_line(path: Path, found: os.stat_result) -> str:
-    return _line(path, "mode", found.st_mode & PERMISSIONS)
-
-
 def _survey(top: int) -> Iterator[str]:
     waiting: list[Path] = [()]
     count = 0
@@ -54,7 +51,9 @@ def _survey(top: int) -> Iterator[str]:
             waiting += [(*path, entry.name) for entry in entries if entry.is_dir(follow_symlinks=False)]
             count += len(entries)
             folder = os.fstat(fd)
-            line = _line(path, folder.st_ino, [entry.name for entry in entries]) + _mode_line(path, folder)
+            line = _line(path, folder.st_ino, [entry.name for entry in entries]) + _line(
+                path, "mode", folder.st_mode & PERMISSIONS
+            )
         # Nothing is open here, since a fork may take over.
         yield line
         if count > MOST_NAMES:
@@ -136,8 +135,12 @@ def _version(copy: Node) -> str:
         return f"{found.st_mode} {copy.target() if stat.S_ISLNK(found.st_mode) else ''}"
     if found.st_size > MOST_HASHED_BYTES:
         return f"{found.st_ino} {found.st_ctime_ns} {found.st_size}"
-    with open(copy.open(), "rb") as file:
-        return f"{found.st_mode} {hashlib.sha256(file.read(found.st_size)).hexdigest()}"
+    with closing(copy.open()) as fd:
+        runs = list(data_runs(fd, found))
+        digest = hashlib.sha256(b"" if runs == [(0, found.st_size)] else ascii((runs, found.st_size)).encode())
+        for offset, length in blocks_of(runs):
+            digest.update(os.pread(fd, length, offset))
+    return f"{found.st_mode} {digest.hexdigest()}"
 
 
 class Baseline:
@@ -182,22 +185,26 @@ class Baseline:
             return stamp.changed is None
         return bool(stamp.version and self.has(path)) and stamp.version == _version(copy)
 
-    def _append(self, line: str) -> None:
-        with open(f"{self._folder}/{NAME}", "a") as file:
-            file.write(f"\n{line}")
+    @functools.cached_property
+    def _notes(self) -> TextIO:
+        file = open(f"{self._folder}/{NAME}", "a", buffering=1)  # noqa: SIM115 - for the helper's short life
+        # The last line may have been cut short.
+        file.write("\n")
+        return file
 
-    def note(self, path: Path, found: os.stat_result | None, copy: Node | None = None) -> None:
-        self._append(_line(path, found and found.st_ctime_ns, copy and _version(copy)))
+    def note(self, path: Path, changed: int | None, copy: Node | None = None) -> None:
+        """Record an entry's time of change on the host, or its removal, when both sides agree on it."""
+        self._notes.write(_line(path, changed, copy and _version(copy)))
 
-    def note_mode(self, path: Path, folder: os.stat_result) -> None:
-        self._append(_mode_line(path, folder))
+    def note_mode(self, path: Path, mode: int) -> None:
+        self._notes.write(_line(path, "mode", mode & PERMISSIONS))
 
     def note_equal(self, path: Path, host: Node, copy: Node) -> None:
         if copy.is_folder and not self.has_its_mode(path, host.stat):
-            self.note_mode(path, host.stat)
+            self.note_mode(path, host.stat.st_mode)
         elif not copy.is_folder and self.applied_at(path) != host.stat.st_ctime_ns:
-            self.note(path, host.stat, copy)
+            self.note(path, host.stat.st_ctime_ns, copy)
 
-    def note_new_folder(self, path: Path, found: os.stat_result) -> None:
-        self._append(line := _line(path, found.st_ino, []))
-        self._facts.learn(json.loads(line))
+    def note_new_folder(self, path: Path, inode: int, mode: int) -> None:
+        self._notes.write(_line(path, inode, []))
+        self.note_mode(path, mode)

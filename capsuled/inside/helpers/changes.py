@@ -7,14 +7,13 @@ import stat
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
+from capsule_client.trees.holes import same_content
 from capsule_client.wire.descriptors import closing
 
 from ..link import Failure, Json, Request, printable
 from .baseline import Baseline
 from .rights import acting_in, open_as, rights_of
 from .stacks import Folder, Layer, Node, lower_layer, open_stack
-
-BLOCK = 1024 * 1024
 
 
 class Change(NamedTuple):
@@ -31,10 +30,7 @@ class Change(NamedTuple):
 
 def _same_content(old: Node, new: Node) -> bool:
     with closing(old.open()) as one, closing(new.open()) as other:
-        while (block := os.read(one, BLOCK)) == os.read(other, BLOCK):
-            if not block:
-                return True
-    return False
+        return same_content(one, other)
 
 
 def _same(old: Node, new: Node, *, on_host: bool) -> bool:

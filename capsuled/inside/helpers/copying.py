@@ -11,6 +11,7 @@ import os
 import stat
 from collections.abc import Iterator
 
+from capsule_client.trees.holes import copy_runs
 from capsule_client.wire.descriptors import closing
 
 from ..link import Request
@@ -21,34 +22,6 @@ from .stacks import Folder, Layer, Node, attribute_prefix, lower_layer, open_sta
 
 FICLONE = 0x40049409
 Path = tuple[str, ...]
-
-
-def data_runs(fd: int, found: os.stat_result) -> Iterator[tuple[int, int]]:
-    """The ranges of a file that are not holes."""
-    if found.st_blocks * 512 >= found.st_size:
-        yield 0, found.st_size
-        return
-    end = 0
-    while end < found.st_size:
-        try:
-            start = os.lseek(fd, end, os.SEEK_DATA)
-        except OSError as error:
-            if error.errno == errno.ENXIO:
-                return
-            raise
-        end = os.lseek(fd, start, os.SEEK_HOLE)
-        yield start, end
-
-
-def copy_runs(source: int, target: int, found: os.stat_result) -> None:
-    """Holes stay holes."""
-    position = 0
-    for start, end in data_runs(source, found):
-        position = os.lseek(target, start, os.SEEK_SET) if start else 0
-        while position < end and (sent := os.sendfile(target, source, position, end - position)):
-            position += sent
-    if position < found.st_size:
-        os.ftruncate(target, found.st_size)
 
 
 class Copier:

@@ -6,18 +6,20 @@ import errno
 import functools
 import io
 import os
-import shutil
 import stat
 from collections.abc import Callable
 
-from capsule_client.wire import tree
+from capsule_client.trees import records, writing
+from capsule_client.trees.receiver import Receiver
+from capsule_client.trees.removal import remove_tree
+from capsule_client.trees.sender import Sender
 from capsule_client.wire.descriptors import closing
 
 from ..init.attachments import SECRETS
 from ..link import Handler, Json, Request, printable
-from ..linux.paths import open_regular, openat2
+from ..linux.paths import open_regular, require_regular
 from .entering import acting_as
-from .removal import remove_tree
+from .moving import move_across_mounts
 
 KINDS = {stat.S_IFREG: "file", stat.S_IFDIR: "directory", stat.S_IFLNK: "symlink"}
 BUFFER_BYTES = 256 * 1024
@@ -58,46 +60,36 @@ def read(request: Request, path: str) -> None:
     request.reply(max(found.st_size, offset + len(data)) if data else found.st_size, data)
 
 
-def _write_at(fd: int, offset: int, data: bytes) -> None:
-    with open(fd, "wb", closefd=False) as file:
-        file.seek(offset)
-        file.write(data)
-
-
-def _replace_content(fd: int, data: bytes) -> None:
-    """The part that needs new space goes first, so that a full disk leaves the old content whole."""
-    size = os.fstat(fd).st_size
+def _write(request: Request, path: str, content: writing.Content, offset: int | None) -> None:
+    mode = request["mode"]
     try:
-        _write_at(fd, size, data[size:])
-    except OSError:
-        with contextlib.suppress(OSError):
-            os.ftruncate(fd, size)
+        old = os.stat(path)
+        require_regular(old.st_mode, path)
+    except FileNotFoundError:
+        old = None
+        require_regular(stat.S_IFDIR if path.endswith("/") else stat.S_IFREG, path)
+        os.makedirs(os.path.dirname(path), exist_ok=True)
+    try:
+        if offset is None and not request["append"]:
+            writing.write_file(os.fsencode(os.path.realpath(path)), old, content, mode)
+            return
+        flags = os.O_WRONLY | os.O_CREAT | (os.O_APPEND if offset is None else 0)
+        with closing(open_regular(path, flags, 0o666 if mode is None else 0o600)) as fd:
+            if offset is None:
+                writing.append(fd, content)
+            else:
+                os.lseek(fd, offset, os.SEEK_SET)
+                writing.fill(fd, content)
+            if mode is not None:
+                os.fchmod(fd, mode)
+    except OSError as error:
+        error.filename = path
         raise
-    _write_at(fd, 0, data[:size])
-    os.ftruncate(fd, len(data))
 
 
 @file_call
 def write(request: Request, path: str) -> None:
-    mode, offset = request["mode"], request["offset"]
-    flags = os.O_WRONLY | os.O_CREAT | (os.O_APPEND if request["append"] else 0)
-    try:
-        fd = open_regular(path, flags, 0o666 if mode is None else 0o600)
-    except FileNotFoundError:
-        os.makedirs(os.path.dirname(path), exist_ok=True)
-        fd = open_regular(path, flags, 0o666 if mode is None else 0o600)
-    try:
-        if offset is None and not request["append"]:
-            _replace_content(fd, request.data)
-        else:
-            _write_at(fd, offset or 0, request.data)
-        if mode is not None:
-            os.fchmod(fd, mode)
-    except OSError as error:
-        error.filename = path
-        raise
-    finally:
-        os.close(fd)
+    _write(request, path, request.data, request["offset"])
     request.reply()
 
 
@@ -158,10 +150,10 @@ def remove(request: Request, path: str) -> None:
     if os.path.basename(path) in ("", ".", ".."):
         raise OSError(errno.EINVAL, "Name the folder itself to remove it", path)
     try:
-        if stat.S_ISDIR(os.lstat(path).st_mode):
-            remove_tree(path) if request["recursive"] else os.rmdir(path)
+        if stat.S_ISDIR(os.lstat(path).st_mode) and not request["recursive"]:
+            os.rmdir(path)
         else:
-            os.unlink(path)
+            remove_tree(path)
     except OSError as error:
         error.filename = path
         raise
@@ -177,60 +169,8 @@ def move(request: Request, path: str) -> None:
         if error.errno != errno.EXDEV:
             error.filename = f"{path} to {destination}"
             raise
-        _move_across_mounts(path, destination)
+        move_across_mounts(path, destination, _guarded_devices())
     request.reply()
-
-
-def _refuse_a_mount(path: str) -> None:
-    """Device numbers cannot tell: those of an overlay's files may be its layers'."""
-    with closing(os.open(os.path.dirname(path), os.O_PATH)) as parent:
-        try:
-            os.close(openat2(os.path.basename(path), os.O_PATH | os.O_NOFOLLOW, root=parent, mounts=False))
-        except OSError as error:
-            if error.errno == errno.EXDEV:
-                raise OSError(errno.EBUSY, "Something is mounted there", path) from None
-            error.filename = path
-            raise
-
-
-def _copy(path: str, target: str, copies: dict[tuple[int, int], str]) -> None:
-    """With what a rename would keep: links between files and, as far as the user may, owners."""
-    found = os.lstat(path)
-    if found.st_dev in _guarded_devices() or stat.S_IFMT(found.st_mode) not in (*KINDS, stat.S_IFIFO):
-        raise PermissionError(errno.EACCES, "A secret, a socket or a device cannot move to another mount", path)
-    if stat.S_ISDIR(found.st_mode):
-        _refuse_a_mount(path)
-        os.mkdir(target, 0o700)
-        for name in os.listdir(path):
-            _copy(f"{path}/{name}", f"{target}/{name}", copies)
-    elif (first := copies.setdefault((found.st_dev, found.st_ino), target)) != target:
-        os.link(first, target, follow_symlinks=False)
-    elif stat.S_ISFIFO(found.st_mode):
-        os.mkfifo(target)
-    else:
-        shutil.copyfile(path, target, follow_symlinks=False)
-    with contextlib.suppress(OSError):
-        os.lchown(target, found.st_uid, found.st_gid)
-    shutil.copystat(path, target, follow_symlinks=False)
-
-
-def _move_across_mounts(path: str, destination: str) -> None:
-    """The copy takes its place by a rename, so the destination is treated as on one mount."""
-    parent = os.path.dirname(path)
-    _refuse_a_mount(path)
-    if not os.access(parent, os.W_OK):
-        number = errno.EROFS if os.statvfs(parent).f_flag & os.ST_RDONLY else errno.EACCES
-        raise OSError(number, os.strerror(number), path)
-    beside = f"{os.path.dirname(destination)}/.moving-{os.urandom(6).hex()}"
-    is_folder = stat.S_ISDIR(os.lstat(path).st_mode)
-    try:
-        _copy(path, beside, {})
-        os.rename(beside, destination)
-    except OSError, RecursionError:
-        with contextlib.suppress(OSError):
-            remove_tree(beside) if is_folder else os.unlink(beside)
-        raise
-    remove_tree(path) if is_folder else os.unlink(path)
 
 
 @file_call
@@ -255,12 +195,21 @@ def upload(request: Request, path: str) -> None:
     with io.BufferedReader(_client(request, "r"), BUFFER_BYTES) as stream:
         target = os.path.realpath(path)
         os.makedirs(os.path.dirname(target), exist_ok=True)
-        tree.Receiver(stream, lambda _: None).receive(os.fsencode(target))
+        Receiver(stream, lambda _: None).receive(os.fsencode(target))
+    request.reply()
+
+
+@file_call
+def write_stream(request: Request, path: str) -> None:
+    with io.BufferedReader(_client(request, "r"), BUFFER_BYTES) as stream:
+        if records.read_record(stream)[0] != records.FILE:
+            raise records.BrokenStream("the stream must hold one file")
+        _write(request, path, records.read_content(stream, lambda _: None), None)
     request.reply()
 
 
 @file_call
 def download(request: Request, path: str) -> None:
     with io.BufferedWriter(_client(request, "w"), BUFFER_BYTES) as stream:
-        tree.Sender(stream, lambda _: None, _guarded_devices()).send(os.fsencode(path))
+        Sender(stream, lambda _: None, _guarded_devices()).send(os.fsencode(path))
     request.reply()

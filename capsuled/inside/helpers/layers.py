@@ -7,6 +7,7 @@ import hashlib
 import os
 import stat
 
+from capsule_client.trees.holes import blocks_of, data_runs
 from capsule_client.wire.descriptors import closing
 
 from .. import accounts
@@ -14,12 +15,9 @@ from ..idmap import IdMap
 from ..link import Failure, Request
 from ..linux.libc import check, libc
 from ..linux.paths import FOLDER, openat2
-from .copying import data_runs
 from .generated import BASE_FILES, BASE_FOLDERS, Plan, layer_name, write_plan
 from .lookup import locate, open_image, read_file
 from .stacks import attribute_prefix
-
-BLOCK = 1024 * 1024
 
 
 def mark_folders(request: Request) -> None:
@@ -90,9 +88,8 @@ def _hash_folder(fd: int, digest: hashlib._Hash, inodes: dict[int, int]) -> int:
 def _hash_file(fd: int, found: os.stat_result, digest: hashlib._Hash) -> int:
     runs = list(data_runs(fd, found))
     digest.update(ascii((found.st_size, runs)).encode())
-    for start, end in runs:
-        for offset in range(start, end, BLOCK):
-            digest.update(os.pread(fd, min(BLOCK, end - offset), offset))
+    for offset, length in blocks_of(runs):
+        digest.update(os.pread(fd, length, offset))
     return sum(end - start for start, end in runs)
 
 

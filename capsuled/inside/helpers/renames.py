@@ -10,10 +10,11 @@ import shutil
 import stat
 from collections.abc import Iterator
 
+from capsule_client.trees.removal import remove_tree
+
 from ..link import Failure, Request, explain
-from ..linux.paths import exchange
+from ..linux.paths import RENAME_EXCHANGE, renameat2
 from .files import file_call
-from .removal import remove_tree
 from .stacks import Folder, Layer, open_stack
 
 # Always the same, so that the next try clears what a killed one left.
@@ -49,9 +50,7 @@ def _link_tree(source: str, target: str) -> None:
 
 def _clear(path: str) -> None:
     if os.path.lexists(path):
-        for folder, _, _ in os.walk(path):
-            os.chmod(folder, 0o700)
-        remove_tree(path)
+        remove_tree(path, force=True)
 
 
 @file_call
@@ -62,7 +61,7 @@ def copy_up(request: Request, top: str) -> None:
             _clear(beside)
             if path != beside:
                 _link_tree(path, beside)
-                exchange(path, beside)
+                renameat2(beside, path, RENAME_EXCHANGE)
         except OSError as error:
             cause = f"{path} was renamed, and the overlay cannot take its own copy ({explain(error)})"
             raise Failure(f"{cause}; move it back, and use `cp -r` instead", "conflict") from None

@@ -11,6 +11,8 @@ import time
 from collections.abc import Iterator
 from typing import IO, Any
 
+from capsule_client.trees.holes import Run, data_runs
+
 from ..idmap import NOBODY
 from ..link import Failure, Request, explain
 from ..linux.process import close_all_but, die_with_parent
@@ -20,6 +22,8 @@ from .rights import open_as, rights_of
 
 BLOCK = 256 * 1024
 PROGRESS_SECONDS = 0.1
+# Past these, the header of a tar member cannot describe holes.
+LARGEST_SPARSE, MOST_RUNS = 8**11 - 1, 400_000
 KINDS = {
     stat.S_IFREG: tarfile.REGTYPE,
     stat.S_IFDIR: tarfile.DIRTYPE,
@@ -80,6 +84,26 @@ class Checked(io.RawIOBase):
         return digest
 
 
+class DataOnly(io.RawIOBase):
+    """Reads the given ranges of a file as if they followed each other."""
+
+    def __init__(self, fd: int, runs: list[Run]) -> None:
+        self._fd = fd
+        self._runs = [run for run in reversed(runs) if run[0] < run[1]]
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        if not self._runs:
+            return 0
+        start, end = self._runs.pop()
+        count = os.preadv(self._fd, [memoryview(buffer)[: end - start]], start)
+        if start + count < end:
+            self._runs.append((start + count, end))
+        return count
+
+
 class Packer:
     """A folder as a tar, always the same for the same files. It stays on one filesystem."""
 
@@ -124,11 +148,23 @@ class Packer:
                 self._tar.addfile(member)
                 self.add_folder(fd, f"{member.name}/")
             else:
-                member.size = found.st_size
-                with open(fd, "rb", closefd=False) as file:
-                    self._tar.addfile(member, file)
+                self._add_file(fd, member, found)
         finally:
             os.close(fd)
+
+    def _add_file(self, fd: int, member: tarfile.TarInfo, found: os.stat_result) -> None:
+        runs = list(data_runs(fd, found)) or [(0, 0)]
+        stored = sum(end - start for start, end in runs)
+        if found.st_size - stored < BLOCK or stored > LARGEST_SPARSE or len(runs) > MOST_RUNS:
+            member.size = found.st_size
+            with open(fd, "rb", closefd=False) as file:
+                file.seek(0)
+                self._tar.addfile(member, file)
+            return
+        member.size = stored
+        places = ",".join(f"{start},{end - start}" for start, end in runs)
+        member.pax_headers = {**member.pax_headers, "GNU.sparse.size": str(found.st_size), "GNU.sparse.map": places}
+        self._tar.addfile(member, io.BufferedReader(DataOnly(fd, runs), BLOCK))
 
 
 class Source:

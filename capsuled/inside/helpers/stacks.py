@@ -10,7 +10,7 @@ import stat
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from capsule_client.wire.tree import DEEPEST
+from capsule_client.trees.records import DEEPEST
 
 from ..link import Failure
 from ..linux.paths import FOLDER, openat2

@@ -10,6 +10,7 @@ import stat
 import tarfile
 from typing import Self
 
+from capsule_client.trees.removal import remove_tree
 from capsule_client.wire.descriptors import closing
 
 from ..identity import Identities
@@ -17,7 +18,6 @@ from ..idmap import NOBODY, IdMap, open_user_namespace
 from ..link import FULL, Failure, Request, printable
 from ..linux import process
 from ..sealing import forbid_imports
-from .removal import remove_tree
 
 BLOCK = 1024 * 1024
 LARGEST_HEADER = 16 * 1024 * 1024
@@ -72,7 +72,8 @@ class Member(tarfile.TarInfo):
 
 
 class Unpacker:
-    def __init__(self, stream: Forward, ids: IdMap, floor: int) -> None:
+    def __init__(self, stream: Forward, ids: IdMap, floor: tuple[int, int]) -> None:
+        """`floor` is the bytes and the inodes that must stay free."""
         self._stream, self._ids, self._floor = stream, ids, floor
         self._folders: dict[str, tarfile.TarInfo] = {}
         self._whiteouts: list[str] = []
@@ -117,7 +118,7 @@ class Unpacker:
             if is_folder and member.isdir():
                 self._folders[path] = member
             elif not (member.islnk() and os.path.normpath("/" + member.linkname.lstrip("/")) == path):
-                remove_tree(path) if is_folder else os.unlink(path)
+                remove_tree(path)
                 self._create(path, member)
 
     def _create(self, path: str, member: tarfile.TarInfo) -> None:
@@ -158,7 +159,7 @@ class Unpacker:
         self._since_check += count
         if self._since_check >= CHECK_SPACE_EVERY:
             self._since_check, disk = 0, os.statvfs("/")
-            if disk.f_bavail * disk.f_frsize < self._floor:
+            if disk.f_bavail * disk.f_frsize < self._floor[0] or disk.f_favail < self._floor[1]:
                 raise Failure("the image does not fit above the floor of free disk; free some space", "limitExceeded")
 
     def _set_attributes(self, target: int | str, member: tarfile.TarInfo) -> None:

@@ -72,7 +72,7 @@ class Job:
             self._sinks = [] if self.end or self.relays else lent[:2]
             close_all(lent[len(self._sinks) :])
         if self.input:
-            self.input.write(request.data, close=not request["input"])
+            self.input.write(request.payload, close=not request["input"])
 
     def _plumb(self, request: Request, lent: list[int]) -> tuple[int, ...]:
         if request["masked"]:

@@ -128,10 +128,10 @@ class Jobs:
         if job is None or job.input is None:
             request.reply()
             return
-        if job.input.is_repeat(request["write_id"], (request.data, request["close"])):
+        if job.input.is_repeat(request["write_id"], request.payload, request["close"]):
             job.input.write(b"", False, request.reply)
         else:
-            job.input.write(request.data, request["close"], request.reply)
+            job.input.write(request.payload, request["close"], request.reply)
 
     def _resize(self, request: Request) -> None:
         if (job := self._jobs.get(request["id"])) and job.terminal:

@@ -8,7 +8,7 @@ from ..identity import Identities
 from ..link import Failure, Json, errno_name, explain, printable
 from ..linux.process import CLONE_NEWCGROUP, unshare
 from ..linux.spawn import posix_spawn
-from . import scratch, shells
+from . import scratch, shell_scripts, shells
 from .sockets import Sockets
 
 SHELLS = ("/bin/bash", "/usr/bin/bash", "/usr/local/bin/bash", "/bin/sh", "/usr/bin/sh")
@@ -129,7 +129,8 @@ class Launch:
         name, text = program.rpartition("/")[2], self._request["text"]
         if self._shell:
             script = self._shell.script(text, self._request["variables"], self._keep(""), bash=name == "bash")
-            text = shells.RUN.format(path=self._keep(script))
+            dialect = shell_scripts.BASH if name == "bash" else shell_scripts.SH
+            text = dialect.line.substitute(script=self._keep(script))
         elif len(text) > LONGEST_ARGUMENT:
             text = f". {self._keep(text)}"
         return program, [name, "-c", "--", text] if text[:1] in ("-", "+") else [name, "-c", text]

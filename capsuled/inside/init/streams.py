@@ -6,7 +6,7 @@ import fcntl
 import os
 from collections.abc import Callable
 
-from ..link import Failure
+from ..link import Failure, Spill
 from .loop import Callback, Loop
 from .masking import Masker, Masks
 
@@ -60,15 +60,17 @@ class Writer:
     def __init__(self, loop: Loop, fd: int) -> None:
         os.set_blocking(fd, False)
         self._loop, self._fd = loop, fd
-        self._pieces: collections.deque[tuple[memoryview, Callback]] = collections.deque()
+        self._pieces: collections.deque[tuple[bytes | Spill, Callback]] = collections.deque()
+        # How much of the first piece has been written.
+        self._offset = 0
         self._open = True
         self._enlarged = False
 
-    def write(self, data: bytes, taken: Callback = lambda: None) -> None:
+    def write(self, data: bytes | Spill, taken: Callback = lambda: None) -> None:
         if len(data) >= CHUNK and self._open and not self._enlarged:
             self._enlarged = True
             enlarge(self._fd)
-        self._pieces.append((memoryview(data), taken))
+        self._pieces.append((data, taken))
         if len(self._pieces) == 1:
             self._flush()
 
@@ -78,23 +80,36 @@ class Writer:
             self._loop.close(self._fd)
             self._flush()
 
+    def _write_some(self, data: bytes | Spill) -> int:
+        """Write from the offset on, and return how many bytes are done with."""
+        remaining = len(data) - self._offset
+        if not (remaining and self._open):
+            return remaining
+        try:
+            if isinstance(data, Spill):
+                return data.send(self._fd, self._offset)
+            return os.write(self._fd, memoryview(data)[self._offset :])
+        except BlockingIOError:
+            return 0
+        except OSError:
+            return remaining
+
     def _flush(self) -> None:
         while self._pieces:
-            view, taken = self._pieces[0]
-            try:
-                written = os.write(self._fd, view) if view and self._open else len(view)
-            except BlockingIOError:
-                written = 0
-            except OSError:
-                written = len(view)
-            if written < len(view):
-                self._pieces[0] = view[written:], taken
+            data, taken = self._pieces[0]
+            self._offset += self._write_some(data)
+            if self._offset < len(data):
                 self._loop.watch(self._fd, self._flush, writable=True)
                 return
             self._pieces.popleft()
+            self._offset = 0
             taken()
         if self._open:
             self._loop.forget(self._fd)
+
+
+def _part(data: bytes | Spill, start: int, length: int) -> bytes:
+    return data.read(start, length) if isinstance(data, Spill) else data[start : start + length]
 
 
 class Input:
@@ -106,10 +121,11 @@ class Input:
         self._closed = False
         self._recent: dict[str, int] = {}
 
-    def is_repeat(self, id: str | None, content: tuple[bytes, bool]) -> bool:
+    def is_repeat(self, id: str | None, data: bytes | Spill, close: bool) -> bool:
         """A client sends a write again when the daemon died before answering it."""
         if id is None:
             return False
+        content = close, *(hash(_part(data, start, CHUNK)) for start in range(0, len(data), CHUNK))
         if id in self._recent:
             if self._recent[id] != hash(content):
                 raise Failure(f"id {id} was used for another write; use a new id", "conflict")
@@ -119,13 +135,16 @@ class Input:
             del self._recent[next(iter(self._recent))]
         return False
 
-    def write(self, data: bytes, close: bool, taken: Callback = lambda: None) -> None:
+    def write(self, data: bytes | Spill, close: bool, taken: Callback = lambda: None) -> None:
         if self._closed:
             taken()
             return
-        self._last = data[-1:] or self._last
+        if data:
+            self._last = _part(data, len(data) - 1, 1)
         if close and self._end_of_file:
-            data, self._last = data + self._end_of_file(self._last), b"\n"
+            self._writer.write(data)
+            data = self._end_of_file(self._last)
+            self._last = b"\n"
         self._writer.write(data, taken)
         if close and not self._end_of_file:
             self._closed = True

@@ -11,6 +11,7 @@ from .libc import check, libc, syscall
 from .mounts import AT_FDCWD
 
 FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
+RENAME_NOREPLACE = 1
 RENAME_EXCHANGE = 2
 RESOLVE_NO_XDEV = 0x01
 RESOLVE_NO_MAGICLINKS = 0x02
@@ -33,16 +34,22 @@ def openat2(
                 raise
 
 
+def require_regular(mode: int, path: str) -> None:
+    if stat.S_ISDIR(mode):
+        raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), path)
+    if not stat.S_ISREG(mode):
+        raise OSError(errno.EINVAL, "Not a regular file", path)
+
+
 def open_regular(path: str, flags: int, mode: int = 0) -> int:
     """Open a regular file, and refuse at once what could block or never end."""
     fd = openat2(path, flags | os.O_NONBLOCK | os.O_NOCTTY, mode)
-    kind = os.fstat(fd).st_mode
-    if stat.S_ISREG(kind):
-        return fd
-    os.close(fd)
-    if stat.S_ISDIR(kind):
-        raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), path)
-    raise OSError(errno.EINVAL, "Not a regular file", path)
+    try:
+        require_regular(os.fstat(fd).st_mode, path)
+    except OSError:
+        os.close(fd)
+        raise
+    return fd
 
 
 def read_regular(path: str, limit: int) -> bytes:
@@ -58,8 +65,8 @@ def write_setting(path: str, text: str) -> None:
         os.write(fd, text.encode())
 
 
-def exchange(one: str, other: str) -> None:
-    check(libc.renameat2(AT_FDCWD, os.fsencode(one), AT_FDCWD, os.fsencode(other), RENAME_EXCHANGE), one)
+def renameat2(one: str, other: str, flags: int, folder: int = AT_FDCWD) -> None:
+    check(libc.renameat2(folder, os.fsencode(one), folder, os.fsencode(other), flags), other)
 
 
 def make_folders(path: str, uid: int, gid: int) -> None:

@@ -50,7 +50,7 @@ async def wait(context: Context, call: wire.WaitCapsule) -> wire.CapsuleProcess:
     return shapes.process(capsule)
 
 
-@method()
+@method(stops_with_caller=True)
 async def get_stats(context: Context, call: wire.GetStats) -> wire.Stats:
     return await stats(context.capsule(call.capsule_id))
 

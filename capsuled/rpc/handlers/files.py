@@ -25,7 +25,7 @@ FIRST_TIME = -30_610_224_000 * 10**9
 LAST_TIME = 253_402_300_799 * 10**9
 AnyFileCall = (
     wire.ReadFile | wire.WriteFile | wire.StatFile | wire.ListFiles | wire.MakeFolder
-    | wire.RemoveFile | wire.MoveFile | wire.MakeLink | wire.Upload | wire.Download
+    | wire.RemoveFile | wire.MoveFile | wire.MakeLink | wire.Upload | wire.Download | wire.WriteStream
 )  # fmt: skip
 
 
@@ -116,27 +116,28 @@ async def symlink(context: Context, call: wire.MakeLink) -> None:
 
 
 @method()
-async def transfer(context: Context, call: wire.Upload | wire.Download) -> None:
-    """The helper uses the client's socket itself, so no byte passes through the daemon."""
-    capsule, stream, uploads = context.capsule(call.capsule_id), context.stream, isinstance(call, wire.Upload)
+async def transfer(context: Context, call: wire.Upload | wire.Download | wire.WriteStream) -> None:
+    """Lend the client's socket to a helper, so that no byte passes through the daemon."""
+    capsule, stream = context.capsule(call.capsule_id), context.stream
+    fields = _common(capsule, call)
+    if isinstance(call, wire.WriteStream):
+        fields |= {"append": call.append, "mode": call.mode}
     with capsule.in_use(), stream.lent() as connection:
         await capsule.ready()
-        if uploads:
+        if not isinstance(call, wire.Download):
             capsule.refuse_if_ending()
         async with capsule.files.own_helper() as helper:
             stream.send(READY)
             await stream.drained(0)
-            await helper.call(
-                "files.upload" if uploads else "files.download", fds=[connection], **_common(capsule, call)
-            )
+            await helper.call(call.method.replace("writeStream", "write_stream"), fds=[connection], **fields)
 
 
-@method()
+@method(stops_with_caller=True)
 async def diff(context: Context, call: wire.Diff) -> Page[wire.Change]:
     capsule = context.capsule(call.capsule_id)
     return await changes.diff(capsule, call.path, call.mount_name, _hex_position(call), call.limit)
 
 
-@method()
+@method(stops_with_caller=True)
 async def apply_changes(context: Context, call: wire.ApplyChanges) -> wire.Applied:
     return await changes.apply(context.capsule(call.capsule_id), context.caller, call.mount_name)

@@ -28,7 +28,7 @@ async def _create(
     return image.info()
 
 
-@method()
+@method(stops_with_caller=True)
 async def import_image(context: Context, call: wire.ImportImage) -> wire.ImageInfo:
     def progress(update: wire.ImportProgress) -> None:
         if call.observe and not context.stream.unsent:
@@ -36,7 +36,7 @@ async def import_image(context: Context, call: wire.ImportImage) -> wire.ImageIn
             context.stream.send(msgspec.json.encode(notification) + b"\n")
 
     services, caller, id = context.services, context.caller, new_id(call.id)
-    services.quotas.check_disk(caller.uid)
+    services.disk.check_room(caller.uid)
     essence = fingerprint(msgspec.structs.replace(call, id=id, observe=False))
     with contextlib.ExitStack() as stack:
         job = Import(services, caller, call, stack)
@@ -61,7 +61,7 @@ async def delete_image(context: Context, call: wire.DeleteImage) -> None:
     await context.services.images.delete(image)
 
 
-@method()
+@method(stops_with_caller=True)
 async def snapshot(context: Context, call: wire.Snapshot) -> wire.ImageInfo:
     capsule, id = context.capsule(call.capsule_id), new_id(call.id)
     essence = fingerprint(msgspec.structs.replace(call, capsule_id=capsule.record.id, id=id))

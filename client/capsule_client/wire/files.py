@@ -52,6 +52,18 @@ class WriteFile(OnFile[None]):
         return not self.append
 
 
+class WriteStream(OnFile[None]):
+    """As `files.write`, for any size: after a `files.ready` notification, read the content from the connection."""
+
+    method = "files.writeStream"
+    append: bool = False
+    mode: Annotated[int, Meta(ge=0, le=0o7777)] | None = None
+    user: Word | Count | None = None
+
+    def is_repeatable(self) -> bool:
+        return not self.append
+
+
 class StatFile(OnFile[FileStatus]):
     """Describe a path, leaving a last link alone."""
 
