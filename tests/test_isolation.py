@@ -276,6 +276,7 @@ def function(): return "a constant", 2**40
 share_with_forks()
 items = [function, function.__code__, *function(), sys, bytearray(b"made later")]
 before = list(map(sys.getrefcount, items))
+assert before[0] == before[1] == sys.getrefcount(None)
 more = [item for item in items for _ in range(3)]
 print(*(now - then for now, then in zip(map(sys.getrefcount, items), before)))
 """

@@ -22,7 +22,7 @@ log = structlog.get_logger()
 FIRST, SPARED = 1000, 500
 FASTEST_GROWTH = 4096 * MIB
 SHORTEST_WAIT, LONGEST_WAIT = 0.025, 10
-# With many capsules a look is slow, and the guard then rests this many times as long.
+# With many capsules a look is slow, and the guard then rests this many times its CPU time.
 REST = 10
 
 
@@ -40,12 +40,12 @@ class MemoryGuard:
     async def _keep_looking(self) -> NoReturn:
         while True:
             await self._registry.changed.until(lambda: len(self._registry.live) > 1)
-            began, room = time.monotonic(), 0
+            began, room = time.process_time(), 0
             try:
                 room = await self._look()
             except (RpcError, OSError) as error:
                 log.warning("cannot rank the capsules by memory", error=str(error))
-            rest = REST * (time.monotonic() - began)
+            rest = REST * (time.process_time() - began)
             await trio.sleep(min(LONGEST_WAIT, max(SHORTEST_WAIT, rest, room / FASTEST_GROWTH)))
 
     async def _look(self) -> int:

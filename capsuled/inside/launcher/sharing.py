@@ -14,8 +14,9 @@ _plugs: list[bytes] = []
 
 def _make_all_immortal() -> None:
     """Give every object a reference count that never changes, as `None` has. No public call does that."""
-    for item in _all_objects():
-        ctypes.pythonapi._Py_SetImmortal(ctypes.py_object(item))
+    # By address: a variable that held the object would lower its count afterwards, and each fork raise it again.
+    for address in map(id, _all_objects()):
+        ctypes.pythonapi._Py_SetImmortal(ctypes.c_void_p(address))
 
 
 def _all_objects() -> list[object]:

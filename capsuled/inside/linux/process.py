@@ -93,8 +93,7 @@ def ptrace_detach(pid: int, signal_number: int) -> None:
 def signalfd(number: int) -> int:
     """Block a signal and read it from a descriptor, so that no handler is needed."""
     signal.pthread_sigmask(signal.SIG_BLOCK, [number])
-    mask = ctypes.create_string_buffer(SIGSET_BYTES)
-    libc.sigaddset(mask, number)
+    mask = struct.pack("L", 1 << number - 1).ljust(SIGSET_BYTES, b"\0")
     return check(libc.signalfd(-1, mask, os.O_CLOEXEC | os.O_NONBLOCK), "signalfd")
 
 

@@ -75,5 +75,5 @@ def build_filter() -> list[bytes]:
 def load_filter(programs: list[bytes]) -> None:
     """Apply the filter to this process. It needs CAP_SYS_ADMIN, since `no_new_privs` stays off for `sudo`."""
     for program in programs:
-        instructions = ctypes.create_string_buffer(program)
-        prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, struct.pack("HP", len(program) // 8, ctypes.addressof(instructions)))
+        address = ctypes.cast(ctypes.c_char_p(program), ctypes.c_void_p).value
+        prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, struct.pack("HP", len(program) // 8, address))
