@@ -91,8 +91,9 @@ def transports(bench):
     if os.geteuid() != 0 or not os.path.exists("/usr/sbin/sshd") or not _has("pytest"):
         print("| ssh and Ray | missing: they need root, sshd and the tests' packages | | | |")
         return
-    from support import own_network
     from test_ssh import serving_ssh
+
+    from support import own_network
 
     with (
         serving_ssh(bench.scratch()) as (port, os.environ["CAPSULE_SSH"]),

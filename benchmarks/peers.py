@@ -9,7 +9,7 @@ import subprocess
 import time
 from typing import NamedTuple
 
-from capsuled.inside.linux import mounts, process
+from capsuled.linux import mounts, process
 
 from .harness import BIN, call
 

@@ -10,24 +10,24 @@ import psutil
 from capsule_client.wire.errors import Denied
 from capsule_client.wire.settings import Network
 
-from .caller import Caller
-from .concurrency import Tasks
-from .config import Config, StartupError
-from .disk_space import Disk
+from .base.caller import Caller
+from .base.concurrency import Tasks
+from .base.config import Config, StartupError
+from .base.quotas import Quotas
 from .images.catalog import Images
 from .images.layers import Layers
-from .mounts.secrets import Secrets
-from .mounts.volumes import Volumes
-from .network.wiring import check_network
-from .quotas import Quotas
+from .network.capsule_network import check_network
 from .sandbox.cgroups import Cgroups, folder_name
 from .sandbox.factory import Factory, boot_id, host_folders
 from .sandbox.ids import Ids
 from .sandbox.spares import Spares
-from .sandbox.trash import Trash
 from .store.database import Database
+from .store.disk_space import Disk
 from .store.layout import Layout
+from .store.secrets import Secrets
 from .store.tables import CapsuleTable, EntryTable
+from .store.trash import Trash
+from .store.volumes import Volumes
 
 
 @dataclasses.dataclass
@@ -42,14 +42,18 @@ class Counts:
 class Services:
     def __init__(self, config: Config, layout: Layout, tasks: Tasks, socket_path: str) -> None:
         self.socket_path = os.path.realpath(socket_path)
-        self.config, self.layout, self.tasks = config, layout, tasks
+        self.config = config
+        self.layout = layout
+        self.tasks = tasks
         if any(Path(layout.root).is_relative_to(folder) for folder in host_folders()):
             raise StartupError(f"capsules see the system folder that holds {layout.root}; choose another --state-dir")
         self.boot_id = boot_id()
         self.database = Database(layout.path("capsuled.db"))
-        self.capsule_table, self.entry_table = CapsuleTable(self.database), EntryTable(self.database)
+        self.capsule_table = CapsuleTable(self.database)
+        self.entry_table = EntryTable(self.database)
         self.ids = self._check_ids(Ids(config.first_id))
-        self.quotas, self.counts = Quotas(config), Counts()
+        self.quotas = Quotas(config)
+        self.counts = Counts()
         self.disk = Disk(config, layout.root)
         memory = psutil.virtual_memory().total
         self.cgroups = Cgroups(

@@ -5,7 +5,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from capsuled.inside.linux import mounts
+from capsuled.linux import mounts
 
 NAME = "capsuled-test"
 

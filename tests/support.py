@@ -16,8 +16,8 @@ import pytest
 
 from capsule_client import Client, ConnectionFailed
 from capsule_client.wire.descriptors import closing
-from capsuled.inside.linux.network import raise_loopback
-from capsuled.inside.linux.process import CLONE_NEWNET, setns, unshare
+from capsuled.linux.network import raise_loopback
+from capsuled.linux.process import CLONE_NEWNET, setns, unshare
 from capsuled.sandbox.cgroups import folder_name, own_cgroups
 
 ROOT = Path(__file__).parent.parent

@@ -11,12 +11,12 @@ from capsule_client.wire.errors import Denied, NotFound, StartFailed
 from capsule_client.wire.settings import SecretMount
 
 from ..commands.process import Process
-from ..network.wiring import full_programs
+from ..network.capsule_network import full_programs
 from ..sandbox.factory import Shape
 from ..sandbox.sandbox import Sandbox
 from ..sandbox.spares import Kind, Spare
-from . import mounting
 from .capsule import Capsule
+from .files import mounting
 from .operations.secrets import mount_secret, start_masking
 from .operations.users import add_user
 from .record import CapsuleRecord
@@ -43,7 +43,8 @@ def claim(sandbox: Sandbox, record: CapsuleRecord, call: Start) -> None:
 
 
 async def bring_up(capsule: Capsule, call: Start, supplies: Supplies, spare: Spare | None) -> None:
-    record, services = capsule.record, capsule.services
+    record = capsule.record
+    services = capsule.services
     if record.base.on_host and record.host_layer is None:
         record.host_layer = await services.images.host_layer.current()
         services.layers.acquire([record.host_layer])
@@ -83,7 +84,8 @@ async def _prepare(sandbox: Sandbox, kind: Kind) -> tuple[int, int]:
 
 
 async def _connect(capsule: Capsule, sandbox: Sandbox) -> None:
-    record, services = capsule.record, capsule.services
+    record = capsule.record
+    services = capsule.services
     if record.network.mode == "allowlist":
         await capsule.wiring.set(record.network)
     elif record.network.mode == "full":
@@ -102,9 +104,11 @@ async def _connect(capsule: Capsule, sandbox: Sandbox) -> None:
 
 def _open_queue(capsule: Capsule, sandbox: Sandbox) -> None:
     capsule.refuse_if_ending()
-    capsule.record.status, capsule.record.started = "Running", time.time_ns()
+    capsule.record.status = "Running"
+    capsule.record.started = time.time_ns()
     capsule.save()
-    capsule.starting, capsule.last_use = False, trio.current_time()
+    capsule.starting = False
+    capsule.last_use = trio.current_time()
     capsule.scheduler.open()
     for entry in capsule.entries.values():
         if isinstance(entry, Process):

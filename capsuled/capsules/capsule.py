@@ -13,21 +13,21 @@ from capsule_client.wire.commands import DEFAULT_GRACE_MS
 from capsule_client.wire.errors import CapsuleEnded
 from capsule_client.wire.settings import Policy
 
+from ..base.concurrency import Pulse
 from ..commands import outcome, policy
 from ..commands.entry import Entry
-from ..commands.files import OutputFiles
+from ..commands.output.storage import OutputFiles
 from ..commands.process import UNRESPONSIVE_SECONDS, Process
 from ..commands.record import decode_record, encode
-from ..commands.shapes import audit_entry
-from ..concurrency import Pulse
-from ..network.wiring import Wiring
+from ..commands.views import audit_entry
+from ..network.capsule_network import Wiring
 from ..sandbox.channel import Response
 from ..sandbox.sandbox import Sandbox
 from ..services import Services
 from ..store.layout import output_mode
-from .access import FileAccess
+from .files.access import FileAccess
+from .queue.scheduler import Scheduler
 from .record import CapsuleRecord, Ending
-from .scheduler import Scheduler
 
 log = structlog.get_logger()
 KILL_SECONDS = 2
@@ -37,8 +37,12 @@ class Capsule:
     def __init__(
         self, services: Services, record: CapsuleRecord, number: int, on_end: Callable[[Capsule], None]
     ) -> None:
-        self.services, self.record, self.number, self._on_end = services, record, number, on_end
-        self.tasks, self.launcher = services.tasks, services.launcher
+        self.services = services
+        self.record = record
+        self.number = number
+        self._on_end = on_end
+        self.tasks = services.tasks
+        self.launcher = services.launcher
         self.sandbox: Sandbox | None = None
         self.scheduler = Scheduler()
         # Entries whose results are not yet stored, by id and in queue order.
@@ -139,7 +143,8 @@ class Capsule:
             self.changed.fire()
 
     def attach(self, sandbox: Sandbox) -> None:
-        self.sandbox, self.record.cgroup = sandbox, sandbox.cgroup
+        self.sandbox = sandbox
+        self.record.cgroup = sandbox.cgroup
         sandbox.on_death = lambda: self._lost(sandbox)
 
     def _lost(self, sandbox: Sandbox) -> None:
@@ -213,7 +218,8 @@ class Capsule:
 
     async def _trim_output(self) -> None:
         """The oldest records go with their files, down to nine tenths of the size. The newest always stays."""
-        table, target = self.services.entry_table, self.services.config.retention.output_bytes * 0.9
+        table = self.services.entry_table
+        target = self.services.config.retention.output_bytes * 0.9
         try:
             while self.stored_bytes > target and not self.deleted and (rows := table.oldest_finished(self.number)):
                 for number, id, size in rows:
@@ -266,7 +272,9 @@ class Capsule:
         if self.sandbox:
             record.cpu_ms = self.sandbox.cgroup.cpu_ms()
             self.sandbox.destroy()
-        record.status, record.ended, record.discarded = record.ending.status, time.time_ns(), record.ephemeral
+        record.status = record.ending.status
+        record.ended = time.time_ns()
+        record.discarded = record.ephemeral
         self.save_if_possible()
         fields = {"capsule": record.id, "status": record.status, "why": record.ending.why}
         self.tasks.in_a_moment(lambda: log.info("capsule ended", **fields))

@@ -10,17 +10,18 @@ from capsule_client.wire.capsules import Start
 from capsule_client.wire.images import Fork
 from capsule_client.wire.times import format_timespan
 
-from ..caller import Caller
+from ..base.caller import Caller
 from ..commands.record import fingerprint
 from ..commands.requests import new_id
 from ..images.catalog import Image
 from ..sandbox.launcher import Helper
-from . import mounting, start
+from . import start
 from .bring_up import Supplies
 from .capsule import Capsule
+from .files import mounting
+from .files.snapshots import capture
 from .record import CapsuleRecord
 from .registry import Registry
-from .snapshots import capture
 
 AT_ONCE = 4
 
@@ -50,7 +51,10 @@ async def _secrets_of(parent: Capsule) -> Supplies:
 
 class Forking:
     def __init__(self, registry: Registry, caller: Caller, parent: Capsule, call: Fork) -> None:
-        self._registry, self._caller, self._parent, self._services = registry, caller, parent, parent.services
+        self._registry = registry
+        self._caller = caller
+        self._parent = parent
+        self._services = parent.services
         id = new_id(call.id)
         self._fingerprint = fingerprint(msgspec.structs.replace(call, capsule_id=parent.record.id, id=id))
         # The first has the request's own id, so that another request under it is a conflict.
@@ -71,10 +75,12 @@ class Forking:
         return [self._made[id] for id in self._ids]
 
     async def _fork(self, helper: Helper, stack: contextlib.ExitStack) -> None:
-        parent, missing = self._parent, [id for id in self._ids if id not in self._made]
+        parent = self._parent
+        missing = [id for id in self._ids if id not in self._made]
         variables = (await parent.live_sandbox().channel.call("variables")).decode(dict[str, str])
         self._services.quotas.check(self._caller.uid, "capsules", len(missing))
-        self._supplies, self._mounts = await _secrets_of(parent), list(parent.record.mounts)
+        self._supplies = await _secrets_of(parent)
+        self._mounts = list(parent.record.mounts)
         for mounted in self._mounts:
             mounting.require_rights(self._caller, mounted)
         self._overlays = f"layers/{self._services.layers.scratch(stack)}"
@@ -91,7 +97,8 @@ class Forking:
                     )
 
         image = await capture(parent, helper, stack, copy_overlays)
-        call, waiting = _start_call(parent.record, variables), iter(missing)
+        call = _start_call(parent.record, variables)
+        waiting = iter(missing)
 
         async def work() -> None:
             while self._failure is None and (id := next(waiting, None)):

@@ -9,8 +9,8 @@ from capsule_client.wire.descriptors import closing
 from capsule_client.wire.errors import Unsupported
 from capsule_client.wire.times import TICKS_PER_SECOND, format_timespan
 
-from ..caller import Caller
-from ..inside.linux.descriptors import pidfd_open
+from ..base.caller import Caller
+from ..linux.descriptors import pidfd_open
 from .capsule import Capsule
 from .record import Client
 

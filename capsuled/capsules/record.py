@@ -6,7 +6,7 @@ from msgspec import Struct
 from capsule_client.wire.capsules import CapsuleStatus
 from capsule_client.wire.settings import Limits, Mount, Network, Policy, SecretMount
 
-from ..caller import Caller
+from ..base.caller import Caller
 from ..images.catalog import Image
 from ..sandbox.cgroups import Cgroup
 from ..sandbox.factory import Rootfs

@@ -13,8 +13,9 @@ from ..sandbox.cgroups import Cgroup
 from ..sandbox.sandbox import Sandbox
 from ..services import Services
 from ..store.tables import EntryRow
-from . import admission, changes, lifetime
+from . import admission, lifetime
 from .capsule import Capsule
+from .files import changes
 from .registry import Registry
 
 log = structlog.get_logger()
@@ -63,7 +64,8 @@ async def _reach(services: Services, key: str, cgroup: Cgroup) -> Sandbox | None
 
 
 async def _recover_capsule(registry: Registry, capsule: Capsule, rows: list[EntryRow]) -> None:
-    record, services = capsule.record, capsule.services
+    record = capsule.record
+    services = capsule.services
     sandbox = await _reach(services, record.key, record.cgroup)
     alive = sandbox is not None and not sandbox.dead.is_set()
     if sandbox:
@@ -127,7 +129,8 @@ def _restore_queue(capsule: Capsule, rows: list[EntryRow]) -> None:
 async def _clear_strays(registry: Registry) -> None:
     """Remove what was half made: folders, inits and cgroups that no record has. Count who uses each layer."""
     services = registry.services
-    kept, with_files = set(), set()
+    kept = set()
+    with_files = set()
     for capsule in registry.after(None, 0):
         kept.add(capsule.record.key)
         if not capsule.record.discarded:

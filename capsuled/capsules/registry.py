@@ -9,9 +9,9 @@ import trio
 
 from capsule_client.wire.errors import Conflict, NotFound
 
-from ..caller import Caller
+from ..base.caller import Caller
+from ..base.concurrency import Pulse
 from ..commands.entry import Entry
-from ..concurrency import Pulse
 from ..services import Services
 from ..store.tables import Row
 from .capsule import Capsule
@@ -38,7 +38,8 @@ class Registry:
     def add(self, record: CapsuleRecord, number: int) -> Capsule:
         capsule = self._known[number] = Capsule(self.services, record, number, self._ended)
         if not record.ended:
-            self.live[number], self.newest_owner = capsule, record.owner
+            self.live[number] = capsule
+            self.newest_owner = record.owner
             self.services.quotas.add(record.owner, "capsules")
             self.services.tasks.in_a_moment(self.changed.fire)
             self._by_key.update(dict.fromkeys(self._keys(record), capsule))

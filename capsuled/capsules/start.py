@@ -12,16 +12,17 @@ from capsule_client.wire.operations import AddUser, Exec, InstallPackage, Queued
 from capsule_client.wire.settings import Limits, Network, Policy
 from capsule_client.wire.times import parse_timespan
 
-from ..caller import Caller
+from ..base.caller import Caller
 from ..commands import policy, requests
 from ..commands.record import fingerprint
 from ..images.catalog import Image
-from ..inside.link import explain
+from ..link.failures import explain
 from ..sandbox.channel import LinkClosed
 from ..store.layout import new_key
-from . import admission, lifetime, mounting
+from . import admission, lifetime
 from .bring_up import NO_ROOT, Supplies, bring_up, claim, kind_of
 from .capsule import Capsule
+from .files import mounting
 from .record import CapsuleRecord, Mounted
 from .registry import Registry
 

@@ -8,7 +8,7 @@ import trio
 
 from capsule_client.wire.capsules import ProcessStats, Stats
 
-from ..inside.link import printable
+from ..link.failures import printable
 from ..sandbox.measuring import measure
 from ..sandbox.sandbox import Sandbox
 from .capsule import Capsule
@@ -48,7 +48,9 @@ def _cpu_ms(process: psutil.Process) -> int:
 
 
 def _live(sandbox: Sandbox) -> Stats:
-    processes, cpu, memory = _processes(sandbox), sandbox.cgroup.cpu_ms(), sandbox.cgroup.memory_bytes()
+    processes = _processes(sandbox)
+    cpu = sandbox.cgroup.cpu_ms()
+    memory = sandbox.cgroup.memory_bytes()
     if cpu is None:
         with contextlib.suppress(psutil.Error):
             cpu = _cpu_ms(psutil.Process(sandbox.pid)) + sum(process.cpu_ms for process in processes)
@@ -58,7 +60,8 @@ def _live(sandbox: Sandbox) -> Stats:
 
 async def stats(capsule: Capsule) -> Stats:
     await capsule.ready()
-    record, sandbox = capsule.record, capsule.sandbox
+    record = capsule.record
+    sandbox = capsule.sandbox
     found = Stats(record.cpu_ms, 0, 0, 0, [])
     if sandbox and not sandbox.channel.closed:
         found = await trio.to_thread.run_sync(_live, sandbox)

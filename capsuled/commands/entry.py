@@ -12,12 +12,12 @@ from capsule_client.wire.results import EndReason
 from capsule_client.wire.settings import Policy
 from capsule_client.wire.times import FOREVER, TICKS_PER_SECOND, format_timespan
 
-from ..concurrency import Pulse, Tasks
+from ..base.concurrency import Pulse, Tasks
 from ..sandbox.events import StopReason
 from ..sandbox.launcher import Launcher
 from ..sandbox.sandbox import Sandbox
-from .files import STDERR, OutputFiles
-from .output import Output, unstored
+from .output.output import Output, unstored
+from .output.storage import STDERR, OutputFiles
 from .record import Record
 
 log = structlog.get_logger()
@@ -49,7 +49,9 @@ class Entry:
     """Used as it is for one that has ended; subclasses do the work."""
 
     def __init__(self, home: Home, record: Record, number: int = 0) -> None:
-        self.home, self.record, self.number = home, record, number
+        self.home = home
+        self.record = record
+        self.number = number
         self.done = record.end_reason is not None
         self.output = Output(
             home.tasks, home.launcher, home.output_files(record.id), record.output if self.done else None
@@ -117,7 +119,8 @@ class Entry:
         self.home.tasks.start(self._finish)
 
     def conclude(self, reason: EndReason, details: str | None = None) -> None:
-        self.record.end_reason, self.record.details = reason, details
+        self.record.end_reason = reason
+        self.record.details = details
         if details and reason in ("blocked", "spawnFailed") and not self.output.size:
             self.output.write(STDERR, f"{details}\n".encode())
 

@@ -38,13 +38,16 @@ def _cleanup(record: Record, seen: Cleanup) -> ProcessCleanup:
 def _not_started(record: Record, failure: SpawnFailure) -> Outcome:
     if failure.step == "policy":
         return blocked(record, NO_ELEVATION)
-    record.failed_step, record.errno = failure.step, failure.errno
+    record.failed_step = failure.step
+    record.errno = failure.errno
     return "spawnFailed", failure.message
 
 
 def judge(record: Record, event: Ended, out_of_memory: bool) -> Outcome:
     """Fills in the record. Why a stopped command was stopped is left for the caller to explain."""
-    record.ended, record.cpu_ms, record.peak_bytes = event.time, event.cpu_ms, event.peak_bytes
+    record.ended = event.time
+    record.cpu_ms = event.cpu_ms
+    record.peak_bytes = event.peak_bytes
     record.pid = event.pid
     if event.failure:
         return _not_started(record, event.failure)

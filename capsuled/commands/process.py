@@ -9,13 +9,14 @@ import trio
 
 from capsule_client.wire.descriptors import closing
 
-from ..inside.link import Json, close_all, memfd_with, read_memfd
+from ..link.packets import Json, memfd_with, read_memfd
+from ..linux.descriptors import close_all
 from ..sandbox import events
 from ..sandbox.channel import LinkClosed
 from ..sandbox.sandbox import Sandbox
 from . import outcome
 from .entry import Entry, Home
-from .pipes import STOCK, Pipes
+from .output.pipes import STOCK, Pipes
 from .record import Private, Record, encode
 
 # How long descendants may keep a finished command's output open.
@@ -72,7 +73,9 @@ class Process(Entry):
             close_all(fds)
         if found := sandbox.found.pop(self.record.id, None):
             event, pipes = found
-            self.record.started, self.record.pid, self._relayed = event.time, event.pid, event.relayed
+            self.record.started = event.time
+            self.record.pid = event.pid
+            self._relayed = event.relayed
             self._listen(sandbox, pipes)
             if self._pipes.overflow:
                 self.home.tasks.in_a_moment(self._pipes_changed)
@@ -87,7 +90,8 @@ class Process(Entry):
         return self._sandbox is not None
 
     def spawn_fields(self) -> Json:
-        record, options = self.record, self.record.options
+        record = self.record
+        options = self.record.options
         return {
             "id": record.id,
             "argv": None if options.is_text else [record.command, *record.arguments],
@@ -117,7 +121,8 @@ class Process(Entry):
         except OSError as error:
             self.conclude("spawnFailed", f"the daemon cannot start it: {error.strerror}")
             return
-        self._private, self._relayed = None, self.home.masking or bool(self.record.options.terminal)
+        self._private = None
+        self._relayed = self.home.masking or bool(self.record.options.terminal)
         if kills := sandbox.oom_kills():
             self.record.oom_kills_before = kills
             self.store()
@@ -139,7 +144,8 @@ class Process(Entry):
             if other is not self and isinstance(other, Process):
                 self._alone = other._alone = False
                 break
-        self._sandbox, sandbox.listeners[self.record.id] = sandbox, self
+        self._sandbox = sandbox
+        sandbox.listeners[self.record.id] = self
         if sandbox.dead.is_set():
             self.ended(None)
 
@@ -158,7 +164,8 @@ class Process(Entry):
 
     def ended(self, event: events.Ended | None) -> None:
         if not self._exited:
-            self._exited, self._end = True, event
+            self._exited = True
+            self._end = event
             self._publish_if_whole()
             self.changed.fire()
 
@@ -235,7 +242,9 @@ class Process(Entry):
         # The kernel counts for the capsule, so beside other commands the victim is not known.
         record.oom_killed = None if killed and not self._alone and reason != "outOfMemory" else killed
         if record.overflow and reason in ("exited", "signaled", "outputLimit"):
-            record.exit_code, reason, details = None, "outputLimit", record.overflow
+            record.exit_code = None
+            reason = "outputLimit"
+            details = record.overflow
         elif self._end.stopped:
             explanations = {"deadline": self.overdue(), "capsuleEnded": self.home.why_ended}
             details = explanations.get(reason) or (self.stopping[1] if self.stopping else CANCELLED)

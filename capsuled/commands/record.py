@@ -10,7 +10,7 @@ from msgspec import Struct
 from capsule_client.wire.commands import DEFAULT_GRACE_MS, DEFAULT_OUTPUT_LIMIT, DEFAULT_RETAIN, Schedule
 from capsule_client.wire.results import EndReason, FailedStep, OperationType, ProcessCleanup
 
-from ..caller import Caller
+from ..base.caller import Caller
 
 _canonical = msgspec.json.Encoder(order="deterministic").encode
 

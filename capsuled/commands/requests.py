@@ -11,7 +11,7 @@ from capsule_client.wire.errors import InvalidParams
 from capsule_client.wire.operations import DEFAULT_DURATION, Exec, Queued
 from capsule_client.wire.times import FOREVER, TICKS_PER_MS, parse_timespan
 
-from ..caller import Caller
+from ..base.caller import Caller
 from .record import Options, Private, Record, fingerprint
 
 DEEPEST_OBJECT = 64
@@ -48,7 +48,8 @@ def from_run(call: Run, caller: Caller) -> tuple[Record, Private]:
     for name, value in (("policyContext", call.policy_context), ("snapshotBinding", call.snapshot_binding)):
         if value:
             _check_depth(name, value)
-    id, schedule = new_id(call.id), call.schedule or ("async" if call.wait_ms == 0 else "sequential")
+    id = new_id(call.id)
+    schedule = call.schedule or ("async" if call.wait_ms == 0 else "sequential")
     options = Options(
         is_text=call.command is not None,
         directory=call.directory,
@@ -93,10 +94,13 @@ def from_queued(call: Queued, caller: Caller) -> Record:
     deadline = parse_timespan(call.maximum_duration or DEFAULT_DURATION)
     record = Record(id, fingerprint(essence), caller, time.time_ns(), deadline, "")
     if isinstance(call, Exec):
-        record.command, record.arguments, record.user = call.command, call.arguments or [], call.run_as_user
+        record.command = call.command
+        record.arguments = call.arguments or []
+        record.user = call.run_as_user
         record.schedule = "async" if call.is_async else "sequential"
         return record
-    record.operation, record.params = call.operation, msgspec.to_builtins(call)
+    record.operation = call.operation
+    record.params = msgspec.to_builtins(call)
     record.command = record.params.get(call.subject, "")
     others = {name: value for name, value in record.params.items() if name not in (*_NOT_ARGUMENTS, call.subject)}
     record.arguments = [_argument(name, value) for name, value in others.items()]

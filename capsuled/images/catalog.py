@@ -10,8 +10,8 @@ from capsule_client.wire.errors import Conflict
 from capsule_client.wire.images import ImageInfo
 from capsule_client.wire.times import format_date
 
-from ..caller import Caller
-from ..inside.helpers.host_layer import UID, USER
+from ..base.caller import Caller
+from ..link.conventions import HOST_UID, HOST_USER
 from ..sandbox.factory import Factory
 from ..store.database import Database
 from ..store.tables import NamedTable
@@ -49,13 +49,15 @@ class Image(msgspec.Struct, omit_defaults=True):
         return ImageInfo(self.name, self.digest, self.size, format_date(self.created), self.owner)
 
 
-HOST_IMAGE = Image([], True, UID, USER, WORKSPACE, host.VARIABLES)
+HOST_IMAGE = Image([], True, HOST_UID, HOST_USER, WORKSPACE, host.VARIABLES)
 _decode = msgspec.json.Decoder(Image).decode
 
 
 class Images:
     def __init__(self, database: Database, factory: Factory, layers: Layers) -> None:
-        self._database, self._table, self._layers = database, NamedTable(database, "image"), layers
+        self._database = database
+        self._table = NamedTable(database, "image")
+        self._layers = layers
         self._making: dict[tuple[int, str], trio.Event] = {}
         self.host_layer = host.HostLayer(factory, layers)
         for image in self.all(None):

@@ -5,7 +5,7 @@ import os
 
 import trio
 
-from ..inside.helpers.host_layer import UID
+from ..link.conventions import HOST_UID
 from ..sandbox.factory import HOST_FOLDERS, Factory, boot_id, host_folders
 from ..store.layout import new_key
 from .layers import Layers
@@ -23,7 +23,8 @@ PACKAGE_DATABASES = (
 
 class HostLayer:
     def __init__(self, factory: Factory, layers: Layers) -> None:
-        self._factory, self._layers = factory, layers
+        self._factory = factory
+        self._layers = layers
         self._watched = [path for path in (*PACKAGE_DATABASES, "/etc/ld.so.cache") if os.path.exists(path)]
         self._building = trio.Lock()
         self._built_at: list[int] | None = None
@@ -49,7 +50,8 @@ class HostLayer:
                         name = await self._build()
                         self._layers.acquire([name])
                         self._layers.release([self.name] if self.name else [])
-                    self.name, self._built_at = name, version
+                    self.name = name
+                    self._built_at = version
         return self.name
 
     async def _build(self) -> str:
@@ -60,7 +62,7 @@ class HostLayer:
                 folders=host_folders(),
                 candidates=HOST_FOLDERS,
                 parts=self._factory.host_parts,
-                ids=self._factory.ids.rows(UID),
+                ids=self._factory.ids.rows(HOST_UID),
                 scratch=f"layers/new-{new_key()}",
             )
             name = response.decode(str)

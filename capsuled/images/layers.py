@@ -5,13 +5,14 @@ import contextlib
 import os
 from collections.abc import Iterable, Iterator
 
-from ..sandbox.trash import Trash
 from ..store.layout import Layout, new_key
+from ..store.trash import Trash
 
 
 class Layers:
     def __init__(self, layout: Layout, trash: Trash) -> None:
-        self._layout, self._trash = layout, trash
+        self._layout = layout
+        self._trash = trash
         self._users: collections.Counter[str] = collections.Counter()
         # Until recovery has counted the users, every layer may have some.
         self._holds = 1

@@ -13,7 +13,9 @@ from ..sandbox.sandbox import Sandbox
 
 HOST = "127.0.0.1"
 FIRST_UNPRIVILEGED_PORT = 1024
-NETLINK_SOCK_DIAG, SOCK_DIAG_BY_FAMILY, NLM_F_REQUEST = 4, 20, 1
+NETLINK_SOCK_DIAG = 4
+SOCK_DIAG_BY_FAMILY = 20
+NLM_F_REQUEST = 1
 ANY = 0xFFFFFFFF
 
 
@@ -30,7 +32,8 @@ def open_listener(port: int, caller_uid: int) -> socket.socket:
 
 def peer_uid(connection: trio.socket.SocketType) -> int | None:
     """Who owns the other end of a loopback connection, by sock_diag(7)."""
-    (their_host, their_port), (host, port) = connection.getpeername(), connection.getsockname()
+    (their_host, their_port) = connection.getpeername()
+    (host, port) = connection.getsockname()
     wanted = struct.pack(">HH16s16s", their_port, port, socket.inet_aton(their_host), socket.inet_aton(host))
     body = struct.pack("BBxxI", socket.AF_INET, socket.IPPROTO_TCP, ANY) + wanted + struct.pack("3I", 0, ANY, ANY)
     with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, NETLINK_SOCK_DIAG) as kernel:

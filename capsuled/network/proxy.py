@@ -23,14 +23,16 @@ HOP_HEADERS = {b"connection", b"keep-alive", b"proxy-connection", b"proxy-author
 class Refusal(Exception):
     def __init__(self, status: int, reason: str, message: str) -> None:
         super().__init__(message)
-        self.status, self.reason = status, reason
+        self.status = status
+        self.reason = reason
 
 
 class Peer:
     """One side's HTTP state and its socket."""
 
     def __init__(self, stream: trio.SocketStream, role: type[h11.CLIENT] | type[h11.SERVER]) -> None:
-        self.stream, self.http = stream, h11.Connection(role)
+        self.stream = stream
+        self.http = h11.Connection(role)
 
     async def next(self) -> object:
         while (event := self.http.next_event()) is h11.NEED_DATA:
@@ -53,11 +55,13 @@ def _end_to_end(message: h11.Request | h11.Response) -> list[tuple[bytes, bytes]
 
 def _parse_target(request: h11.Request) -> tuple[Destination, str, str]:
     """The destination, its authority as it was written, and the path."""
-    target, path = request.target.decode(), ""
+    target = request.target.decode()
+    path = ""
     if request.method != b"CONNECT":
         scheme, _, rest = target.partition("://")
         cut = min(index for index in (rest.find("/"), rest.find("?"), len(rest)) if index >= 0)
-        target, path = rest[:cut] if scheme.lower() == "http" else "", "/" + rest[cut:].removeprefix("/")
+        target = rest[:cut] if scheme.lower() == "http" else ""
+        path = "/" + rest[cut:].removeprefix("/")
     try:
         host, port = parse_authority(target)
     except ValueError:
@@ -67,7 +71,9 @@ def _parse_target(request: h11.Request) -> tuple[Destination, str, str]:
 
 class Proxy:
     def __init__(self, capsule: str, owner: int | None, allowlist: Allowlist) -> None:
-        self._capsule, self._owner, self._allowlist = capsule, owner, allowlist
+        self._capsule = capsule
+        self._owner = owner
+        self._allowlist = allowlist
         # Slow look-ups must not take the threads that the rest of the daemon shares.
         self._look_ups = trio.CapacityLimiter(MOST_LOOK_UPS)
         self._open: dict[trio.CancelScope, tuple[Destination, str]] = {}

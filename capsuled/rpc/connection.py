@@ -61,8 +61,11 @@ class Batch:
 
 class Connection:
     def __init__(self, context: Context, refusal: errors.RpcError | None) -> None:
-        self._context, self._stream, self._refusal = context, context.stream, refusal
-        self._quotas, self._uid = context.services.quotas, context.caller.uid
+        self._context = context
+        self._stream = context.stream
+        self._refusal = refusal
+        self._quotas = context.services.quotas
+        self._uid = context.caller.uid
         self._lines = Lines(LONGEST_REQUEST)
         self._unread: collections.deque[tuple[bytes | Raw | None, Batch | None]] = collections.deque()
         self._at_end = False

@@ -8,7 +8,7 @@ from msgspec import Raw, Struct
 
 from capsule_client.wire import errors
 
-from ..inside.link import FULL, explain
+from ..link.failures import FULL, explain
 
 log = structlog.get_logger()
 LONGEST_MESSAGE = 2000

@@ -11,7 +11,7 @@ import trio
 
 from capsule_client.wire.base import Call
 
-from ..caller import Caller
+from ..base.caller import Caller
 from ..capsules.capsule import Capsule
 from ..capsules.registry import Registry
 from ..services import Services

@@ -14,7 +14,8 @@ class _Figures(Collector):
         self._services = registry.services
 
     def collect(self) -> Iterator[Metric]:
-        quotas, counts = self._services.quotas, self._services.counts
+        quotas = self._services.quotas
+        counts = self._services.counts
         yield GaugeMetricFamily("capsuled_capsules", "Live capsules.", quotas.total("capsules"))
         yield GaugeMetricFamily("capsuled_unfinished_commands", "Pending and running.", quotas.total("queued_commands"))
         yield GaugeMetricFamily("capsuled_connections", "Open connections.", quotas.total("connections"))

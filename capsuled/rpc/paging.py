@@ -32,7 +32,8 @@ def rows_after(fetch: Callable[[int], list[Row]], number: int) -> Iterator[Row]:
 async def page[T](call: Listing[T], items: Iterable[tuple[object, T | None]]) -> Page[Any]:
     """Takes each item with its position, and None for one that does not match."""
     encoded: list[msgspec.Raw] = []
-    size, last = 0, None
+    size = 0
+    last = None
     for count, (place, item) in enumerate(items, 1):
         if count % ITEMS_PER_TURN == 0:
             await trio.lowlevel.checkpoint()
@@ -41,7 +42,8 @@ async def page[T](call: Listing[T], items: Iterable[tuple[object, T | None]]) ->
         if len(encoded) == call.limit or size > PAGE_BYTES:
             return Page(encoded, str(last))
         encoded.append(msgspec.Raw(msgspec.json.encode(item)))
-        size, last = size + len(encoded[-1]), place
+        size = size + len(encoded[-1])
+        last = place
     return Page(encoded, None)
 
 

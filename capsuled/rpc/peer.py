@@ -10,9 +10,9 @@ import psutil
 
 from capsule_client.wire.errors import Denied
 
-from ..caller import Caller
-from ..inside.init.setup import NAME
-from ..inside.linux.libc import check, libc
+from ..base.caller import Caller
+from ..link.conventions import INIT_NAME
+from ..linux.libc import check, libc
 from ..sandbox.ids import Ids
 
 SO_PEERGROUPS = 59
@@ -37,7 +37,7 @@ def _is_in_a_capsule(pid: int) -> bool:
     depth = len(Path(f"/proc/{pid}/status").read_bytes().rpartition(b"\nNSpid:")[2].partition(b"\n")[0].split())
     process: psutil.Process | None = psutil.Process(pid) if depth > 1 else None
     while process and process.pid > 1:
-        if process.name() == NAME:
+        if process.name() == INIT_NAME:
             return True
         parent = process.parent()
         if parent is None and process.ppid():

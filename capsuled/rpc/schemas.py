@@ -14,7 +14,7 @@ from capsule_client.wire.commands import OutputChunk, Run
 from capsule_client.wire.errors import BY_KIND
 from capsule_client.wire.results import CapsuleProcessCommand, RunResult
 
-from ..features import version
+from .features import version
 from .methods import METHODS
 
 Json = dict[str, Any]

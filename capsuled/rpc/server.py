@@ -12,8 +12,8 @@ import trio
 from capsule_client.unix import short_address
 from capsule_client.wire.errors import LimitExceeded
 
+from ..base.config import StartupError
 from ..capsules.registry import Registry
-from ..config import StartupError
 from . import handlers  # noqa: F401 - importing them fills the method table
 from .connection import Connection
 from .failures import failure
@@ -57,7 +57,8 @@ def open_socket(path: str) -> socket.socket:
 class Server:
     def __init__(self, registry: Registry, listener: socket.socket) -> None:
         listener.setblocking(False)
-        self._registry, self._listener = registry, listener
+        self._registry = registry
+        self._listener = listener
         self._services = registry.services
         self.last_use = trio.current_time()
         self._accepting = trio.CancelScope()

@@ -9,7 +9,7 @@ import trio
 
 from capsule_client.wire.errors import InvalidRequest
 
-from ..concurrency import HANGUP, WRITABLE, Pulse, Watcher
+from ..base.concurrency import HANGUP, WRITABLE, Pulse, Watcher
 
 # A helper that borrows the socket makes it blocking for us too.
 DONT_WAIT = int(socket.MSG_DONTWAIT)
@@ -22,7 +22,8 @@ COMFORTABLE_BYTES = 256 * 1024
 class Stream:
     def __init__(self, watcher: Watcher, connection: socket.socket) -> None:
         connection.setblocking(False)
-        self._watcher, self.socket = watcher, connection
+        self._watcher = watcher
+        self.socket = connection
         self._outbox: collections.deque[memoryview] = collections.deque()
         self._read_bytes = SMALL_READ_BYTES
         self._awaiting_hangup = False
@@ -42,7 +43,8 @@ class Stream:
         try:
             yield self.socket.fileno()
         finally:
-            self.on_loan, self._spent = False, True
+            self.on_loan = False
+            self._spent = True
             self.changed.fire()
 
     async def receive(self) -> bytes:
@@ -76,7 +78,10 @@ class Stream:
         await self.changed.until(lambda: self.gone)
 
     def _ready(self, events: int) -> None:
-        self._lose() if events & HANGUP else self._flush()
+        if events & HANGUP:
+            self._lose()
+        else:
+            self._flush()
 
     def _flush(self) -> None:
         try:
@@ -95,7 +100,8 @@ class Stream:
         self.changed.fire()
 
     def _lose(self) -> None:
-        self.gone, self.unsent = True, 0
+        self.gone = True
+        self.unsent = 0
         self._outbox.clear()
         self._rewatch()
         self.changed.fire()

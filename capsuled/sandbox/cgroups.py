@@ -15,9 +15,9 @@ from msgspec import Struct
 from capsule_client.wire.descriptors import closing
 from capsule_client.wire.settings import Limits
 
-from ..config import StartupError
-from ..inside.linux.mountinfo import mount_table
-from ..inside.linux.paths import write_setting
+from ..base.config import StartupError
+from ..linux.mountinfo import mount_table
+from ..linux.paths import write_setting
 
 CONTROLLERS = ("memory", "pids", "cpu")
 UNIFIED = ""
@@ -67,7 +67,8 @@ class Cgroup(Struct):
 
     def limit_memory(self, limit: int) -> None:
         swap = self._path("memory", "memory.memsw.limit_in_bytes", "memory.swap.max")
-        legacy, has_swap = "memory" in self.folders, os.path.exists(swap)
+        legacy = "memory" in self.folders
+        has_swap = os.path.exists(swap)
         if legacy and has_swap:
             # On v1 this limit counts memory too, and may never be below the other.
             write_setting(swap, "-1")
@@ -151,7 +152,8 @@ class Cgroups:
     def __init__(self, name: str, delegated: str | None, total_memory: int, user_memory: int) -> None:
         self.top = Cgroup({})
         self.controllers: set[str] = set()
-        self._total_memory, self._user_memory = total_memory, user_memory
+        self._total_memory = total_memory
+        self._user_memory = user_memory
         self._owners: dict[int, Cgroup] = {}
         for controller, own in own_cgroups():
             parent = os.path.normpath(os.path.join(own, delegated or ""))

@@ -14,8 +14,9 @@ import trio
 
 from capsule_client.wire import errors
 
-from ..concurrency import READABLE, WRITABLE, Pulse, Watcher
-from ..inside.link import Json, close_all, receive_packet, send_packet
+from ..base.concurrency import READABLE, WRITABLE, Pulse, Watcher
+from ..link.packets import Json, receive_packet, send_packet
+from ..linux.descriptors import close_all
 from .events import AnyEvent, Problem, Reply, decode_event
 
 log = structlog.get_logger()
@@ -29,7 +30,8 @@ class LinkClosed(errors.RpcError):
 
 
 class CapsuleGone(LinkClosed):
-    code, kind = errors.CapsuleEnded.code, errors.CapsuleEnded.kind
+    code = errors.CapsuleEnded.code
+    kind = errors.CapsuleEnded.kind
 
 
 class Response(NamedTuple):
@@ -86,7 +88,9 @@ class Pending:
 class Channel:
     def __init__(self, watcher: Watcher, link: socket.socket, peer: str, gone: type[LinkClosed] = LinkClosed) -> None:
         link.setblocking(False)
-        self._watcher, self._socket, self._peer = watcher, link, peer
+        self._watcher = watcher
+        self._socket = link
+        self._peer = peer
         self._gone_error = gone
         self._numbers = itertools.count()
         self._pending: dict[int, Pending] = {}

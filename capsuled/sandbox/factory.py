@@ -18,11 +18,12 @@ from capsule_client.wire.descriptors import closing
 from capsule_client.wire.errors import RpcError, Unsupported
 from capsule_client.wire.settings import Limits
 
-from ..concurrency import Tasks
-from ..inside.disks import TOOLS_PATH
-from ..inside.launcher.stage import STAGE
-from ..inside.link import Json, explain
-from ..inside.linux.mountinfo import mount_table
+from ..base.concurrency import Tasks
+from ..link.conventions import TOOLS_PATH
+from ..link.failures import explain
+from ..link.packets import Json
+from ..link.state_paths import STAGE
+from ..linux.mountinfo import mount_table
 from ..store.layout import Layout, new_key
 from .cgroups import UNIFIED, Cgroup, Cgroups
 from .channel import LinkClosed, socket_pair
@@ -81,7 +82,10 @@ def _host_paths() -> list[str]:
 
 class Factory:
     def __init__(self, tasks: Tasks, layout: Layout, ids: Ids, cgroups: Cgroups) -> None:
-        self._tasks, self._layout, self.ids, self.cgroups = tasks, layout, ids, cgroups
+        self._tasks = tasks
+        self._layout = layout
+        self.ids = ids
+        self.cgroups = cgroups
         # A user namespace cannot map the host's ids, so without root those folders are shown as they are.
         paths = host_folders() if ids.rootless else _host_paths()
         overlaid = [] if ids.rootless else list(filter(os.path.isdir, paths))

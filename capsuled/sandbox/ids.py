@@ -8,10 +8,10 @@ from typing import Literal
 
 import trio
 
-from ..inside.accounts import number, parse_rows
-from ..inside.idmap import IdMap, write_maps
-from ..inside.link import Failure
-from ..inside.linux.paths import write_setting
+from ..link.failures import Failure
+from ..linux.account_files import number, parse_rows
+from ..linux.idmap import IdMap, write_maps
+from ..linux.paths import write_setting
 
 COUNT = 65536
 

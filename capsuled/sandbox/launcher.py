@@ -16,10 +16,11 @@ import capsule_client
 from capsule_client.wire.descriptors import closing
 from capsule_client.wire.errors import RpcError, StartFailed
 
-from ..concurrency import Tasks
-from ..inside.link import Failure, Json, explain
-from ..inside.linux.descriptors import pidfd_send_signal
-from ..inside.linux.mountinfo import filesystem_of
+from ..base.concurrency import Tasks
+from ..link.failures import Failure, explain
+from ..link.packets import Json
+from ..linux.descriptors import pidfd_send_signal
+from ..linux.mountinfo import filesystem_of
 from .channel import Channel, LinkClosed, socket_pair
 from .ids import Ids
 
@@ -60,7 +61,7 @@ def _check_state_folder(state: str) -> None:
 def _argv(module: str, fd: int) -> list[str]:
     roots = [str(Path(file).parents[depth]) for file, depth in ((__file__, 2), (capsule_client.__file__, 1))]
     paths = [*roots, *filter(os.path.isabs, sys.path)]
-    code = f"import sys; sys.path += {paths!r}; from capsuled.inside.launcher.{module} import main; main({fd})"
+    code = f"import sys; sys.path += {paths!r}; from capsuled.workers.launcher.{module} import main; main({fd})"
     return [sys.executable, "-I", "-S", "-X", "utf8", "-c", code]
 
 
@@ -76,7 +77,8 @@ def kill(pidfd: int) -> None:
 
 class Helper:
     def __init__(self, channel: Channel, pidfd: int) -> None:
-        self.channel, self._pidfd = channel, pidfd
+        self.channel = channel
+        self._pidfd = pidfd
         self.call = channel.call
 
     def kill(self) -> None:
@@ -94,7 +96,8 @@ class Helper:
 
 class Launcher:
     def __init__(self, tasks: Tasks, ids: Ids, state: str, host_parts: dict[str, str], namespace: int | None) -> None:
-        self._tasks, self._ids = tasks, ids
+        self._tasks = tasks
+        self._ids = ids
         self._settings: Json = {"state": state, "host_parts": host_parts, "ids": ids.rows(0), "rootless": ids.rootless}
         # Without root, every launcher has this one user namespace: from another, no helper could enter older capsules.
         self._namespace = namespace

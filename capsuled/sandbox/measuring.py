@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ..disk_space import Unit
+from ..store.disk_space import Unit
 from .launcher import Helper, Launcher
 
 # Folders, and processes whose deleted files count too.

@@ -13,9 +13,9 @@ import trio
 from capsule_client.unix import short_address
 from capsule_client.wire.descriptors import closing
 
-from ..concurrency import READABLE, Tasks
-from ..inside.link import VERSION, close_all
-from ..inside.linux.descriptors import pidfd_open
+from ..base.concurrency import READABLE, Tasks
+from ..link.packets import VERSION
+from ..linux.descriptors import close_all, pidfd_open
 from . import events
 from .cgroups import Cgroup
 from .channel import CapsuleGone, Channel
@@ -33,10 +33,13 @@ class Listener(Protocol):
 
 class Sandbox:
     def __init__(self, tasks: Tasks, link: socket.socket, pid: int, pidfd: int, cgroup: Cgroup) -> None:
-        self.pid, self.pidfd, self.cgroup = pid, pidfd, cgroup
+        self.pid = pid
+        self.pidfd = pidfd
+        self.cgroup = cgroup
         self._tasks = tasks
         self.channel = Channel(tasks.watcher, link, "the capsule", CapsuleGone)
-        self.channel.on_event, self.channel.on_close = self._dispatch, self._link_closed
+        self.channel.on_event = self._dispatch
+        self.channel.on_close = self._link_closed
         self.listeners: dict[str, Listener] = {}
         # What the init kept for us from an earlier daemon. Whoever takes an item owns its descriptors.
         self.held: dict[str, list[int]] = {}
@@ -57,7 +60,10 @@ class Sandbox:
 
     def _dispatch(self, event: events.AnyEvent, fds: list[int]) -> None:
         if isinstance(event, events.Ended | events.Started) and (listener := self.listeners.get(event.id)):
-            listener.ended(event) if isinstance(event, events.Ended) else listener.started(event)
+            if isinstance(event, events.Ended):
+                listener.ended(event)
+            else:
+                listener.started(event)
         elif isinstance(event, events.Ended) and event.id in self.found:
             self.found_ended[event.id] = event
         elif isinstance(event, events.Failed):
@@ -103,7 +109,8 @@ class Sandbox:
             self.channel.send("release", {"release": self.take_released()})
 
     def take_released(self) -> list[str]:
-        released, self._released = self._released, []
+        released = self._released
+        self._released = []
         return released
 
     def oom_kills(self) -> int | None:
@@ -128,7 +135,9 @@ class Sandbox:
         for id, (_, fds) in self.found.items():
             close_all(fds)
             self.release(id, at_once=True)
-        self.held, self.found, self.found_ended = {}, {}, {}
+        self.held = {}
+        self.found = {}
+        self.found_ended = {}
 
     def destroy(self) -> None:
         """Kill the init, and with it every process of the capsule."""

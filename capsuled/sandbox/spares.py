@@ -11,11 +11,11 @@ import trio
 
 from capsule_client.wire.errors import RpcError
 
-from ..concurrency import Pulse, Tasks
+from ..base.concurrency import Pulse, Tasks
 from ..store.layout import Layout, new_key
+from ..store.trash import Trash
 from .factory import Factory, Shape
 from .sandbox import Sandbox
-from .trash import Trash
 
 log = structlog.get_logger()
 MOST_KINDS = 4
@@ -46,7 +46,10 @@ class LayerUsers(Protocol):
 class Spares:
     def __init__(self, tasks: Tasks, factory: Factory, layout: Layout, trash: Trash, layers: LayerUsers) -> None:
         self._tasks = tasks
-        self._factory, self._layout, self._trash, self._layers = factory, layout, trash, layers
+        self._factory = factory
+        self._layout = layout
+        self._trash = trash
+        self._layers = layers
         # When each kind was last asked for, oldest first.
         self._asked: dict[Kind, float] = {}
         self._ready: dict[Kind, collections.deque[Spare]] = {}
@@ -80,7 +83,10 @@ class Spares:
             self._ready[kind] = collections.deque()
             for old in [each for each in self._asked if each in self._ready][:-MOST_KINDS]:
                 self._forget(old)
-        self._changed.fire() if len(self._ready[kind]) <= 1 else self._tasks.in_a_moment(self._changed.fire)
+        if len(self._ready[kind]) <= 1:
+            self._changed.fire()
+        else:
+            self._tasks.in_a_moment(self._changed.fire)
 
     def forget_users_of(self, layers: list[str]) -> None:
         for kind in [kind for kind in self._asked if kind.shape.rootfs.layers[: len(layers)] == tuple(layers)]:
@@ -113,7 +119,9 @@ class Spares:
                 self._forget(kind)
 
     async def _make(self, kind: Kind) -> None:
-        key, sandbox, self._making = new_key(), None, kind
+        key = new_key()
+        sandbox = None
+        self._making = kind
         try:
             sandbox = await self._factory.open(key, kind.shape)
             spare = Spare(key, sandbox, await sandbox.prepare(kind.user, kind.directory, warm=True))
@@ -125,7 +133,10 @@ class Spares:
             else:
                 self._trash.discard(self._layout.path("capsules", key))
         else:
-            self._ready[kind].append(spare) if kind in self._ready else self._leaving.append(spare)
+            if kind in self._ready:
+                self._ready[kind].append(spare)
+            else:
+                self._leaving.append(spare)
         finally:
             self._making = None
             self._changed.fire()

@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 
 import trio
 
-from ..config import StartupError
+from ..base.config import StartupError
 
 FORMAT = 1
 WRITES_PER_CHECKPOINT = 1000
@@ -104,4 +104,5 @@ class Database:
                         break
                 else:
                     self._checkpoint(self._connection)
-            self._writes, self._due = 0, trio.Event()
+            self._writes = 0
+            self._due = trio.Event()

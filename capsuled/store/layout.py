@@ -5,11 +5,16 @@ import os
 import secrets
 import struct
 
-from ..config import StartupError
+from ..base.config import StartupError
 
 PRIVATE = ("capsules", "trash", "volumes", "secrets", "layers", "stage")
-ACL_VERSION, ACL_NO_ID = 2, 0xFFFFFFFF
-ACL_OWNER, ACL_USER, ACL_GROUP, ACL_MASK, ACL_OTHER = 0x01, 0x02, 0x04, 0x10, 0x20
+ACL_VERSION = 2
+ACL_NO_ID = 0xFFFFFFFF
+ACL_OWNER = 0x01
+ACL_USER = 0x02
+ACL_GROUP = 0x04
+ACL_MASK = 0x10
+ACL_OTHER = 0x20
 
 
 def new_key() -> str:

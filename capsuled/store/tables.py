@@ -145,7 +145,8 @@ class NamedTable:
     """Things that an owner knows by name: images and volumes."""
 
     def __init__(self, database: Database, kind: str) -> None:
-        self._database, self._kind = database, kind
+        self._database = database
+        self._kind = kind
 
     def put(self, owner: int, name: str, record: bytes) -> None:
         self._database.write("REPLACE INTO named VALUES (?, ?, ?, ?)", self._kind, owner, name, record)

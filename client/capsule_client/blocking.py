@@ -41,7 +41,8 @@ class Command:
     __doc__ = AsyncCommand.__doc__
 
     def __init__(self, inner: AsyncCommand) -> None:
-        self.inner, self.id = inner, inner.id
+        self.inner = inner
+        self.id = inner.id
 
     def __repr__(self) -> str:
         return repr(self.inner)
@@ -67,7 +68,8 @@ class Capsule:
     __doc__ = AsyncCapsule.__doc__
 
     def __init__(self, inner: AsyncCapsule) -> None:
-        self.inner, self.id = inner, inner.id
+        self.inner = inner
+        self.id = inner.id
 
     def __repr__(self) -> str:
         return repr(self.inner)

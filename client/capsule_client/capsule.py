@@ -21,7 +21,8 @@ class AsyncCapsule(FileMethods, OperationMethods):
     """Leaving its `with` block terminates it."""
 
     def __init__(self, session: Session, id: str) -> None:
-        self._session, self.id = session, id
+        self._session = session
+        self.id = id
 
     def __repr__(self) -> str:
         return f"<capsule {self.id}>"
@@ -61,7 +62,9 @@ class AsyncCapsule(FileMethods, OperationMethods):
         is_async: bool = False,
     ) -> CapsuleProcessCommand:
         """Queue shell text, and return its entry at once."""
-        words, id, limit = listed("arguments", arguments), new_id(), timespan(maximum_duration)
+        words = listed("arguments", arguments)
+        id = new_id()
+        limit = timespan(maximum_duration)
         call = operations.Exec(self.id, command, words, run_as_user, is_async, id=id, maximum_duration=limit)
         return await self._session.queue(call, id)
 

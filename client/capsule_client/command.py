@@ -23,7 +23,8 @@ class AsyncCommand:
     """Dropping a handle, or abandoning a wait on it, leaves the command running."""
 
     def __init__(self, session: Session, id: str) -> None:
-        self._session, self.id = session, id
+        self._session = session
+        self.id = id
         self._offset = 0
         self._unmatched = ""
         self._decoders = Decoders()
@@ -70,7 +71,8 @@ class AsyncCommand:
             wanted = LARGEST_READ if end is None else min(LARGEST_READ, end - offset)
             piece = await self._session.call(wire.Read(self.id, channel, offset, wanted))
             pieces.append(piece.data)
-            offset, end = offset + len(piece.data), min(piece.total_bytes, piece.total_bytes if end is None else end)
+            offset = offset + len(piece.data)
+            end = min(piece.total_bytes, piece.total_bytes if end is None else end)
         return b"".join(pieces)
 
     async def chunks(self, offset: int = 0) -> AsyncGenerator[wire.OutputChunk]:

@@ -12,7 +12,8 @@ from .wire.commands import OutputChunk
 from .wire.errors import ErrorObject, InvalidParams, LimitExceeded, from_wire
 from .wire.framing import LONGEST_REQUEST, Lines
 
-CALL_ID, PING_ID = 1, 0
+CALL_ID = 1
+PING_ID = 0
 BYTES = bytes, bytearray, memoryview
 
 

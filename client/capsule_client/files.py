@@ -30,7 +30,8 @@ class FileMethods:
     id: str
 
     async def read_file(self, path: Path, offset: int = 0, length: int | None = None, *, user: User = None) -> bytes:
-        pieces, remaining = [], 2**63 if length is None else length
+        pieces = []
+        remaining = 2**63 if length is None else length
         while True:
             call = wire.ReadFile(self.id, os.fspath(path), offset, min(remaining, LARGEST_READ), user)
             piece = await self._session.call(call)
@@ -74,7 +75,8 @@ class FileMethods:
         self, source: Path, destination: Path = ".", *, user: User = None, progress: Progress | None = None
     ) -> None:
         """Copy a file or tree into the capsule, as `cp -r` does. `progress` gets each piece's length."""
-        source, target = os.fspath(source), os.fspath(destination)
+        source = os.fspath(source)
+        target = os.fspath(destination)
         os.stat(source)
         if await self._is_folder(target, user) or target.endswith("/"):
             target = posixpath.join(target, _last_part(source))
@@ -84,7 +86,8 @@ class FileMethods:
         self, source: Path, destination: Path = ".", *, user: User = None, progress: Progress | None = None
     ) -> None:
         """Copy a file or tree out, as `cp -r` does. Nothing is written outside the destination."""
-        source, target = os.fspath(source), os.path.realpath(destination)
+        source = os.fspath(source)
+        target = os.path.realpath(destination)
         if os.path.islink(destination) and os.path.exists(destination) and not os.path.isdir(destination):
             # As for /dev/stdout, what a link leads to may have no other name.
             target = os.path.abspath(destination)

@@ -33,13 +33,17 @@ class Running:
     def __init__(self, session: Session, capsule_id: str, command: CommandLine, options: RunOptions) -> None:
         fields: dict[str, Any] = dict(options)
         self._session = session
-        self._check, self._signal = fields.pop("check", False), fields.pop("signal", None)
-        observe, terminal = fields.pop("observe", None), fields.pop("terminal", None)
-        stdin, source = fields.pop("stdin", None), fields.pop("input", None)
+        self._check = fields.pop("check", False)
+        self._signal = fields.pop("signal", None)
+        observe = fields.pop("observe", None)
+        terminal = fields.pop("terminal", None)
+        stdin = fields.pop("stdin", None)
+        source = fields.pop("input", None)
         if fields.get("interactive") and terminal is None:
             terminal = _host_terminal(stdin is not None or source is not None)
         if terminal and terminal.input is not None:
-            stdin, source = None, terminal.input
+            stdin = None
+            source = terminal.input
         self._sources: list[Source] = [] if source is None else [source]
         if stdin is not None and (not isinstance(stdin, str) or len(stdin) > CHUNK):
             # A request has room only for text, and only for so much.
@@ -47,7 +51,8 @@ class Running:
             stdin = None
         self._keyboard = self._screen = None
         if fields.get("interactive"):
-            self._keyboard, self._screen = terminal_fd(source), terminal_fd(terminal.output) or terminal_fd(source)
+            self._keyboard = terminal_fd(source)
+            self._screen = terminal_fd(terminal.output) or terminal_fd(source)
         if self._screen is not None and "rows" not in fields:
             fields["rows"], fields["columns"] = window_size(self._screen)
         self._outlet = Outlet(observe, terminal) if observe or terminal else None

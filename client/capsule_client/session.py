@@ -23,7 +23,8 @@ from .wire.daemon import Info
 from .wire.errors import CapsuleError, NotFound, RpcError
 
 MOST_IDLE = 16
-SMALL_READ, LARGE_READ = 32 * 1024, 1024 * 1024
+SMALL_READ = 32 * 1024
+LARGE_READ = 1024 * 1024
 RETRY_SECONDS = 0.02
 REVIVE_AFTER_SECONDS = 1
 # How long a cancelled task waits for a daemon that is away, or for slow work.
@@ -33,7 +34,9 @@ CleanUp = Callable[["Session"], Coroutine[Any, Any, object]]
 
 class Session:
     def __init__(self, dialer: Dialer, io: Io, reconnect_seconds: float) -> None:
-        self.dialer, self.io, self.reconnect_seconds = dialer, io, reconnect_seconds
+        self.dialer = dialer
+        self.io = io
+        self.reconnect_seconds = reconnect_seconds
         self._idle: list[socket.socket] = []
         self._kept: list[socket.socket] = []
         self._pid = os.getpid()
@@ -87,7 +90,8 @@ class Session:
 
     async def clean_up(self, work: CleanUp, *, may_be_slow: bool = False) -> None:
         """After an interruption. If that would keep a task waiting, or a second one comes, a thread does the work."""
-        hurried, is_done = copy.copy(self), False
+        hurried = copy.copy(self)
+        is_done = False
         if not self.io.blocks:
             hurried.reconnect_seconds = min(self.reconnect_seconds, CLEAN_UP_SECONDS)
         try:
@@ -115,7 +119,9 @@ class Exchange[R]:
 
     def __init__(self, session: Session, call: Call[R], *, keeps_connection: bool = False) -> None:
         self._keeps_connection = keeps_connection
-        self._session, self._io, self._call = session, session.io, call
+        self._session = session
+        self._io = session.io
+        self._call = call
         self._connection: socket.socket | None = None
         self._messages = Messages()
         self._arrived: collections.deque[Message] = collections.deque()
@@ -196,7 +202,8 @@ class Exchange[R]:
                 raise self._interruption from None
             await self._recover(error, sent)
             return
-        self._lost_at, self._read_size = None, LARGE_READ if len(data) >= SMALL_READ else SMALL_READ
+        self._lost_at = None
+        self._read_size = LARGE_READ if len(data) >= SMALL_READ else SMALL_READ
         for message in self._messages.feed(data):
             if message.id == PING_ID or (message.id is None and message.error):
                 self._awaits_ping = False
@@ -235,7 +242,8 @@ class Exchange[R]:
         await self._io.sleep(min(away, RETRY_SECONDS))
 
     def _drop_connection(self) -> None:
-        connection, self._connection = self._connection, None
+        connection = self._connection
+        self._connection = None
         if connection:
             connection.close()
         self._messages = Messages()

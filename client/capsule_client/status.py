@@ -7,7 +7,10 @@ from .command import AsyncCommand
 from .wire.errors import NotFound
 from .wire.results import EndReason, RunResult
 
-DEADLINE, OWN_FAILURE, CANNOT_RUN, NO_SUCH_PROGRAM = 124, 125, 126, 127
+DEADLINE = 124
+OWN_FAILURE = 125
+CANNOT_RUN = 126
+NO_SUCH_PROGRAM = 127
 
 
 def _signal_number(name: str) -> int:

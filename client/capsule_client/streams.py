@@ -119,7 +119,10 @@ class Outlet:
         as_text = isinstance(stream, io.TextIOBase)
         text = self._decoders.decode(channel, data) if as_text or self._observe else ""
         if stream is not None and (text if as_text else data):
-            stream.write(text) if as_text else _write_all(stream, data)
+            if as_text:
+                stream.write(text)
+            else:
+                _write_all(stream, data)
             stream.flush()
         if self._observe and text and isinstance(pending := self._observe(channel, text), Awaitable):
             await pending

@@ -9,7 +9,7 @@ from ray import cloudpickle, cluster_utils
 from capsule_client import CapsuleError, Limits
 from capsule_client.integrations.ray import Cluster, NodeLost
 from capsule_client.wire.descriptors import closing
-from capsuled.inside.linux.descriptors import pidfd_open
+from capsuled.linux.descriptors import pidfd_open
 from support import needs_root, own_network, running_daemon
 
 pytestmark = needs_root

@@ -9,9 +9,9 @@ from capsule_client.wire.errors import RpcError
 from capsule_client.wire.operations import Queued
 
 from ...commands.entry import Entry
-from ...commands.files import STDERR
+from ...commands.output.storage import STDERR
 from ...commands.record import Record
-from ...inside.link import explain
+from ...link.failures import explain
 from ...sandbox.channel import LinkClosed
 from ...sandbox.events import StopReason
 from ..capsule import Capsule

@@ -6,7 +6,7 @@ from capsule_client.wire import operations
 from capsule_client.wire.errors import Conflict, NotFound
 from capsule_client.wire.settings import Mount
 
-from .. import changes, mounting
+from ..files import changes, mounting
 from ..record import Mounted
 from .base import Operation
 
@@ -23,14 +23,17 @@ class MountVfs(Operation[operations.MountVfs]):
         self._mount()
 
     async def act(self) -> None:
-        capsule, record, name = self.capsule, self.capsule.record, self.call.mount_name
+        capsule = self.capsule
+        record = self.capsule.record
+        name = self.call.mount_name
         for other in record.mounts:
             if other.key == self.record.id:
                 return
             if other.mount.mount_name == name:
                 raise Conflict(f"there is already a mount named {name!r}")
         await changes.free_name(capsule, name)
-        sandbox, mounted = capsule.live_sandbox(), None
+        sandbox = capsule.live_sandbox()
+        mounted = None
         if self.recovered:
             # Mounting an overlay's folders a second time would break the first mount.
             found = await sandbox.channel.call("attached", key=self.record.id)
@@ -49,7 +52,8 @@ class UnmountVfs(Operation[operations.UnmountVfs]):
 
     async def act(self) -> None:
         self.commit()
-        record, name = self.capsule.record, self.call.mount_name
+        record = self.capsule.record
+        name = self.call.mount_name
         found = [mounted for mounted in record.mounts if mounted.mount.mount_name == name]
         if not (found or self.recovered):
             raise NotFound(f"there is no mount named {name!r}")

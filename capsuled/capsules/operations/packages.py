@@ -8,12 +8,12 @@ import shlex
 
 from capsule_client.wire.errors import RpcError, Unsupported
 
-from ...commands.files import STDERR
+from ...commands.output.storage import STDERR
 from ...commands.process import Process
 from ...commands.record import Record
 from ...images.host import PATH
-from ...inside.link import Json
-from ...network.wiring import proxy_variables
+from ...link.packets import Json
+from ...network.capsule_network import proxy_variables
 from ..capsule import Capsule
 
 SHOWN_CHARACTERS = 600
@@ -75,7 +75,8 @@ class PackageOperation(Process):
         await self._account_for_it()
 
     async def _account_for_it(self) -> None:
-        record, capsule = self.record, self.capsule.record
+        record = self.record
+        capsule = self.capsule.record
         if record.exit_code == 0:
             others = [name for name in capsule.packages if _bare(name) != _bare(record.command)]
             capsule.packages = [*others, record.command] if self._installs else others

@@ -36,7 +36,8 @@ class MountSecret(Operation[operations.MountSecret]):
 
     async def act(self) -> None:
         self.commit()
-        call, capsule = self.call, self.capsule
+        call = self.call
+        capsule = self.capsule
         mount = SecretMount(call.mount_name, call.secret_name, call.user, call.variable, call.redact)
         if not (self.recovered and mount in capsule.record.secrets):
             value = capsule.services.secrets.path(self.record.caller, call.secret_name).read_bytes()
@@ -49,7 +50,8 @@ class UnmountSecret(Operation[operations.UnmountSecret]):
 
     async def act(self) -> None:
         self.commit()
-        record, name = self.capsule.record, self.call.mount_name
+        record = self.capsule.record
+        name = self.call.mount_name
         others = [mounted for mounted in record.secrets if mounted.mount_name != name]
         if others == record.secrets and not self.recovered:
             raise NotFound(f"no secret is mounted as {name!r}")

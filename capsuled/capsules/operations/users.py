@@ -3,8 +3,8 @@
 from capsule_client.wire import operations
 from capsule_client.wire.errors import Conflict, Denied, InvalidParams, RpcError, Unsupported
 
-from ...commands.files import STDERR
-from ...inside.identity import MORE_IDS
+from ...commands.output.storage import STDERR
+from ...link.conventions import MORE_IDS
 from ..capsule import Capsule
 from .base import Operation
 
@@ -63,7 +63,8 @@ class RemoveUser(Operation[operations.RemoveUser]):
         _require_ids(self.capsule)
 
     async def act(self) -> None:
-        capsule, name = self.capsule, self.call.username
+        capsule = self.capsule
+        name = self.call.username
         try:
             uid = (await capsule.files.call("users.find", name=name)).decode(int)
         except RpcError:

@@ -5,13 +5,13 @@ from capsule_client.wire import operations
 from capsule_client.wire.base import Page
 from capsule_client.wire.results import CapsuleProcessCommand
 
-from ...capsules import admission, shapes
+from ...base.concurrency import within
+from ...capsules import admission, views
 from ...capsules.capsule import Capsule
 from ...capsules.start import start
 from ...capsules.stats import stats
 from ...commands.requests import from_queued
-from ...commands.shapes import queue_entry
-from ...concurrency import within
+from ...commands.views import queue_entry
 from ..methods import Context, method
 from ..paging import page, position
 
@@ -24,19 +24,19 @@ AnyQueued = (
 
 @method()
 async def start_capsule(context: Context, call: wire.Start) -> wire.CapsuleProcess:
-    return shapes.process(await start(context.registry, context.caller, call))
+    return views.process(await start(context.registry, context.caller, call))
 
 
 @method()
 async def get(context: Context, call: wire.Get) -> wire.CapsuleProcess:
-    return shapes.process(context.capsule(call.capsule_id))
+    return views.process(context.capsule(call.capsule_id))
 
 
 @method(only_waits=True)
 async def list_capsules(context: Context, call: wire.ListCapsules) -> Page[wire.CapsuleSummary]:
     def shown(capsule: Capsule) -> wire.CapsuleSummary | None:
         matches = call.status in (None, capsule.record.status) and call.labels.items() <= capsule.record.labels.items()
-        return shapes.summary(capsule) if matches else None
+        return views.summary(capsule) if matches else None
 
     found = context.registry.after(context.caller.scope, position(call))
     return await page(call, ((capsule.number, shown(capsule)) for capsule in found))
@@ -47,7 +47,7 @@ async def wait(context: Context, call: wire.WaitCapsule) -> wire.CapsuleProcess:
     capsule = context.capsule(call.capsule_id)
     with within(call.wait_ms):
         await capsule.settled()
-    return shapes.process(capsule)
+    return views.process(capsule)
 
 
 @method(stops_with_caller=True)
@@ -60,7 +60,7 @@ async def kill(context: Context, call: wire.Kill) -> wire.CapsuleProcess:
     capsule = context.capsule(call.capsule_id)
     capsule.end("Killed", "it was killed")
     await capsule.settled()
-    return shapes.process(capsule)
+    return views.process(capsule)
 
 
 @method()

@@ -11,13 +11,13 @@ from capsule_client.wire.base import Page
 from capsule_client.wire.errors import InvalidParams
 from capsule_client.wire.results import CapsuleProcessCommand, Description, RunResult
 
+from ...base.concurrency import within
 from ...capsules import admission
 from ...commands.entry import Entry
-from ...commands.files import read_range
+from ...commands.output.storage import read_range
 from ...commands.process import CANCELLED, Process
 from ...commands.requests import from_run
-from ...commands.shapes import description, queue_entry, run_result
-from ...concurrency import within
+from ...commands.views import description, queue_entry, run_result
 from ...sandbox.channel import LinkClosed
 from ..methods import Context, method
 from ..paging import page, position, rows_after
@@ -34,7 +34,9 @@ class Observer:
     """Sends a command's output from its file, at the pace of the client."""
 
     def __init__(self, context: Context, entry: Entry, offset: int) -> None:
-        self._stream, self._entry, self._offset = context.stream, entry, offset
+        self._stream = context.stream
+        self._entry = entry
+        self._offset = offset
 
     async def follow(self) -> None:
         output = self._entry.output
@@ -141,13 +143,16 @@ async def send_signal(context: Context, call: wire.Signal) -> None:
 async def read(context: Context, call: wire.Read) -> wire.OutputSlice:
     entry = _entry(context, call.command_id)
     await context.stream.drained()
-    output, ended = entry.output, entry.done
-    path, total = output.files.combined, output.size
+    output = entry.output
+    ended = entry.done
+    path = output.files.combined
+    total = output.size
     if call.channel != "combined":
         output.expose()
         await output.settle()
         stream = CHANNELS.index(call.channel)
-        path, total = output.files.stream_path(output.summary, stream), output.summary.sizes[stream]
+        path = output.files.stream_path(output.summary, stream)
+        total = output.summary.sizes[stream]
     return wire.OutputSlice(read_range(path, call.offset, min(call.length, total - call.offset)), total, ended)
 
 
@@ -158,6 +163,7 @@ async def describe(context: Context, call: wire.Describe) -> Description:
 
 @method(only_waits=True)
 async def list_commands(context: Context, call: wire.ListCommands) -> Page[CapsuleProcessCommand]:
-    capsule, table = context.capsule(call.capsule_id), context.services.entry_table
+    capsule = context.capsule(call.capsule_id)
+    table = context.services.entry_table
     rows = rows_after(lambda number: [] if capsule.deleted else table.after(capsule.number, number), position(call))
     return await page(call, ((row.number, queue_entry(capsule.load_entry(*row))) for row in rows))

@@ -5,7 +5,7 @@ from typing import Any
 
 from capsule_client.wire import daemon as wire
 
-from ...features import features, version
+from ..features import features, version
 from ..methods import Context, method
 from ..metrics import render
 from ..schemas import openrpc

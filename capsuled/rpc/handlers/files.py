@@ -12,9 +12,9 @@ from capsule_client.wire.base import MIB, Listing, Page
 from capsule_client.wire.errors import InvalidParams
 from capsule_client.wire.times import format_date
 
-from ...capsules import changes
 from ...capsules.capsule import Capsule
-from ...inside.link import Json
+from ...capsules.files import changes
+from ...link.packets import Json
 from ...sandbox.channel import CapsuleGone, Response
 from ..methods import Context, method
 
@@ -118,7 +118,8 @@ async def symlink(context: Context, call: wire.MakeLink) -> None:
 @method()
 async def transfer(context: Context, call: wire.Upload | wire.Download | wire.WriteStream) -> None:
     """Lend the client's socket to a helper, so that no byte passes through the daemon."""
-    capsule, stream = context.capsule(call.capsule_id), context.stream
+    capsule = context.capsule(call.capsule_id)
+    stream = context.stream
     fields = _common(capsule, call)
     if isinstance(call, wire.WriteStream):
         fields |= {"append": call.append, "mode": call.mode}

@@ -9,13 +9,14 @@ from capsule_client.wire import images as wire
 from capsule_client.wire.base import Page
 from capsule_client.wire.errors import Conflict, Denied
 
-from ...capsules import shapes, snapshots
-from ...capsules.disk_usage import within_share
+from ...capsules import views
+from ...capsules.files import snapshots
 from ...capsules.forks import Forking
+from ...capsules.guards.disk_usage import within_share
 from ...commands.record import fingerprint
 from ...commands.requests import new_id
 from ...images.catalog import HOST, Image
-from ...importing import Import
+from ...images.importing import Import
 from ..methods import Context, method
 from ..paging import page_by_name
 
@@ -23,7 +24,8 @@ from ..paging import page_by_name
 async def _create(
     context: Context, name: str, id: str, essence: str, make: Callable[[], Awaitable[Image]]
 ) -> wire.ImageInfo:
-    owner, images = context.caller.uid, context.services.images
+    owner = context.caller.uid
+    images = context.services.images
     image = await images.create(owner, name, id, essence, lambda: within_share(context.registry, owner, make()))
     return image.info()
 
@@ -35,7 +37,9 @@ async def import_image(context: Context, call: wire.ImportImage) -> wire.ImageIn
             notification = {"jsonrpc": "2.0", "method": "images.progress", "params": update}
             context.stream.send(msgspec.json.encode(notification) + b"\n")
 
-    services, caller, id = context.services, context.caller, new_id(call.id)
+    services = context.services
+    caller = context.caller
+    id = new_id(call.id)
     services.disk.check_room(caller.uid)
     essence = fingerprint(msgspec.structs.replace(call, id=id, observe=False))
     with contextlib.ExitStack() as stack:
@@ -63,7 +67,8 @@ async def delete_image(context: Context, call: wire.DeleteImage) -> None:
 
 @method(stops_with_caller=True)
 async def snapshot(context: Context, call: wire.Snapshot) -> wire.ImageInfo:
-    capsule, id = context.capsule(call.capsule_id), new_id(call.id)
+    capsule = context.capsule(call.capsule_id)
+    id = new_id(call.id)
     essence = fingerprint(msgspec.structs.replace(call, capsule_id=capsule.record.id, id=id))
     with contextlib.ExitStack() as stack, capsule.in_use():
         return await _create(context, call.name, id, essence, lambda: snapshots.snapshot(capsule, stack))
@@ -74,4 +79,4 @@ async def fork(context: Context, call: wire.Fork) -> wire.Forks:
     parent = context.capsule(call.capsule_id)
     with parent.in_use():
         forks = await Forking(context.registry, context.caller, parent, call).run()
-    return wire.Forks([shapes.process(capsule) for capsule in forks])
+    return wire.Forks([views.process(capsule) for capsule in forks])

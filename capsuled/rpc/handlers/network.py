@@ -4,7 +4,7 @@ from capsule_client.wire import network as wire
 from capsule_client.wire.capsules import CapsuleProcess
 from capsule_client.wire.errors import Unsupported
 
-from ...capsules import shapes
+from ...capsules import views
 from ..methods import Context, method
 
 
@@ -19,7 +19,7 @@ async def set_network(context: Context, call: wire.SetNetwork) -> CapsuleProcess
     await capsule.wiring.set(call.network)
     capsule.record.network = call.network
     capsule.save()
-    return shapes.process(capsule)
+    return views.process(capsule)
 
 
 @method()

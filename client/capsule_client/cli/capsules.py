@@ -20,11 +20,16 @@ def _declare_start(parser: Parser) -> None:
 
 def _start(client: Client, arguments: Arguments) -> None:
     options = settings.start_options(arguments)
-    options["commands"], options["auto_terminate"] = arguments.command, arguments.auto_terminate
-    options["maximum_duration"], options["idle_timeout"] = arguments.max_duration, arguments.idle_timeout
+    options["commands"] = arguments.command
+    options["auto_terminate"] = arguments.auto_terminate
+    options["maximum_duration"] = arguments.max_duration
+    options["idle_timeout"] = arguments.idle_timeout
     options["ephemeral"] = arguments.ephemeral
     capsule = settings.start_capsule(client, arguments, options)
-    print_json(capsule.get()) if arguments.json else print(capsule.id)
+    if arguments.json:
+        print_json(capsule.get())
+    else:
+        print(capsule.id)
 
 
 def _declare_ls(parser: Parser) -> None:
@@ -64,7 +69,10 @@ def _declare_stop(parser: Parser) -> None:
 def _stop(client: Client, arguments: Arguments) -> int:
     def stop(name: str) -> None:
         capsule = client.capsule(name)
-        capsule.kill() if arguments.kill else capsule.terminate(drain=arguments.drain)
+        if arguments.kill:
+            capsule.kill()
+        else:
+            capsule.terminate(drain=arguments.drain)
 
     return for_each(arguments.capsule, stop)
 

@@ -99,7 +99,10 @@ def _declare_port(parser: Parser) -> None:
 
 def _port(client: Client, arguments: Arguments) -> None:
     address = client.capsule(arguments.capsule).forward_port(*arguments.port)
-    print_json(address) if arguments.json else print(f"{address.host}:{address.port}")
+    if arguments.json:
+        print_json(address)
+    else:
+        print(f"{address.host}:{address.port}")
 
 
 INSTALL = Verb(_declare_install, _install, ["install box jq ripgrep", "install --remove box jq"])

@@ -20,7 +20,8 @@ def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> Non
 def print_owned(headers: Sequence[str], rows: Iterable[Sequence[object]], owners: Sequence[int]) -> None:
     """With a column for the owner, if any is someone else."""
     if set(owners) - {os.geteuid()}:
-        headers, rows = ("OWNER", *headers), [(owner, *row) for owner, row in zip(owners, rows, strict=True)]
+        headers = ("OWNER", *headers)
+        rows = [(owner, *row) for owner, row in zip(owners, rows, strict=True)]
     print_table(headers, rows)
 
 

@@ -19,7 +19,8 @@ def _try_a_capsule(client: Client) -> str | None:
 
 
 def _doctor(client: Client, arguments: Arguments) -> int:
-    info, problem = client.info(), _try_a_capsule(client)
+    info = client.info()
+    problem = _try_a_capsule(client)
     if arguments.json:
         print_json({"socket": client.address, "daemon": info, "problem": problem})
         return int(problem is not None)

@@ -32,7 +32,8 @@ def _size_of(path: str) -> int:
 
 
 def _cp(client: Client, arguments: Arguments) -> None:
-    source, destination = REMOTE.fullmatch(arguments.source), REMOTE.fullmatch(arguments.destination)
+    source = REMOTE.fullmatch(arguments.source)
+    destination = REMOTE.fullmatch(arguments.destination)
     if bool(source) == bool(destination):
         arguments.parser.error("exactly one of the two must be CAPSULE:PATH")
     with progress_bar("copying", hidden=arguments.quiet) as bar:
@@ -104,7 +105,8 @@ def _diff(client: Client, arguments: Arguments) -> None:
     capsule = client.capsule(arguments.capsule)
     if arguments.patch and client.address.startswith("ssh://"):
         arguments.parser.error("--patch reads the host's files, so run it on the daemon's host")
-    changes, found = capsule.diff(arguments.path), capsule.get()
+    changes = capsule.diff(arguments.path)
+    found = capsule.get()
     left_behind = _left_behind(capsule, found, arguments.path)
     if arguments.json:
         print_json(changes + [change for _, more in left_behind for change in more])
@@ -138,7 +140,10 @@ def _apply(client: Client, arguments: Arguments) -> None:
     capsule = client.capsule(arguments.capsule)
     applied = capsule.apply_changes(_overlay_to_apply(capsule, arguments.mount))
     summary = f"{applied.added} added, {applied.modified} modified, {applied.deleted} deleted"
-    print_json(applied) if arguments.json else print(summary)
+    if arguments.json:
+        print_json(applied)
+    else:
+        print(summary)
 
 
 CP = Verb(_declare_cp, _cp, ["cp ./src box:", "cp box:build/report.html .", "cp ./data/. box:/srv/data"])

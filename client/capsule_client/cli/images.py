@@ -17,14 +17,20 @@ def _import(client: Client, arguments: Arguments) -> None:
 
     with progress_bar("importing", hidden=arguments.quiet) as bar:
         image = client.import_image(arguments.name, arguments.source, auth_file=arguments.authfile, progress=show)
-    print_json(image) if arguments.json else print(image.digest)
+    if arguments.json:
+        print_json(image)
+    else:
+        print(image.digest)
 
 
 def _list(client: Client, arguments: Arguments) -> None:
     found = client.images()
     rows = ((image.name, image.digest[7:19], amount(image.size_bytes), between(image.date_created)) for image in found)
     owners = [image.owner for image in found]
-    print_json(found) if arguments.json else print_owned(("NAME", "DIGEST", "SIZE", "AGE"), rows, owners)
+    if arguments.json:
+        print_json(found)
+    else:
+        print_owned(("NAME", "DIGEST", "SIZE", "AGE"), rows, owners)
 
 
 def _declare_image(parser: Parser) -> None:
@@ -48,7 +54,10 @@ def _declare_snapshot(parser: Parser) -> None:
 
 def _snapshot(client: Client, arguments: Arguments) -> None:
     image = client.capsule(arguments.capsule).snapshot(arguments.name)
-    print_json(image) if arguments.json else print(image.digest)
+    if arguments.json:
+        print_json(image)
+    else:
+        print(image.digest)
 
 
 def _declare_fork(parser: Parser) -> None:
@@ -59,7 +68,10 @@ def _declare_fork(parser: Parser) -> None:
 
 def _fork(client: Client, arguments: Arguments) -> None:
     forks = client.capsule(arguments.capsule).fork(arguments.count)
-    print_json([fork.get() for fork in forks]) if arguments.json else print(*(fork.id for fork in forks), sep="\n")
+    if arguments.json:
+        print_json([fork.get() for fork in forks])
+    else:
+        print(*(fork.id for fork in forks), sep="\n")
 
 
 IMAGE = Verb(

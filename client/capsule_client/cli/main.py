@@ -97,7 +97,8 @@ def _dispatch(argv: Sequence[str]) -> int:
     if not argv or argv[0] not in VERBS:
         top = _top_parser()
         options = top.parse_args(argv)
-        host, argv = options.host, options.words
+        host = options.host
+        argv = options.words
         if options.version or not argv or argv[0] == "help":
             print(
                 importlib.import_module("importlib.metadata").version("capsuled")

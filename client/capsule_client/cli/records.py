@@ -24,7 +24,10 @@ def _line(entry: CapsuleProcessCommand) -> str:
 def _history(client: Client, arguments: Arguments) -> None:
     entries = client.capsule(arguments.capsule).history()
     rows = ((e.id[:SHORT_ID], e.status, e.exit_code, between(e.date_started, e.date_ended), _line(e)) for e in entries)
-    print_json(entries) if arguments.json else print_table(("ID", "STATUS", "EXIT", "TOOK", "COMMAND"), rows)
+    if arguments.json:
+        print_json(entries)
+    else:
+        print_table(("ID", "STATUS", "EXIT", "TOOK", "COMMAND"), rows)
 
 
 def _audit(client: Client, arguments: Arguments) -> None:
@@ -34,7 +37,10 @@ def _audit(client: Client, arguments: Arguments) -> None:
         for e in entries
     )
     headers = ("ID", "DATE", "CALLER", "USER", "DECISION", "END", "COMMAND")
-    print_json(entries) if arguments.json else print_table(headers, rows)
+    if arguments.json:
+        print_json(entries)
+    else:
+        print_table(headers, rows)
 
 
 def _declare_logs(parser: Parser) -> None:

@@ -89,9 +89,11 @@ def _declare_run(parser: Parser) -> None:
 
 
 def _run(client: Client, arguments: Arguments) -> int:
-    line, options = _command_line(arguments), settings.start_options(arguments)
+    line = _command_line(arguments)
+    options = settings.start_options(arguments)
     has_overlay = any(mount.mode == "overlay" for mount in options["mounts"])
-    options["ephemeral"], options["ends_with_client"] = not has_overlay, True
+    options["ephemeral"] = not has_overlay
+    options["ends_with_client"] = True
     capsule = settings.start_capsule(client, arguments, options)
     try:
         return _run_attached(capsule, line, arguments, _command_options(arguments))
@@ -126,9 +128,13 @@ def _declare_exec(parser: Parser) -> None:
 
 
 def _exec(client: Client, arguments: Arguments) -> int:
-    line, options, capsule = _command_line(arguments), _command_options(arguments), client.capsule(arguments.capsule)
+    line = _command_line(arguments)
+    options = _command_options(arguments)
+    capsule = client.capsule(arguments.capsule)
     options["variables"] = {**options["variables"], **dict(arguments.env)}
-    options["directory"], options["user"], options["shell"] = arguments.workdir, arguments.user, arguments.shell
+    options["directory"] = arguments.workdir
+    options["user"] = arguments.user
+    options["shell"] = arguments.shell
     # A person at a terminal should neither wait for the queue nor hold it up.
     options["schedule"] = arguments.schedule or ("immediate" if arguments.tty else None)
     if not arguments.detach:
@@ -143,7 +149,10 @@ def _exec(client: Client, arguments: Arguments) -> int:
         while data := source.read(CHUNK):
             command.write(data)
         command.write(close=True)
-    print_json(result) if arguments.json else print(command.id)
+    if arguments.json:
+        print_json(result)
+    else:
+        print(command.id)
     return 0
 
 

@@ -42,7 +42,8 @@ def _dial_stdio(client: Client, arguments: Arguments) -> None:
         connection = dialer.dial()
     except OSError as error:
         raise dialer.explain(error) from None
-    requests, answers = _start_passing(0, connection), 0
+    requests = _start_passing(0, connection)
+    answers = 0
     with contextlib.suppress(ConnectionResetError), open(1, "wb", closefd=False) as output:
         while data := connection.recv(CHUNK):
             output.write(data)

@@ -30,7 +30,8 @@ def mount(text: str) -> Mount:
 
 def distinct(mounts: Iterable[Mount], taken: Iterable[str] = (), *, as_host_root: bool) -> list[Mount]:
     """Names are made from folders' names, which may clash."""
-    names, result = set(taken), []
+    names = set(taken)
+    result = []
     for each in mounts:
         choices = (each.mount_name, *(f"{each.mount_name}-{number}" for number in range(2, len(names) + 3)))
         name = next(choice for choice in choices if choice not in names)

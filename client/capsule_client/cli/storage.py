@@ -20,7 +20,10 @@ def _set_secret(client: Client, arguments: Arguments) -> None:
 
 def _list_secrets(client: Client, arguments: Arguments) -> None:
     names = client.secrets()
-    print_json(names) if arguments.json else print("".join(f"{name}\n" for name in names), end="")
+    if arguments.json:
+        print_json(names)
+    else:
+        print("".join(f"{name}\n" for name in names), end="")
 
 
 def _mount_secret(client: Client, a: Arguments) -> None:
@@ -48,7 +51,10 @@ def _declare_secret(parser: Parser) -> None:
 def _list_volumes(client: Client, arguments: Arguments) -> None:
     found = client.volumes()
     rows = ((volume.name, between(volume.date_created)) for volume in found)
-    print_json(found) if arguments.json else print_owned(("NAME", "AGE"), rows, [volume.owner for volume in found])
+    if arguments.json:
+        print_json(found)
+    else:
+        print_owned(("NAME", "AGE"), rows, [volume.owner for volume in found])
 
 
 def _declare_volume(parser: Parser) -> None:

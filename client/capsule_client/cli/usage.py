@@ -49,7 +49,9 @@ def _frames(client: Client) -> Iterator[list[Sequence[object]]]:
     """Rows with each capsule's share of a core since the last frame, busiest first."""
     last: dict[str, tuple[float, int]] = {}
     while True:
-        rows, before, last = [], last, {}
+        rows = []
+        before = last
+        last = {}
         for capsule, stats in _all_stats(client):
             now = last[capsule.id] = time.monotonic(), stats.cpu_ms or 0
             then = before.get(capsule.id, now)

@@ -26,7 +26,8 @@ async def execute(
     capsule: AsyncCapsule, line: CommandLine, timeout: float | None, **options: Unpack[RunOptions]
 ) -> Outcome:
     """Beside other commands, since frameworks order calls themselves. Raises `CapsuleEnded` if that cut it short."""
-    options["deadline_ms"], options["schedule"] = math.ceil(timeout * 1000) if timeout else 0, "immediate"
+    options["deadline_ms"] = math.ceil(timeout * 1000) if timeout else 0
+    options["schedule"] = "immediate"
     try:
         result = await capsule.run(line, **options)
     except DeadlineExceeded as overdue:

@@ -48,20 +48,28 @@ class CapsuleSandbox(BaseSandbox):
     """The caller starts and ends the capsule. Deep Agents' own file tools need `python3` in it."""
 
     def __init__(self, capsule: Capsule, *, timeout: float = 600, max_output_bytes: int = MOST_INLINE) -> None:
-        self.capsule, self._timeout, self._limit = capsule, timeout, min(max_output_bytes, MOST_INLINE)
+        self.capsule = capsule
+        self._timeout = timeout
+        self._limit = min(max_output_bytes, MOST_INLINE)
 
-    ls, als = _uncut(BaseSandbox.ls), _uncut(BaseSandbox.als)
-    read, aread = _uncut(BaseSandbox.read), _uncut(BaseSandbox.aread)
-    edit, aedit = _uncut(BaseSandbox.edit), _uncut(BaseSandbox.aedit)
-    grep, agrep = _uncut(BaseSandbox.grep), _uncut(BaseSandbox.agrep)
-    glob, aglob = _uncut(BaseSandbox.glob), _uncut(BaseSandbox.aglob)
+    ls = _uncut(BaseSandbox.ls)
+    als = _uncut(BaseSandbox.als)
+    read = _uncut(BaseSandbox.read)
+    aread = _uncut(BaseSandbox.aread)
+    edit = _uncut(BaseSandbox.edit)
+    aedit = _uncut(BaseSandbox.aedit)
+    grep = _uncut(BaseSandbox.grep)
+    agrep = _uncut(BaseSandbox.agrep)
+    glob = _uncut(BaseSandbox.glob)
+    aglob = _uncut(BaseSandbox.aglob)
 
     @property
     def id(self) -> str:
         return self.capsule.id
 
     def execute(self, command: str, *, timeout: int | None = None) -> ExecuteResponse:
-        seconds, capsule = self._timeout if timeout is None else timeout, self.capsule.inner
+        seconds = self._timeout if timeout is None else timeout
+        capsule = self.capsule.inner
         try:
             status, result = drive(execute(capsule, command, seconds, retain=min(self._limit, MOST_INLINE)))
         except InvalidParams as error:

@@ -49,7 +49,8 @@ class CapsuleSandbox(SandboxEnvironment):
 
     def __init__(self, client: AsyncClient, capsule: AsyncCapsule) -> None:
         super().__init__()
-        self.client, self.capsule = client, capsule
+        self.client = client
+        self.capsule = capsule
 
     @classmethod
     def config_deserialize(cls, config: dict[str, Any]) -> BaseModel:

@@ -44,7 +44,9 @@ def _page(data: bytes, offset: int, total: int, tool: str) -> str:
 
 class Tools:
     def __init__(self, client: AsyncClient, capsule: AsyncCapsule, limit: int) -> None:
-        self._client, self._capsule, self._limit = client, capsule, max(16, limit)
+        self._client = client
+        self._capsule = capsule
+        self._limit = max(16, limit)
 
     async def _own(self, command_id: str) -> AsyncCommand:
         """The caller's other capsules are none of the model's business."""

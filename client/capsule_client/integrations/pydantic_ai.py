@@ -29,7 +29,9 @@ class CapsuleBackend:
     ) -> None:
         if ref and ref.provider != PROVIDER:
             raise ValueError(f"the reference is to a workspace of {ref.provider}, not of {PROVIDER}")
-        self._client, self._ref, self._options = AsyncClient(address), ref, options
+        self._client = AsyncClient(address)
+        self._ref = ref
+        self._options = options
         self._starting = anyio.Lock()
         self._directory: str | None = None
 

@@ -29,7 +29,8 @@ class NodeLost(ConnectionFailed):
 
     def __init__(self, node: str, why: str) -> None:
         super().__init__(f"node {node} was lost: {why}")
-        self.node, self.why = node, why
+        self.node = node
+        self.why = why
 
     def __reduce__(self) -> tuple[Any, ...]:
         return NodeLost, (self.node, self.why)
@@ -43,7 +44,8 @@ class _Gateway:
     """An actor that holds a capsule's share of its node, and carries connections to that node's daemon."""
 
     def __init__(self) -> None:
-        self._dialer, self._numbers = Dialer(None), itertools.count()
+        self._dialer = Dialer(None)
+        self._numbers = itertools.count()
         self._connections: dict[int, socket.socket] = {}
 
     def node(self) -> str:
@@ -56,7 +58,10 @@ class _Gateway:
 
     def send(self, number: int, data: bytes) -> None:
         with contextlib.suppress(OSError, KeyError):
-            self._connections[number].sendall(data) if data else self._connections[number].shutdown(socket.SHUT_RDWR)
+            if data:
+                self._connections[number].sendall(data)
+            else:
+                self._connections[number].shutdown(socket.SHUT_RDWR)
 
     def receive(self, number: int) -> bytes:
         with contextlib.suppress(OSError):
@@ -69,7 +74,8 @@ class _Gateway:
 class _GatewayDialer(Dialer):
     def __init__(self, gateway: Any, node: str) -> None:
         super().__init__(f"ray://{node}")
-        self._gateway, self._node = gateway, node
+        self._gateway = gateway
+        self._node = node
 
     def dial(self, *, to_keep: bool = False) -> socket.socket:
         try:
@@ -102,7 +108,8 @@ class PlacedCapsule(Capsule):
     """A capsule on some node. Leaving its `with` block deletes it, and gives its share of the node back."""
 
     def __init__(self, gateway: Any, reconnect_seconds: float, options: StartOptions) -> None:
-        self._gateway, self.node = gateway, ray.get(gateway.node.remote())
+        self._gateway = gateway
+        self.node = ray.get(gateway.node.remote())
         self._client = AsyncClient(
             _GatewayDialer(gateway, self.node), reconnect_seconds=reconnect_seconds, io=BlockingIo()
         )
@@ -139,7 +146,8 @@ class Cluster:
 
     def _placement(self, options: StartOptions) -> dict[str, Any]:
         limits = options.get("limits") or Limits()
-        cpus, memory = limits.cpus or 1, limits.memory_bytes or 0
+        cpus = limits.cpus or 1
+        memory = limits.memory_bytes or 0
         known = ray.nodes()  # type: ignore[no-untyped-call]
         nodes = [node["Resources"] for node in known if node["Alive"] and node["NodeID"] not in self.lost]
         if not any(node.get("CPU", 0) >= cpus and node.get("memory", 0) >= memory for node in nodes):
@@ -173,7 +181,8 @@ class Cluster:
         Gives each item's result or exception, in order. One whose node is lost is tried up to `retries` times more.
         """
         options["ends_with_client"] = True
-        work, results = list(items), dict[int, R | Exception]()
+        work = list(items)
+        results = dict[int, R | Exception]()
         task: Any = ray.remote(_run_task)
         running: dict[Any, tuple[int, int]] = {}
 

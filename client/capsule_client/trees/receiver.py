@@ -78,7 +78,8 @@ class Receiver:
             raise
 
     def _receive_named_file(self, parent: int, name: bytes, mode: int, path: bytes) -> None:
-        old, content = _look(parent, name, follow=self._follows), read_content(self._stream, self._progress)
+        old = _look(parent, name, follow=self._follows)
+        content = read_content(self._stream, self._progress)
         if old and stat.S_IFMT(old.st_mode) in WRITTEN_IN_PLACE:
             is_ours = stat.S_ISREG(old.st_mode) and os.geteuid() in (0, old.st_uid)
             write_file(path, old, content, _kept_mode(old, mode) if is_ours else None, follow=self._follows)

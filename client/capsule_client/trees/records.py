@@ -12,7 +12,13 @@ from io import BufferedIOBase
 
 HEADER = struct.Struct("<cHI")
 # A folder's records and a file's DATA follow its own, until END. A link's bytes are its name, a NUL and its target.
-FOLDER, FILE, LINK, FIFO, DATA, END, FAILED = b"d", b"f", b"l", b"p", b"+", b".", b"!"
+FOLDER = b"d"
+FILE = b"f"
+LINK = b"l"
+FIFO = b"p"
+DATA = b"+"
+END = b"."
+FAILED = b"!"
 # In place of DATA, a CHUNK of zeros in a sparse file.
 HOLE = b"0"
 CHUNK = 1024 * 1024

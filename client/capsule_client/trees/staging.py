@@ -39,7 +39,8 @@ def _lock(fd: int, parent: int, name: bytes) -> bool:
 
 def clear_leftover(parent: int, name: bytes, attempt: int = 0) -> bool:
     """Remove what a killed copy to this name left behind, and say whether there was anything."""
-    temporary, flags = _temporary_name(name, attempt), os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
+    temporary = _temporary_name(name, attempt)
+    flags = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
     with contextlib.suppress(OSError), closing(os.open(temporary, flags, dir_fd=parent)) as fd:
         if _lock(fd, parent, temporary):
             remove_tree(temporary, parent, force=True)

@@ -56,7 +56,8 @@ def append(fd: int, content: Content) -> None:
 
 def _overwrite(fd: int, source: IO[bytes], runs: list[Run]) -> None:
     """Copy over a file's content. The space is reserved first, so that a full disk leaves the old content whole."""
-    old, size = os.fstat(fd), source.seek(0, os.SEEK_END)
+    old = os.fstat(fd)
+    size = source.seek(0, os.SEEK_END)
     old_runs = [(start, min(end, size)) for start, end in data_runs(fd, old)]
     try:
         for start, end in runs:

@@ -19,12 +19,16 @@ class RpcError(CapsuleError):
     code: ClassVar[int] = -32603
     kind: ClassVar[str | None] = None
 
-    def __init__(self, message: str, errno: str | None = None) -> None:
+    def __init__(self, message: str, errno: str | None = None, field: str | None = None) -> None:
         super().__init__(message)
         self.errno = errno
+        # The parameter to change, where one is at fault, as a path such as `limits.memoryBytes`.
+        self.field = field
 
     def to_wire(self) -> ErrorObject:
-        data = {name: value for name, value in (("kind", self.kind), ("errno", self.errno)) if value}
+        data = {
+            name: value for name, value in (("kind", self.kind), ("errno", self.errno), ("field", self.field)) if value
+        }
         return ErrorObject(self.code, str(self), data or None)
 
 
@@ -45,37 +49,45 @@ class InvalidParams(RpcError, ValueError):
 
 
 class NotFound(RpcError):
-    code, kind = -32001, "notFound"
+    code = -32001
+    kind = "notFound"
 
 
 class Conflict(RpcError):
-    code, kind = -32002, "conflict"
+    code = -32002
+    kind = "conflict"
 
 
 class CapsuleEnded(RpcError):
-    code, kind = -32003, "capsuleEnded"
+    code = -32003
+    kind = "capsuleEnded"
 
 
 class Denied(RpcError):
-    code, kind = -32004, "denied"
+    code = -32004
+    kind = "denied"
 
 
 class LimitExceeded(RpcError):
-    code, kind = -32005, "limitExceeded"
+    code = -32005
+    kind = "limitExceeded"
 
 
 class Unsupported(RpcError):
-    code, kind = -32006, "unsupported"
+    code = -32006
+    kind = "unsupported"
 
 
 class StartFailed(RpcError):
-    code, kind = -32007, "startFailed"
+    code = -32007
+    kind = "startFailed"
 
 
 class FileError(RpcError):
     """`errno` is the cause's name, such as `"ENOENT"`."""
 
-    code, kind = -32008, "fileError"
+    code = -32008
+    kind = "fileError"
 
 
 BY_CODE = {error.code: error for error in RpcError.__subclasses__()}
@@ -83,4 +95,5 @@ BY_KIND = {error.kind: error for error in BY_CODE.values() if error.kind}
 
 
 def from_wire(error: ErrorObject) -> RpcError:
-    return BY_CODE.get(error.code, RpcError)(error.message, (error.data or {}).get("errno"))
+    data = error.data or {}
+    return BY_CODE.get(error.code, RpcError)(error.message, data.get("errno"), data.get("field"))

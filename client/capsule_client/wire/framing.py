@@ -35,12 +35,15 @@ class Lines:
         self._pieces.append(piece)
         self._length += len(piece)
         if self._limit is not None and self._length - piece.endswith(b"\r") > self._limit:
-            self._pieces, self._dropping = [], True
+            self._pieces = []
+            self._dropping = True
             lines.append(None)
 
     def _end_line(self, lines: list[bytes | None]) -> None:
         line = b"".join(self._pieces)
-        self._pieces, self._length, self._dropping = [], 0, False
+        self._pieces = []
+        self._length = 0
+        self._dropping = False
         if line and not line.isspace():
             lines.append(line)
 

@@ -21,7 +21,8 @@ class Queued(OnCapsule[CapsuleProcessCommand], kw_only=True):
 class Exec(Queued):
     """Queue shell text."""
 
-    method, operation = "capsuleRuns.exec", "Command"
+    method = "capsuleRuns.exec"
+    operation = "Command"
     command: Text
     arguments: list[Text] | None = None
     run_as_user: Word | None = None
@@ -31,14 +32,17 @@ class Exec(Queued):
 class Terminate(Queued):
     """Stop every process and end the capsule: at once, or with `drain` after every earlier entry."""
 
-    method, operation = "capsuleRuns.terminate", "Terminate"
+    method = "capsuleRuns.terminate"
+    operation = "Terminate"
     drain: bool = False
 
 
 class AddUser(Queued):
     """Add a user, or set whom an existing one may act as through sudo. Its own name alone takes sudo away."""
 
-    method, operation, subject = "capsuleRuns.addUser", "AddUser", "username"
+    method = "capsuleRuns.addUser"
+    operation = "AddUser"
+    subject = "username"
     username: UserName
     sudo_as_users: list[UserName] = []
 
@@ -46,28 +50,36 @@ class AddUser(Queued):
 class RemoveUser(Queued):
     """Remove a user and kill its processes. Its files stay."""
 
-    method, operation, subject = "capsuleRuns.removeUser", "RemoveUser", "username"
+    method = "capsuleRuns.removeUser"
+    operation = "RemoveUser"
+    subject = "username"
     username: UserName
 
 
 class InstallPackage(Queued):
     """Install a package with the image's apt, apk or dnf."""
 
-    method, operation, subject = "capsuleRuns.installPackage", "InstallPackage", "packageName"
+    method = "capsuleRuns.installPackage"
+    operation = "InstallPackage"
+    subject = "packageName"
     package_name: PackageName
 
 
 class RemovePackage(Queued):
     """Remove a package."""
 
-    method, operation, subject = "capsuleRuns.removePackage", "RemovePackage", "packageName"
+    method = "capsuleRuns.removePackage"
+    operation = "RemovePackage"
+    subject = "packageName"
     package_name: PackageName
 
 
 class MountSecret(Queued):
     """Show a secret as a file in memory, and perhaps as a variable."""
 
-    method, operation, subject = "capsuleRuns.mountSecret", "MountSecret", "mountName"
+    method = "capsuleRuns.mountSecret"
+    operation = "MountSecret"
+    subject = "mountName"
     mount_name: Name
     secret_name: Name
     user: Word | None = None
@@ -78,14 +90,18 @@ class MountSecret(Queued):
 class UnmountSecret(Queued):
     """Take a secret away. It stays masked."""
 
-    method, operation, subject = "capsuleRuns.unmountSecret", "UnmountSecret", "mountName"
+    method = "capsuleRuns.unmountSecret"
+    operation = "UnmountSecret"
+    subject = "mountName"
     mount_name: Name
 
 
 class MountVfs(Queued):
     """Mount a volume or a host folder."""
 
-    method, operation, subject = "capsuleRuns.mountVfs", "MountVfs", "mountName"
+    method = "capsuleRuns.mountVfs"
+    operation = "MountVfs"
+    subject = "mountName"
     mount_name: Name
     volume: Name | None = None
     host_path: Word | None = None
@@ -97,5 +113,7 @@ class MountVfs(Queued):
 class UnmountVfs(Queued):
     """Unmount. An overlay's changes can still be applied, until its name is used again."""
 
-    method, operation, subject = "capsuleRuns.unmountVfs", "UnmountVfs", "mountName"
+    method = "capsuleRuns.unmountVfs"
+    operation = "UnmountVfs"
+    subject = "mountName"
     mount_name: Name

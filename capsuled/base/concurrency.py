@@ -1,0 +1,132 @@
+"""Small additions to trio that the whole daemon shares."""
+
+import contextlib
+import math
+import os
+import select
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable
+from typing import NoReturn
+
+import structlog
+import trio
+
+log = structlog.get_logger()
+
+READABLE = select.EPOLLIN
+WRITABLE = select.EPOLLOUT
+# A wait shorter than the kernel's tick sets a hardware timer, which is slow in a virtual machine.
+MOMENT_SECONDS = 0.02
+BUSY_SECONDS = 0.03
+HANGUP = select.EPOLLHUP | select.EPOLLERR
+
+
+class Watcher:
+    """Calls back when descriptors are ready, in the order in which they became so.
+
+    A task for each pipe would cost more than a short command does, and trio runs tasks in random order.
+    """
+
+    def __init__(self) -> None:
+        self._epoll = select.epoll()
+        self._callbacks: dict[int, Callable[[int], None]] = {}
+
+    def watch(self, fd: int, events: int, callback: Callable[[int], None]) -> None:
+        (self._epoll.modify if fd in self._callbacks else self._epoll.register)(fd, events)
+        self._callbacks[fd] = callback
+
+    def forget(self, fd: int) -> None:
+        if self._callbacks.pop(fd, None):
+            self._epoll.unregister(fd)
+
+    async def serve(self) -> NoReturn:
+        while True:
+            await trio.lowlevel.wait_readable(self._epoll.fileno())
+            for fd, events, callback in [(fd, events, self._callbacks[fd]) for fd, events in self._epoll.poll(0, 64)]:
+                if self._callbacks.get(fd) is callback:
+                    try:
+                        callback(events)
+                    except Exception:
+                        log.exception("callback failed")
+                        self.forget(fd)
+
+
+class Bulk:
+    """Keeps a core free of our work on large outputs, for as long as new commands keep coming."""
+
+    def __init__(self) -> None:
+        self._cores = trio.CapacityLimiter(max(1, len(os.sched_getaffinity(0)) - 1))
+        self._busy_until = 0.0
+
+    def make_room(self) -> None:
+        self._busy_until = time.monotonic() + BUSY_SECONDS
+
+    @contextlib.asynccontextmanager
+    async def turn(self) -> AsyncIterator[bool]:
+        """Says whether the work must give way: keep to one core, and offer that to others between small steps."""
+        if time.monotonic() > self._busy_until:
+            yield False
+        else:
+            async with self._cores:
+                yield True
+
+
+class Tasks:
+    """Work that belongs to the daemon, not to a connection. One task's failure is logged and ends no other."""
+
+    def __init__(self, nursery: trio.Nursery) -> None:
+        self._nursery = nursery
+        self.watcher = Watcher()
+        self.bulk = Bulk()
+        self._chores: list[Callable[[], object]] = []
+        self._until_chores = trio.CancelScope()
+        nursery.start_soon(self.watcher.serve)
+        nursery.start_soon(self._do_chores)
+
+    def in_a_moment(self, chore: Callable[[], object]) -> None:
+        """For what should not come between an answer and the request that is likely to follow it."""
+        if not self._chores:
+            self._until_chores.deadline = trio.current_time() + MOMENT_SECONDS
+        self._chores.append(chore)
+
+    async def _do_chores(self) -> NoReturn:
+        while True:
+            with self._until_chores:
+                await trio.sleep_forever()
+            chores = self._chores
+            self._chores = []
+            self._until_chores = trio.CancelScope()
+            for chore in chores:
+                chore()
+
+    def start[*Arguments](self, function: Callable[[*Arguments], Awaitable[object]], *arguments: *Arguments) -> None:
+        self._nursery.start_soon(self._guard, function, arguments, name="background")
+
+    @staticmethod
+    async def _guard(function: Callable[..., Awaitable[object]], arguments: tuple[object, ...]) -> None:
+        try:
+            await function(*arguments)
+        except Exception:
+            log.exception("task failed")
+
+
+class Pulse:
+    """Wakes whoever waits now. Waiters check their own condition again."""
+
+    def __init__(self) -> None:
+        self._waiting = trio.lowlevel.ParkingLot()
+
+    def fire(self) -> None:
+        if self._waiting:
+            self._waiting.unpark_all()
+
+    async def wait(self) -> None:
+        await self._waiting.park()
+
+    async def until(self, condition: Callable[[], object]) -> None:
+        while not condition():
+            await self._waiting.park()
+
+
+def within(milliseconds: int | None) -> trio.CancelScope:
+    return trio.move_on_after(math.inf if milliseconds is None else milliseconds / 1000)

@@ -1,0 +1,1 @@
+"""A capsule's files: reaching them, mounting into them, reviewing and copying them."""

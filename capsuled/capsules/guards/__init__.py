@@ -1,0 +1,1 @@
+"""The tasks that keep capsules from using up the disk or the memory."""

@@ -1,0 +1,48 @@
+"""The shapes in which a capsule is shown."""
+
+import msgspec
+
+from capsule_client.wire.capsules import CapsuleProcess, CapsuleSummary
+from capsule_client.wire.times import format_date, optional_date
+
+from ..commands.views import queue_entry
+from ..link.conventions import HOSTNAME
+from .capsule import Capsule
+
+NEWEST_COMMANDS = 100
+
+
+def summary(capsule: Capsule) -> CapsuleSummary:
+    record = capsule.record
+    return CapsuleSummary(
+        id=record.id,
+        name=record.name,
+        labels=record.labels,
+        image=record.image,
+        status=record.status,
+        failure_details=record.ending.why if record.ending and record.status == "Error" else None,
+        default_user=record.default_user,
+        directory=record.directory,
+        hostname=HOSTNAME,
+        date_created=format_date(record.created),
+        date_started=optional_date(record.started),
+        date_ended=optional_date(record.ended),
+        network=record.network,
+        limits=record.limits,
+        virtual_file_system_mounts=[mounted.mount for mounted in record.mounts],
+        unmounted_overlays=[mounted.mount for mounted in record.unmounted],
+        secret_mounts=record.secrets,
+        created_users=record.users,
+        installed_packages=record.packages,
+        owner=record.owner,
+    )
+
+
+def process(capsule: Capsule) -> CapsuleProcess:
+    rows = (
+        []
+        if capsule.deleted or not (capsule.entries or capsule.stored_bytes or capsule.record.ended)
+        else capsule.services.entry_table.newest(capsule.number, NEWEST_COMMANDS)
+    )
+    commands = [queue_entry(capsule.load_entry(*row)) for row in rows]
+    return CapsuleProcess(**msgspec.structs.asdict(summary(capsule)), commands=commands)

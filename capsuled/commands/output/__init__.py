@@ -1,0 +1,1 @@
+"""A command's output, from its pipes to its files."""

@@ -1,0 +1,97 @@
+"""Storing a flood of output, in a thread.
+
+A splice into a file locks its pipe until the bytes are written, which holds up the command. So they first
+move to a pipe of ours, which copies nothing. The init keeps that one too, for the next daemon.
+"""
+
+import contextlib
+import os
+import select
+import time
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from ...linux.descriptors import close_all
+from ...linux.pipes import LARGE_PIPE, enlarge
+
+# A stream that has this much waiting is a flood.
+FLOOD_BYTES = 128 * 1024
+SPELL_SECONDS = 0.02
+# Longer than a busy scheduler keeps the writer waiting.
+LULL_MS = 10
+PAUSE_SECONDS = 0.0002
+MOSTLY = 0.8
+
+
+def splice(pipe: int, file: int, offset: int | None, count: int) -> int:
+    """This leaves each byte either in the pipe or in the file, whenever we are killed."""
+    return os.splice(pipe, file, count, offset_dst=offset, flags=os.SPLICE_F_NONBLOCK)
+
+
+@contextlib.contextmanager
+def _on_half_of_the_cores() -> Iterator[None]:
+    """The scheduler would keep this thread on the core of the command that wakes it, and the two would take turns."""
+    cores = sorted(os.sched_getaffinity(0))
+    os.sched_setaffinity(0, cores[len(cores) // 2 :])
+    try:
+        yield
+    finally:
+        os.sched_setaffinity(0, cores)
+
+
+class Spell(NamedTuple):
+    moved: int
+    # Whether it ended so that the other stream gets its turn.
+    yielded: bool
+    failure: OSError | None = None
+
+
+class Sluice:
+    """The pipe in between. It is empty after each spell that did not fail."""
+
+    def __init__(self) -> None:
+        self.outlet, self._inlet = os.pipe()
+        enlarge(self.outlet)
+        # In the last spell. If most steps ended in a pause, the command is what limits the flood.
+        self._pauses = self._steps = 0
+
+    def close(self) -> None:
+        close_all([self.outlet, self._inlet])
+
+    def pass_flood(self, pipe: int, pipes: list[int], file: int, start: int, limit: int, give_way: bool) -> Spell:
+        """Goes on for a spell, or until anything but more of the same happens."""
+        is_ahead = self._pauses > MOSTLY * self._steps
+        self._pauses = 0
+        self._steps = 0
+        with _on_half_of_the_cores() if is_ahead and not give_way else contextlib.nullcontext():
+            return self._pass(pipe, pipes, file, start, limit, give_way)
+
+    def _pass(self, pipe: int, pipes: list[int], file: int, start: int, limit: int, give_way: bool) -> Spell:
+        poll = select.poll()
+        end = start
+        until = time.monotonic() + SPELL_SECONDS
+        for each in pipes:
+            poll.register(each, select.POLLIN)
+        ready = poll.poll(0)
+        yielded = False
+        with contextlib.suppress(BlockingIOError):
+            while (pipe, select.POLLIN) in ready or len(ready) > 1:
+                # What the flood wrote before the other stream spoke is stored first.
+                yielded = len(ready) > 1
+                step = FLOOD_BYTES if give_way and not yielded else LARGE_PIPE
+                count = splice(pipe, self._inlet, None, min(step, limit - end))
+                stop = end + count
+                try:
+                    while end < stop:
+                        end += splice(self.outlet, file, end, stop - end)
+                except OSError as error:
+                    return Spell(end - start, yielded, error)
+                if yielded or end == limit or time.monotonic() > until:
+                    break
+                self._steps += 1
+                if count < LARGE_PIPE // 2:
+                    self._pauses += 1
+                    # Large steps cost less, and small ones hold back a writer that would take the other core.
+                    time.sleep(PAUSE_SECONDS)
+                ready = poll.poll(LULL_MS)
+        return Spell(end - start, yielded)

@@ -1,0 +1,31 @@
+"""Where things lie in the state folder. The paths are relative to it, since the workers run there."""
+
+CAPSULES = "capsules"
+LAYERS = "layers"
+VOLUMES = "volumes"
+# What skopeo has downloaded for an import.
+PULLS = "pulls"
+# The launcher's own mounts.
+STAGE = "stage"
+
+
+def capsule_folder(key: str) -> str:
+    return f"{CAPSULES}/{key}"
+
+
+def upper_folder(key: str, part: str = "") -> str:
+    """Return where a capsule's changes to one overlay of its root lie, or to all of them."""
+    return f"{capsule_folder(key)}/files/{part}".rstrip("/")
+
+
+def mount_folder(key: str, mount_key: str = "") -> str:
+    """Return where a capsule's changes to one overlay mount lie, or to all of them."""
+    return f"{capsule_folder(key)}/mounts/{mount_key}".rstrip("/")
+
+
+def layer_folder(name: str) -> str:
+    return f"{LAYERS}/{name}"
+
+
+def volume_folder(key: str) -> str:
+    return f"{VOLUMES}/{key}"

@@ -1,1 +1,0 @@
-"""What callers keep between capsules: volumes and secrets."""

@@ -1,0 +1,59 @@
+"""Volumes: named folders that outlive capsules."""
+
+import os
+import time
+
+import msgspec
+import trio
+
+from ..base.caller import Caller
+from ..sandbox.launcher import Helper
+from .database import Database
+from .layout import Layout, new_key
+from .tables import NamedTable
+from .trash import Trash
+
+
+class Volume(msgspec.Struct):
+    name: str
+    owner: int
+    key: str
+    created: int
+
+
+_decode = msgspec.json.Decoder(Volume).decode
+
+
+class Volumes:
+    def __init__(self, database: Database, layout: Layout, trash: Trash) -> None:
+        self._database = database
+        self._layout = layout
+        self._trash = trash
+        self._table = NamedTable(database, "volume")
+        self._making = trio.Lock()
+        # A folder that has no record and holds files was made just before a power cut, and is left alone.
+        for key in set(os.listdir(layout.path("volumes"))) - {volume.key for volume in self.all(None)}:
+            if not os.listdir(layout.path("volumes", key)):
+                trash.discard(layout.path("volumes", key))
+
+    def all(self, owner: int | None) -> list[Volume]:
+        return list(map(_decode, self._table.all(owner)))
+
+    def find(self, caller: Caller, name: str, owner: int | None) -> Volume:
+        visible = {volume.owner: volume for volume in map(_decode, self._table.find(caller.scope, name))}
+        return caller.choose(visible, owner, f"volume {name!r}", "`capsule volume ls` lists yours")
+
+    async def ensure(self, helper: Helper, owner: int, name: str, ids: object, account: tuple[int, int]) -> Volume:
+        """A new volume belongs to the default user of the capsule that first mounts it."""
+        async with self._making:
+            for record in self._table.find(owner, name):
+                return _decode(record)
+            volume = Volume(name, owner, new_key(), time.time_ns())
+            await helper.call("mounting.make_volume", volume=f"volumes/{volume.key}", ids=ids, account=account)
+            self._table.put(owner, name, msgspec.json.encode(volume))
+            await self._database.sync()
+            return volume
+
+    def delete(self, volume: Volume) -> None:
+        self._trash.discard(self._layout.path("volumes", volume.key))
+        self._table.remove(volume.owner, volume.name)

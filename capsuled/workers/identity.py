@@ -1,0 +1,47 @@
+"""Acting as one of a capsule's users for a moment. Runs in the init and the file helper, as the capsule's root."""
+
+import os
+
+from ..link.conventions import MORE_IDS
+from ..link.failures import Failure
+from ..linux.idmap import IdMap
+from .accounts import Account, Accounts
+
+
+class Identities:
+    def __init__(self, ids: IdMap) -> None:
+        self.ids = ids
+        self._accounts = Accounts()
+        self._groups: list[int] | None = None
+
+    def assume_root(self) -> None:
+        """Take an id that the capsule's user namespace knows."""
+        if not self.ids.single:
+            os.setgroups([])
+            os.setresgid(0, 0, 0)
+            os.setresuid(0, 0, 0)
+
+    def find(self, user: str) -> Account:
+        account = self._accounts.find(user)
+        if self.ids.single:
+            if account.uid not in self.ids:
+                raise Failure(f"cannot act as {user!r}: this daemon has one user id; {MORE_IDS}", "unsupported")
+            return account._replace(gid=account.uid)
+        if account.uid not in self.ids or account.gid not in self.ids:
+            raise Failure(f"cannot act as {user!r}: a capsule's ids end at 65535")
+        return account
+
+    def enter(self, account: Account) -> None:
+        """The saved id stays 0, which `leave` needs and `execve` overwrites."""
+        if self.ids.single:
+            return
+        if account.groups != self._groups:
+            os.setgroups([gid for gid in account.groups if gid in self.ids])
+            self._groups = account.groups
+        os.setresgid(account.gid, account.gid, 0)
+        os.setresuid(account.uid, account.uid, 0)
+
+    def leave(self) -> None:
+        if not self.ids.single:
+            os.setresuid(0, 0, 0)
+            os.setresgid(0, 0, 0)

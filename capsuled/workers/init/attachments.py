@@ -1,0 +1,145 @@
+"""What the init adds to a running capsule: mounts that a helper has built, and secrets."""
+
+import contextlib
+import os
+from typing import NamedTuple
+
+from capsule_client.wire.descriptors import closing
+
+from ...link.conventions import SECRETS
+from ...link.failures import Failure
+from ...linux import mounts
+from ...linux.mountinfo import mount_id, mount_table
+from ...linux.paths import make_folders, openat2
+from ..serving import Handler, Request
+from .masking import Masks
+from .spawner import Spawner
+
+RESERVED = ("/proc/", "/dev/", "/sys/", f"{SECRETS}/")
+# One variable may hold 128 KiB, with its name.
+LONGEST_VARIABLE = 128_000
+
+
+class Attached(NamedTuple):
+    key: str
+    mount_id: int
+    # The kernel reuses the id of a mount that is gone, unless it is held open.
+    tree: int
+    made_point: bool
+    # The daemon's own record of it.
+    note: object
+
+
+class Attachments:
+    def __init__(self, spawner: Spawner, masks: Masks) -> None:
+        self._spawner = spawner
+        self._masks = masks
+        self._attached: dict[str, Attached] = {}
+        self._secrets: int | None = None
+        self._values: dict[str, bytes] = {}
+        self.handlers: dict[str, Handler] = {
+            "directory": self._make_directory,
+            "attach": self._attach,
+            "detach": self._detach,
+            "secret": self._add_secret,
+            "secrets": self._list_secrets,
+            "mask": lambda request: self._masks.add(request.data),
+            "attached": self._find_attached,
+            "forget": self._remove_secret,
+        }
+
+    def make_for_default_user(self, path: str) -> None:
+        identities = self._spawner.identities
+        account = identities.find(self._spawner.user)
+        try:
+            make_folders(path, account.uid, account.gid)
+        except OSError:
+            # In a host folder, only that user can make anything.
+            identities.enter(account)
+            try:
+                os.makedirs(path, exist_ok=True)
+            finally:
+                identities.leave()
+
+    def _make_directory(self, request: Request) -> None:
+        self.make_for_default_user(self._spawner.directory)
+        request.reply()
+
+    def _attach(self, request: Request) -> None:
+        name = request["name"]
+        target = request["target"]
+        with closing(request.fds[0]) as tree:
+            if name not in self._attached or self._attached[name].key != request["key"]:
+                made = not os.path.lexists(target)
+                real = self._check_target(os.path.realpath(target))
+                self.make_for_default_user(real)
+                with closing(openat2(real, os.O_PATH | os.O_DIRECTORY, links=False)) as point:
+                    mounts.move_mount(tree, point)
+                self._attached[name] = Attached(request["key"], mount_id(tree), os.dup(tree), made, request["note"])
+        request.reply()
+
+    def _find_attached(self, request: Request) -> None:
+        request.reply(next((each.note for each in self._attached.values() if each.key == request["key"]), None))
+
+    def _check_target(self, real: str) -> str:
+        if f"{real}/".startswith(RESERVED) or f"{SECRETS}/".startswith(f"{real.rstrip('/')}/"):
+            raise Failure(f"cannot mount on {real}, which the capsule needs; choose another target", "invalid")
+        ours = {attached.mount_id for attached in self._attached.values()}
+        for mount in mount_table():
+            if mount.id in ours and f"{mount.point}/".startswith(f"{real}/"):
+                raise Failure(f"a mount on {real} would cover the one on {mount.point}; unmount that first", "conflict")
+        return real
+
+    def _detach(self, request: Request) -> None:
+        if attached := self._attached.get(request["name"]):
+            table = mount_table()
+            ours = {other.mount_id for other in self._attached.values()}
+            if inner := [mount.point for mount in table if mount.parent == attached.mount_id and mount.id in ours]:
+                raise Failure(f"{inner[0]} is mounted within it; unmount that first", "conflict")
+            # A folder above it may have been renamed, so it is found by its id.
+            for point in (mount.point for mount in table if mount.id == attached.mount_id):
+                mounts.umount(point)
+                if attached.made_point:
+                    with contextlib.suppress(OSError):
+                        os.rmdir(point)
+            os.close(self._attached.pop(request["name"]).tree)
+        request.reply()
+
+    def _secrets_folder(self) -> int:
+        if self._secrets is None:
+            os.makedirs(SECRETS, exist_ok=True)
+            flags = mounts.MS_NOSUID | mounts.MS_NODEV | mounts.MS_NOEXEC
+            mounts.mount("secrets", SECRETS, "tmpfs", flags, "mode=755,size=64m")
+            self._secrets = os.open(SECRETS, os.O_PATH)
+        return self._secrets
+
+    def _add_secret(self, request: Request) -> None:
+        name = request["name"]
+        variable = request["variable"]
+        value = request.data
+        account = self._spawner.identities.find(request["user"] or self._spawner.user)
+        if variable and (b"\0" in value or len(value) > LONGEST_VARIABLE):
+            raise Failure("a variable cannot hold a NUL byte or more than 128,000 bytes; mount it as a file alone")
+        if request["redact"]:
+            self._masks.add(value)
+        folder = self._secrets_folder()
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(name, dir_fd=folder)
+        with open(os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o400, dir_fd=folder), "wb") as file:
+            os.fchown(file.fileno(), account.uid, account.gid)
+            file.write(value)
+        self._values[name] = value
+        if variable:
+            self._spawner.secrets[name] = account.uid, variable, os.fsdecode(value)
+        request.reply()
+
+    def _list_secrets(self, request: Request) -> None:
+        """For a fork: the values that are mounted, and all that is masked."""
+        request.reply({name: value.hex() for name, value in self._values.items()}, b"\n".join(self._masks.lines))
+
+    def _remove_secret(self, request: Request) -> None:
+        self._values.pop(request["name"], None)
+        self._spawner.secrets.pop(request["name"], None)
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(request["name"], dir_fd=self._secrets_folder())
+        request.reply()

@@ -1,0 +1,220 @@
+"""The capsule's commands: starting, reaping, stopping and forgetting them."""
+
+import contextlib
+import os
+import signal
+from collections.abc import Callable
+
+from ...link.packets import Json
+from ...linux.descriptors import close_all
+from ...linux.paths import open_regular
+from ...linux.pipes import open_pipe
+from ...linux.process import ptrace_detach, signalfd
+from ..serving import Handler, Link, Request
+from . import tree
+from .job import Job
+from .loop import Callback, Loop
+from .masking import Masks
+from .spawner import Spawner
+
+SWEEP_AFTER = 64
+REHEARSAL: Json = dict.fromkeys(["text", "user", "directory", "terminal", "shell", "stdin", "input", "masked"]) | {
+    "argv": ["/dev/null"], "variables": {}, "deny_root": False, "grace": 0, "kill_leftovers": False, "apart": False,
+}  # fmt: skip
+_LIBRARIES = f"/lib/{os.uname().machine}-linux-gnu"
+USUAL_FILES = ["/bin/bash", "/etc/ld.so.cache", "/etc/ld.so.preload", "/lib64/ld-linux-x86-64.so.2"]
+USUAL_FILES += [f"{_LIBRARIES}/libc.so.6", f"{_LIBRARIES}/libtinfo.so.6"]
+
+
+def _let_go(pid: int, number: int) -> None:
+    """A process can make us its tracer, and then stops at each signal. SIGTRAP is the tracing's own."""
+    with contextlib.suppress(OSError):
+        ptrace_detach(pid, 0 if number == signal.SIGTRAP else number)
+
+
+def _after(count: int, then: Callback) -> Callback:
+    """Calls `then` when it has itself been called this often."""
+    remaining = reversed(range(count))
+    return lambda: None if next(remaining) else then()
+
+
+class Jobs:
+    def __init__(self, loop: Loop, spawner: Spawner, announce: Callable[[Json], None]) -> None:
+        self._loop = loop
+        self._spawner = spawner
+        self._announce = announce
+        self.masks = Masks()
+        self._jobs: dict[str, Job] = {}
+        self._running: dict[int, Job] = {}
+        # Released jobs that may have left processes behind, which a cancel can still stop.
+        self._released: dict[str, Job] = {}
+        self._sweep_at = SWEEP_AFTER
+        self._paused: set[int] = set()
+        self._stops: list[tree.Stop] = []
+        self._children = signalfd(signal.SIGCHLD)
+        loop.watch(self._children, self._reap)
+        self.handlers: dict[str, Handler] = {
+            "spawn": self.spawn,
+            "pid": self._tell_pid,
+            "write": self._write,
+            "resize": self._resize,
+            "signal": self._signal,
+            "interpose": self._interpose,
+            "stop": self._stop,
+            "release": self._release,
+            "shutdown": self._shut_down,
+            "evict": self._evict,
+            "pause": self._pause,
+            "resume": lambda _: self.resume(),
+        }
+
+    def replay(self, link: Link) -> None:
+        """Tell a new daemon of every command whose result the last one did not store."""
+        for job in self._jobs.values():
+            found = {"op": "found", "id": job.id, "pid": job.pid, "time": job.started, "relayed": bool(job.relays)}
+            link.send(found, fds=job.outputs)
+            if job.end:
+                link.send(job.end)
+
+    def spawn(self, request: Request) -> None:
+        job = self._jobs[request["id"]] = Job(request["id"], self._loop, self.masks, self._announce)
+        job.spawn(self._spawner, request)
+        if job.pid:
+            self._running[job.pid] = job
+        self._release(request)
+        with contextlib.suppress(OSError):
+            self._spawner.renew_mark()
+
+    def _tell_pid(self, request: Request) -> None:
+        """Only on request, since most commands end before anyone wants it."""
+        if (job := self._jobs.get(request["id"])) and job.pid:
+            self._announce({"op": "started", "id": job.id, "pid": job.pid})
+
+    def rehearse(self, link: Link, *, look_around: bool) -> None:
+        """Go through a spawn that cannot succeed, and look at what most programs load.
+
+        The first real one then finds our pages already copied from the launcher's, and the overlay's cache filled.
+        """
+        for path in USUAL_FILES if look_around else ():
+            with contextlib.suppress(OSError):
+                os.close(open_regular(path, os.O_RDONLY))
+        job = Job("", self._loop, self.masks, lambda _: None)
+        job.spawn(self._spawner, Request(link, REHEARSAL, b"", [*open_pipe(), *open_pipe()]))
+        job.release()
+        close_all([] if job.mark_fd is None else [job.mark_fd])
+        self._spawner.renew_mark()
+
+    def _reap(self) -> None:
+        os.read(self._children, 4096)
+        self._collect()
+
+    def _collect(self) -> None:
+        try:
+            while (child := os.wait4(-1, os.WNOHANG))[0]:
+                if os.WIFSTOPPED(child[1]):
+                    _let_go(child[0], os.WSTOPSIG(child[1]))
+                elif job := self._running.pop(child[0], None):
+                    job.reaped(*child[1:])
+                    self._follow(job)
+        except ChildProcessError:
+            # No process is left, so no mark matters.
+            self._sweep(set())
+        for stop in self._stops:
+            stop.check()
+        self._stops = [stop for stop in self._stops if not stop.done]
+
+    def _follow(self, job: Job) -> None:
+        if job.stop and job.stop not in self._stops:
+            self._stops.append(job.stop)
+
+    def _write(self, request: Request) -> None:
+        job = self._jobs.get(request["id"])
+        if job is None or job.input is None:
+            request.reply()
+            return
+        if job.input.is_repeat(request["write_id"], request.payload, request["close"]):
+            job.input.write(b"", False, request.reply)
+        else:
+            job.input.write(request.payload, request["close"], request.reply)
+
+    def _resize(self, request: Request) -> None:
+        if (job := self._jobs.get(request["id"])) and job.terminal:
+            job.terminal.resize(request["rows"], request["columns"])
+        request.reply()
+
+    def _signal(self, request: Request) -> None:
+        if job := self._jobs.get(request["id"]):
+            job.signal(request["number"])
+        request.reply()
+
+    def _interpose(self, request: Request) -> None:
+        self._jobs[request["id"]].interpose(request.fds)
+
+    def _stop(self, request: Request) -> None:
+        # A command that has already exited keeps its own result.
+        self._collect()
+        job = self._jobs.get(request["id"]) or self._released.get(request["id"])
+        if job is None or job.pid is None:
+            request.reply()
+            return
+        job.begin_stop(request["reason"], job.grace, request.reply)
+        self._follow(job)
+
+    def _shut_down(self, request: Request) -> None:
+        self._collect()
+        jobs = [job for job in self._jobs.values() if job.end is None]
+        marks = {job.mark for job in jobs}
+        rest = tree.Stop(self._loop, lambda mark: mark not in marks, None)
+        stopped = _after(len(jobs) + 1, request.reply)
+        for job in jobs:
+            job.begin_stop("capsuleEnded", None if request["grace"] is None else job.grace, stopped)
+            self._follow(job)
+        rest.waiting.append(stopped)
+        self._stops.append(rest)
+        rest.begin(request["grace"])
+
+    def _evict(self, request: Request) -> None:
+        identities = self._spawner.identities
+        account = identities.find(request["user"])
+        identities.enter(account)
+        try:
+            # As that user, this reaches its processes and no others.
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.kill(-1, signal.SIGKILL)
+        finally:
+            identities.leave()
+        # What its commands started through sudo belongs to other users.
+        jobs = [job for job in (*self._jobs.values(), *self._released.values()) if job.pid and job.uid == account.uid]
+        stopped = _after(len(jobs) + 1, request.reply)
+        for job in jobs:
+            job.begin_stop(None, None, stopped)
+            self._follow(job)
+        stopped()
+
+    def _pause(self, request: Request) -> None:
+        already = set(filter(tree.is_stopped, tree.pids()))
+        self._paused |= tree.freeze(lambda: set(tree.pids()) - already)
+        request.reply()
+
+    def resume(self) -> None:
+        while self._paused:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(self._paused.pop(), signal.SIGCONT)
+
+    def _release(self, request: Request) -> None:
+        """Forget the commands whose results the daemon has stored."""
+        for id in request["release"]:
+            if job := self._jobs.pop(id, None):
+                job.release()
+                self._released[id] = job
+        if len(self._released) >= self._sweep_at:
+            self._sweep(set(map(tree.mark_of, tree.pids())))
+
+    def _sweep(self, marks: set[int | None]) -> None:
+        gone = [
+            self._released.pop(job.id)
+            for job in list(self._released.values())
+            if marks.isdisjoint([job.mark, tree.HIDDEN])
+        ]
+        close_all(job.mark_fd for job in gone if job.mark_fd is not None)
+        self._sweep_at = 2 * len(self._released) + SWEEP_AFTER

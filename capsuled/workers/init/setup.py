@@ -1,0 +1,204 @@
+"""From a fork of the launcher to PID 1 of a capsule, step by step.
+
+It starts with the launcher's privileges, in new PID and mount namespaces. Any failure ends it.
+"""
+
+import contextlib
+import os
+import resource
+import signal
+import socket
+from typing import NamedTuple, NoReturn
+
+from capsule_client.wire.descriptors import closing
+
+from ...link.conventions import HOSTNAME, INIT_NAME
+from ...link.failures import Failure, explain, printable
+from ...link.packets import Json
+from ...link.state_paths import STAGE
+from ...linux import mounts, process
+from ...linux.descriptors import close_all
+from ...linux.idmap import IdMap
+from ...linux.mounts import MS_NODEV, MS_NOEXEC, MS_NOSUID, MS_RDONLY, mount
+from ...linux.network import raise_loopback
+from ...linux.paths import openat2, write_setting
+from ...linux.seccomp import load_filter
+from ..disks import enter_disk
+from ..identity import Identities
+from ..overlay import make_upper, mount_overlay
+from ..sealing import forbid_imports
+from ..serving import Link
+from . import kernel_files
+from .server import Init
+
+# Of the inotify instances and watches of a rootless daemon's user.
+INOTIFY_SHARE = 0.5
+NAMESPACES = process.CLONE_NEWUSER | process.CLONE_NEWNS | process.CLONE_NEWNET | process.CLONE_NEWIPC
+# CHOWN, DAC_OVERRIDE, FOWNER, FSETID, KILL, SETGID, SETUID, SETPCAP, NET_BIND_SERVICE, NET_RAW,
+# SYS_CHROOT, AUDIT_WRITE and SETFCAP.
+COMMAND_CAPABILITIES = {0, 1, 3, 4, 5, 6, 7, 8, 10, 13, 18, 29, 31}
+CAP_SYS_ADMIN = 21
+# NET_ADMIN, SYS_PTRACE and SYS_ADMIN: to make namespaces, to read their marks and to attach mounts.
+INIT_CAPABILITIES = COMMAND_CAPABILITIES | {12, 19, CAP_SYS_ADMIN}
+
+
+class Inheritance(NamedTuple):
+    """What the launcher works out once for all inits."""
+
+    title: process.Title
+    filter: list[bytes]
+    mapped_parts: set[str]
+    masked_paths: dict[str, str]
+
+
+def run_init(plan: Json, inherited: Inheritance, fd: int, listener: int, handshake: tuple[int, int]) -> NoReturn:
+    link = Link(fd)
+    try:
+        process.close_all_but(fd, listener, *handshake)
+        init = _enter(plan, inherited, handshake)
+        init.serve(link, socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET, 0, listener))
+    except BaseException as error:
+        link.send({"op": "failed", "message": printable(explain(error))})
+    finally:
+        os._exit(1)
+
+
+def _enter(plan: Json, inherited: Inheritance, handshake: tuple[int, int]) -> Init:
+    identities = Identities(IdMap(plan["ids"]))
+    inherited.title.set(INIT_NAME)
+    os.setsid()
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    for tasks in plan["cgroups"]:
+        write_setting(tasks, "0")
+    # Once the process is not dumpable, it may no longer open this.
+    oom_score = os.open("/proc/self/oom_score_adj", os.O_RDWR)
+    _mount_root(plan, identities.ids, inherited)
+    if not plan["rootless"]:
+        _choose_namespace_owner(identities.ids)
+    _unshare(*handshake)
+    identities.assume_root()
+    if plan["rootless"]:
+        kernel_files.limit_inotify(INOTIFY_SHARE)
+    _mount_kernel_filesystems(plan, identities.ids, inherited.masked_paths)
+    _set_up_network(identities.ids)
+    forbid_imports()
+    _pivot()
+    _restrict(plan, inherited.filter)
+    return Init(identities, oom_score)
+
+
+def _mount_root(plan: Json, ids: IdMap, inherited: Inheritance) -> None:
+    """What needs the launcher's privileges. The next mount namespace locks these mounts in place."""
+    mount("none", "/", flags=mounts.MS_REC | mounts.MS_PRIVATE)
+    if plan["disk_bytes"]:
+        enter_disk(plan["folder"], plan["disk_bytes"])
+    # Mount options hold one page, so the layers' paths are kept short.
+    os.chdir("layers")
+    root = f"../{STAGE}/root"
+    folder = f"../{plan['folder']}"
+    _guard_host_folders([part["lower"][-1] for part in plan["parts"] if part["name"] in inherited.mapped_parts])
+    for part in plan["parts"]:
+        upper = f"{folder}/files/{part['name']}"
+        work = f"{folder}/work/{part['name']}"
+        make_upper(upper, work, ids.outside(0), ids.outside(0))
+        with closing(_open_mount_point(root, part["target"])) as point:
+            mount_overlay(f"/proc/self/fd/{point}", part["lower"], upper, work, rootless=plan["rootless"])
+    for source, target in [*plan["binds"], (f"../{STAGE}/dev", "/dev")]:
+        with closing(_open_mount_point(root, target)) as point:
+            mounts.bind_read_only(source, point)
+    if plan["hidden"]:
+        _cover(root, plan["hidden"])
+    with closing(_open_mount_point(root, "/proc")) as point:
+        kernel_files.mount_proc(root, point, inherited.masked_paths)
+    os.chdir(f"../{STAGE}")
+
+
+def _guard_host_folders(paths: list[str]) -> None:
+    """Through their id mapping, the capsule's root could read every private file of the host's root there.
+
+    An overlay also checks each access against the rights of whoever mounted it, which here are anyone's.
+    """
+    if paths:
+        with process.using_only(CAP_SYS_ADMIN):
+            for path in paths:
+                mount("overlay", path, "overlay", MS_RDONLY, f"lowerdir={path}:../{STAGE}/dev/mqueue")
+
+
+def _cover(root: str, listing: str) -> None:
+    """Hide host files that no whiteout can, since their folder is not an overlay."""
+    with open(listing, "rb") as file:
+        paths = os.fsdecode(file.read()).split("\0")
+    for path in filter(None, paths):
+        with contextlib.suppress(FileNotFoundError), closing(_open_mount_point(root, path)) as point:
+            mounts.bind_read_only(f"../{STAGE}/dev/mqueue" if os.path.isdir(point) else "/dev/null", point)
+
+
+def _open_mount_point(root: str, path: str) -> int:
+    with closing(os.open(root, os.O_PATH)) as top:
+        return openat2(path, os.O_PATH, root=top, links=False)
+
+
+def _choose_namespace_owner(ids: IdMap) -> None:
+    """Take a random one of the capsules' ids, to own the user namespace that comes next.
+
+    The kernel counts a namespace's inotify instances and watches, and its queued signals, against its owner.
+    As root's, every capsule would draw on one allowance, and the host's services on the same.
+    """
+    process.set_effective_uid(ids.outside(int.from_bytes(os.urandom(2))))
+
+
+def _unshare(announce: int, await_maps: int) -> None:
+    process.unshare(NAMESPACES | process.CLONE_NEWUTS | process.CLONE_NEWCGROUP)
+    os.write(announce, b".")
+    if not os.read(await_maps, 1):
+        raise Failure("the capsule's user ids could not be mapped")
+    close_all([announce, await_maps])
+
+
+def _mount_kernel_filesystems(plan: Json, ids: IdMap, masked_paths: dict[str, str]) -> None:
+    """What must belong to the capsule's namespaces."""
+    # pivot_root refuses a locked mount, and a copy of one is not locked.
+    mount("root", "root", flags=mounts.MS_BIND | mounts.MS_REC)
+    with closing(_open_mount_point("root", "/sys")) as point:
+        kernel_files.mount_sys("root", point, masked_paths)
+    if plan["shown_cgroups"]:
+        kernel_files.mount_cgroups("root", plan["shown_cgroups"])
+    terminals = "ptmxmode=666,mode=620,max=256" + ("" if ids.single else ",gid=5")
+    mount("devpts", "root/dev/pts", "devpts", MS_NOSUID | MS_NOEXEC, terminals)
+    mount("shm", "root/dev/shm", "tmpfs", MS_NOSUID | MS_NODEV, f"mode=1777,size={plan['shm_bytes']}")
+
+
+def _set_up_network(ids: IdMap) -> None:
+    socket.sethostname(HOSTNAME)
+    raise_loopback()
+    write_setting("/proc/sys/net/ipv4/ip_unprivileged_port_start", "0")
+    first, _, count = ids.rows[0]
+    write_setting("/proc/sys/net/ipv4/ping_group_range", f"{first} {first + count - 1}")
+
+
+def _pivot() -> None:
+    os.chdir("root")
+    mounts.pivot_root(".", ".")
+    mounts.umount(".")
+    os.chdir("/")
+    # The launcher's standard streams lead to the daemon's log.
+    with closing(os.open("/dev/null", os.O_RDWR)) as null:
+        for fd in range(3):
+            os.dup2(null, fd)
+
+
+def _restrict(plan: Json, filter: list[bytes]) -> None:
+    if plan["processes"]:
+        _, most = resource.getrlimit(resource.RLIMIT_NPROC)
+        limit = plan["processes"] if most == resource.RLIM_INFINITY else min(plan["processes"], most)
+        resource.setrlimit(resource.RLIMIT_NPROC, (limit, limit))
+    # A host's core handler runs outside the capsule. A pipe to one ignores every limit but this.
+    _, most = resource.getrlimit(resource.RLIMIT_CORE)
+    resource.setrlimit(resource.RLIMIT_CORE, (1 if most else 0, most))
+    with open("/proc/sys/kernel/cap_last_cap", "rb", buffering=0) as file:
+        last = int(file.read())
+    for capability in set(range(last + 1)) - COMMAND_CAPABILITIES:
+        process.prctl(process.PR_CAPBSET_DROP, capability)
+    process.capset(INIT_CAPABILITIES)
+    process.prctl(process.PR_SET_DUMPABLE, 0)
+    load_filter(filter)

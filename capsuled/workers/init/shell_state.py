@@ -1,0 +1,143 @@
+"""Reading the state that a named shell saved, as shell text that restores it. The file is untrusted."""
+
+import os
+import re
+import shlex
+from typing import NamedTuple
+
+# The shell keeps these itself.
+OWN_VARIABLES = frozenset(
+    """
+    _ BASH BASHOPTS BASHPID BASH_ALIASES BASH_ARGC BASH_ARGV BASH_ARGV0 BASH_CMDS BASH_COMMAND BASH_EXECUTION_STRING
+    BASH_LINENO BASH_MONOSECONDS BASH_SOURCE BASH_SUBSHELL BASH_TRAPSIG BASH_VERSINFO BASH_VERSION BASH_XTRACEFD
+    COMP_WORDBREAKS DIRSTACK EPOCHREALTIME EPOCHSECONDS EUID FUNCNAME GROUPS HISTCMD LINENO PIPESTATUS POSIXLY_CORRECT
+    PPID PWD RANDOM SECONDS SHELLOPTS SHLVL SRANDOM UID
+    """.split()
+)
+# Every bash starts with these on.
+DEFAULT_OPTIONS = {"braceexpand", "hashall", "interactive-comments"}
+# These would show our own steps, so they are set only as the command begins.
+TRACING = {"xtrace": "x", "verbose": "v"}
+# With these on, no later command would run.
+NOT_CARRIED = {"noexec", "onecmd", "interactive", "stdin", ""}
+
+_DECLARATION = re.compile(
+    r"""declare -([\w-]+) (\w+)(?:=((?:"(?:[^"\\]|\\.)*+"|\$'(?:[^'\\]|\\.)*+'|'[^']*+'|\\.|[^\n"'])*+))?\n""",
+    re.DOTALL,
+)
+_QUOTED_ESCAPE = re.compile(r'\\([\\"$`])')
+_C_ESCAPE = re.compile(rb"\\([0-3][0-7]{2}|.)", re.DOTALL)
+_C_LETTERS = dict(zip(b"abEefnrtv", b"\a\b\033\033\f\n\r\t\v", strict=True))
+_OUR_FUNCTIONS = re.compile(r"^(?:__capsule_\w+|trap) \(\) \n\{ \n(?: .*\n|\n)*+\}\n", re.MULTILINE)
+_LIMIT = re.compile(r"-([a-zA-Z])\) (\w+)$", re.MULTILINE)
+
+# By `S` or `H`, and then by the letter of the option of `ulimit`.
+Limits = dict[str, dict[str, str]]
+
+
+class Variable(NamedTuple):
+    declaration: str
+    # What a program gets, if it is exported.
+    exported: str | None
+    # Whether it is exported and nothing more, as one from the environment is.
+    is_plain: bool
+
+
+class State(NamedTuple):
+    status: int
+    directory: str
+    umask: int
+    variables: dict[str, Variable]
+    # Restores the rest, once the variables are back.
+    definitions: str
+    # The letters of `set -x` and `set -v`, where they are on.
+    tracing: str
+
+
+def _c_character(escape: re.Match[bytes]) -> bytes:
+    code = escape[1]
+    return bytes([int(code, 8) if len(code) == 3 else _C_LETTERS.get(code[0], code[0])])
+
+
+def _unquote(word: str) -> str:
+    """Read a value as `declare -p` writes it."""
+    if word.startswith("$'"):
+        return os.fsdecode(_C_ESCAPE.sub(_c_character, os.fsencode(word[2:-1]))).partition("\0")[0]
+    return _QUOTED_ESCAPE.sub(r"\1", word[1:-1])
+
+
+def _is_the_commands(name: str) -> bool:
+    return name not in OWN_VARIABLES and not name.startswith("__capsule")
+
+
+def _bash_variables(text: str) -> dict[str, Variable]:
+    variables = {}
+    position = 0
+    while position < len(text):
+        if (match := _DECLARATION.match(text, position)) is None:
+            # Bash also lists what it inherited under a name that no variable can have.
+            position = text.index("\n", position) + 1
+            continue
+        position = match.end()
+        flags, name, value = match.groups()
+        if _is_the_commands(name):
+            is_exported = "x" in flags and value is not None and not set(flags) & set("aAn")
+            variables[name] = Variable(match[0], _unquote(value) if is_exported else None, flags == "x")
+    return variables
+
+
+def parse_limits(soft: str, hard: str) -> Limits:
+    return {"S": dict(_LIMIT.findall(soft)), "H": dict(_LIMIT.findall(hard))}
+
+
+def _restore_limits(limits: Limits, defaults: Limits) -> str:
+    """Set only those that were changed, since `ulimit` shows some of the others rounded."""
+    changed = ((kind, *limit) for kind in "SH" for limit in limits[kind].items() - defaults[kind].items())
+    return "".join(f"ulimit -{kind}{letter} {value}\n" for kind, letter, value in changed)
+
+
+def _restore_options(options: set[str], shopts: str) -> str:
+    steps = [f"set +o {name}" for name in DEFAULT_OPTIONS - options]
+    steps += [f"set -o {name}" for name in options - DEFAULT_OPTIONS - TRACING.keys() - NOT_CARRIED]
+    # These follow `set -o posix`, which changes some of them. Turning off the ones left out would reset other options.
+    off = re.findall(r"^shopt -u (?!extdebug|compat)(\w+)$", shopts, re.MULTILINE)
+    on = re.findall(r"^shopt -s (\w+)$", shopts, re.MULTILINE)
+    steps += [f"shopt -{switch} {' '.join(names)}" for switch, names in (("u", off), ("s", on)) if names]
+    return "; ".join(f"builtin {step} || :" for step in steps)
+
+
+def parse_bash(fields: list[str], default_limits: Limits) -> State:
+    shopts, status, option_list, directory, umask, variables, functions, aliases, soft, hard, arguments, stack = fields
+    options = set(option_list.split(":"))
+    # Functions and aliases come late, since they may have a builtin's name. Aliases are not yet expanded.
+    steps = [
+        "".join(f"pushd -n -- {folder} >/dev/null\n" for folder in reversed(stack.splitlines())),
+        _restore_limits(parse_limits(soft, hard), default_limits),
+        f"set --{arguments}\n{aliases}shopt -s extglob\n",
+        f"eval {shlex.quote(_OUR_FUNCTIONS.sub('', functions))}\n",
+        _restore_options(options, shopts),
+    ]
+    tracing = "".join(letter for name, letter in TRACING.items() if name in options)
+    return State(int(status), directory[:-1], int(umask, 8), _bash_variables(variables), "".join(steps), tracing)
+
+
+def _names(listing: str) -> set[str]:
+    return {word.partition("=")[0] for word in shlex.split(listing)}
+
+
+def parse_sh(fields: list[str]) -> State:
+    option_lines, status, directory, umask, assignments, exports, constants, aliases = fields
+    exported = _names(exports)
+    constant = _names(constants)
+    variables = {}
+    for name, _, value in (word.partition("=") for word in shlex.split(assignments)):
+        if name.isidentifier() and _is_the_commands(name):
+            marks = f"; export {name}" * (name in exported) + f"; readonly {name}" * (name in constant)
+            is_plain = name in exported and name not in constant
+            text = f"{name}={shlex.quote(value)}{marks}\n"
+            variables[name] = Variable(text, value if name in exported else None, is_plain)
+    options = set(re.findall(r"^set -o (\w+)$", option_lines, re.MULTILINE))
+    steps = [f"alias {shlex.quote(word)}" for word in shlex.split(aliases) if "=" in word]
+    steps += [f"set -o {name}" for name in options - TRACING.keys() - NOT_CARRIED]
+    tracing = "".join(letter for name, letter in TRACING.items() if name in options)
+    return State(int(status), directory[:-1], int(umask, 8), variables, "; ".join(steps), tracing)

@@ -1,0 +1,181 @@
+"""Turning a request into a process: its user, environment, directory and program."""
+
+import errno
+import os
+
+from ...link.failures import Failure, errno_name, explain, printable
+from ...link.packets import Json
+from ...linux.process import CLONE_NEWCGROUP, unshare
+from ...linux.spawn import posix_spawn
+from ..accounts import Account
+from ..identity import Identities
+from . import scratch, shell_scripts, shells
+from .sockets import Sockets
+
+SHELLS = ("/bin/bash", "/usr/bin/bash", "/usr/local/bin/bash", "/bin/sh", "/usr/bin/sh")
+# The kernel takes at most 128 KiB in one argument, and a character is at most four bytes.
+LONGEST_ARGUMENT = 32_000
+FIRST_FOR_THE_OOM_KILLER = b"1000"
+
+
+class SpawnFailure(Exception):
+    def __init__(self, step: str, context: str, cause: BaseException) -> None:
+        reason = cause.strerror if isinstance(cause, OSError) and step != "user" else explain(cause)
+        self.report = {"step": step, "errno": errno_name(cause), "message": printable(f"{context}{reason}")}
+
+
+def _find_program(name: str, path: str) -> str:
+    if "/" in name:
+        return name
+    problem = errno.ENOENT
+    for folder in path.split(":"):
+        candidate = f"{folder or '.'}/{name}"
+        if os.access(candidate, os.F_OK) and not os.path.isdir(candidate):
+            if os.access(candidate, os.X_OK):
+                return candidate
+            problem = errno.EACCES
+    raise OSError(problem, "not found on the PATH" if problem == errno.ENOENT else os.strerror(problem))
+
+
+class Spawner:
+    """What all of a capsule's commands share."""
+
+    def __init__(self, identities: Identities, oom_score: int) -> None:
+        self.identities = identities
+        self.user = "0"
+        self.directory = "/"
+        self.variables: dict[str, str] = {}
+        self.proxy: dict[str, str] = {}
+        # By the name of its mount: whose commands get it, the variable's name and its value.
+        self.secrets: dict[str, tuple[int, str, str]] = {}
+        self.shells: dict[str, shells.Shell] = {}
+        self.scratch = scratch.Scratch()
+        self.sockets = Sockets()
+        self._mark: int | None = None
+        self._oom_score = oom_score
+        self._own_score = os.read(oom_score, 16)
+
+    def take_mark(self) -> int:
+        """The namespace that we are in. It is held open while its mark matters, since the kernel reuses its number."""
+        self.renew_mark()
+        mark = self._mark
+        self._mark = None
+        assert mark is not None
+        return mark
+
+    def renew_mark(self) -> None:
+        """Best done while the last command runs."""
+        if self._mark is None:
+            unshare(CLONE_NEWCGROUP)
+            self._mark = os.open("/proc/self/ns/cgroup", os.O_RDONLY)
+
+    def spawn(self, launch: Launch, streams: tuple[int, ...] | str, *, apart: bool) -> int:
+        if apart:
+            with self.sockets.apart():
+                return self.spawn(launch, streams, apart=False)
+        os.write(self._oom_score, FIRST_FOR_THE_OOM_KILLER)
+        try:
+            self.identities.enter(launch.account)
+            return launch.start(streams)
+        finally:
+            self.identities.leave()
+            os.write(self._oom_score, self._own_score)
+            os.chdir("/")
+
+
+class Launch:
+    """One command, resolved against the capsule as it is when the command starts."""
+
+    def __init__(self, spawner: Spawner, request: Json) -> None:
+        self._spawner = spawner
+        self._request = request
+        self.account = self._find_account(request["user"] or spawner.user)
+        self._files: list[str] = []
+        self._shell = spawner.shells.setdefault(request["shell"], shells.Shell()) if request["shell"] else None
+        if request["directory"] is None and self._shell and self._shell.directory:
+            self._directory = self._shell.directory
+        else:
+            self._directory = (
+                os.path.join(spawner.directory, request["directory"] or "").removesuffix("/.").rstrip("/") or "/"
+            )
+        self._environment = self._build_environment()
+        self._argv: list[str]
+        self._program, self._argv = self._build_shell_line() if request["argv"] is None else ("", request["argv"])
+
+    def _find_account(self, user: str) -> Account:
+        try:
+            account = self._spawner.identities.find(user)
+        except (Failure, OSError) as error:
+            raise SpawnFailure("user", "", error) from error
+        if account.uid == 0 and self._request["deny_root"]:
+            raise SpawnFailure("policy", "", Failure(f"user {user!r} is root"))
+        return account
+
+    def _build_environment(self) -> dict[str, str]:
+        name, uid, _, _, home = self.account
+        environment = {"HOME": home, "USER": name, "LOGNAME": name, **self._spawner.variables, **self._spawner.proxy}
+        if self._request["terminal"]:
+            environment.setdefault("TERM", "xterm-256color")
+        if self._shell:
+            environment["PWD"] = self._directory
+        for owner, variable, value in self._spawner.secrets.values():
+            if owner == uid:
+                environment[variable] = value
+        if self._shell and self._request["argv"]:
+            merged = environment | self._shell.exported
+            environment = {name: value for name, value in merged.items() if value is not None}
+        environment.update(self._request["variables"])
+        return environment
+
+    def _build_shell_line(self) -> tuple[str, list[str]]:
+        program = next((path for path in SHELLS if os.access(path, os.X_OK)), "/bin/sh")
+        name = program.rpartition("/")[2]
+        text = self._request["text"]
+        if self._shell:
+            script = self._shell.script(text, self._request["variables"], self._keep(""), bash=name == "bash")
+            dialect = shell_scripts.BASH if name == "bash" else shell_scripts.SH
+            text = dialect.line.substitute(script=self._keep(script))
+        elif len(text) > LONGEST_ARGUMENT:
+            text = f". {self._keep(text)}"
+        return program, [name, "-c", "--", text] if text[:1] in ("-", "+") else [name, "-c", text]
+
+    def _keep(self, text: str) -> str:
+        self._files.append(self._spawner.scratch.write(self.account, text))
+        return self._files[-1]
+
+    def start(self, streams: tuple[int, ...] | str) -> int:
+        """Runs as the command's user, so that the kernel judges the directory and the program for that user."""
+        try:
+            os.chdir(self._directory)
+        except OSError as error:
+            if self._shell and self._request["directory"] is None:
+                self._shell.directory = None
+            raise SpawnFailure("directory", f"cannot enter directory {self._directory}: ", error) from error
+        program = self._program
+        if self._shell:
+            os.umask(self._shell.umask)
+        try:
+            program = program or _find_program(self._argv[0], self._environment.get("PATH", os.defpath))
+            return posix_spawn(program, self._argv, self._environment, streams)
+        except OSError as error:
+            if error.errno == errno.ENOENT and os.path.exists(program):
+                error.strerror = "its `#!` interpreter or its loader is missing"
+            elif error.errno == errno.ENOENT and self._program:
+                error.strerror = "the image has no shell; give a program and its arguments"
+            elif error.errno == errno.EAGAIN:
+                error.strerror = "the capsule has reached its limit of processes"
+            raise SpawnFailure("program", f"cannot run {self._argv[0]}: ", error) from error
+        finally:
+            if self._shell:
+                os.umask(shells.UMASK)
+
+    def finish(self, *, keep_state: bool) -> None:
+        if self._shell and self._files and keep_state:
+            own = self._request["variables"]
+            before = self._shell.directory
+            self._shell.load(self._files[0], self._environment, own, bash=self._argv[0] == "bash")
+            if self._request["directory"] and self._shell.directory == self._directory:
+                # Like its variables, a command's directory is for it alone.
+                self._shell.directory = before
+        if self._files:
+            scratch.remove(self._files)

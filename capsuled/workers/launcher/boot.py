@@ -1,0 +1,39 @@
+"""The launcher's first moments, with the daemon's privileges.
+
+It takes a mount namespace, and for a rootless daemon a user namespace in which it is root.
+Then it starts again from a read-only mount, since `/proc/self/exe` leads there from every capsule.
+"""
+
+import os
+import sys
+
+from ...link.failures import Failure
+from ...linux.mounts import MS_REC, MS_SLAVE, bind_read_only, mount
+from ...linux.process import CLONE_NEWNS, CLONE_NEWUSER, setns, unshare
+from ..serving import Link, Request
+
+
+def _unshare(request: Request) -> None:
+    for namespace in request.fds:
+        setns(namespace, CLONE_NEWUSER)
+        os.close(namespace)
+    unshare(CLONE_NEWNS | (CLONE_NEWUSER if request["new_user"] else 0))
+    request.reply()
+
+
+def _restart(request: Request) -> None:
+    # Mounts that the host makes later arrive here; ours never leave.
+    mount("none", "/", flags=MS_REC | MS_SLAVE)
+    program = os.path.realpath(sys.executable)
+    bind_read_only(program, program)
+    if not os.statvfs(program).f_flag & os.ST_RDONLY:
+        raise Failure(f"{program} could not be made read-only")
+    request.reply()
+    os.execv(sys.executable, request["argv"])
+
+
+def main(fd: int) -> None:
+    link = Link(fd)
+    for step in (_unshare, _restart):
+        if request := link.receive():
+            request.serve(step)

@@ -1,0 +1,109 @@
+"""The launcher: one thread, root on the host or in the rootless daemon's user namespace.
+
+It works in the state folder. Every capsule inherits its memory, so no secret may pass through it.
+"""
+
+import contextlib
+import fcntl
+import os
+import resource
+import signal
+import sys
+from typing import NoReturn
+
+from capsule_client.wire.descriptors import closing
+
+from ...linux import process
+from ...linux.descriptors import close_all, pidfd_open
+from ...linux.idmap import IdMap, write_maps
+from ...linux.mounts import umount
+from ...linux.seccomp import build_filter
+from ..helpers import changes, copying, entering, file_calls, mounting, removal  # noqa: F401 - so that no fork has to
+from ..helpers.serve import serve_helper
+from ..init.kernel_files import find_masked_paths, limit_inotify
+from ..init.loop import Loop
+from ..init.setup import Inheritance, run_init
+from ..serving import Link, Request
+from .sharing import share_with_forks
+from .stage import build_stage
+
+OPEN_FILES = 65536
+# Without root, capsules draw on their user's allowance of inotify instances and watches. The rest stays the host's.
+INOTIFY_SHARE_OF_ALL = 0.75
+
+
+class Launcher:
+    def __init__(self, link: Link) -> None:
+        self._link = link
+        self._loop = Loop()
+        self._title = process.Title()
+        self._handlers = {"prepare": self._prepare, "init": self._start_init, "helper": self._start_helper}
+
+    def serve(self) -> NoReturn:
+        self._title.set("capsuled-launch")
+        self._loop.watch(self._link.socket.fileno(), self._receive)
+        self._loop.run()
+
+    def _receive(self) -> None:
+        request = self._link.receive()
+        if request is None:
+            os._exit(0)
+        request.serve(self._handlers[request["op"]])
+        close_all(request.fds)
+
+    def _prepare(self, request: Request) -> None:
+        os.chdir(request["state"])
+        # Helpers share this lock, so none from an earlier launcher is at work once we hold it.
+        self._lock = os.open("launcher.lock", os.O_RDWR | os.O_CREAT, 0o600)
+        fcntl.flock(self._lock, fcntl.LOCK_EX)
+        umount(os.path.realpath(sys.executable))
+        mapped_parts = build_stage(request["host_parts"], IdMap(request["ids"]))
+        self._inheritance = Inheritance(self._title, build_filter(), mapped_parts, find_masked_paths())
+        if request["rootless"]:
+            limit_inotify(INOTIFY_SHARE_OF_ALL)
+        share_with_forks()
+        request.reply()
+
+    def _start_init(self, request: Request) -> None:
+        link, listener, *cgroup = request.fds
+        unshared, announce = os.pipe()
+        await_maps, mapped = os.pipe()
+        try:
+            pid, pidfd = process.clone(process.CLONE_NEWPID | process.CLONE_NEWNS, *cgroup)
+        except OSError:
+            close_all([unshared, announce, await_maps, mapped])
+            raise
+        if pid == 0:
+            run_init(request["plan"], self._inheritance, link, listener, (announce, await_maps))
+        close_all([announce, await_maps])
+        self._loop.watch(unshared, lambda: self._map_ids(pid, IdMap(request["plan"]["ids"]), unshared, mapped))
+        with closing(pidfd):
+            request.reply(pid, fds=[pidfd])
+
+    def _map_ids(self, pid: int, ids: IdMap, unshared: int, mapped: int) -> None:
+        """Only a process outside a user namespace may give it a range. On failure the init reads nothing."""
+        with contextlib.suppress(OSError):
+            if os.read(unshared, 1):
+                write_maps(pid, ids, ids)
+                os.write(mapped, b".")
+        self._loop.close(unshared)
+        os.close(mapped)
+
+    def _start_helper(self, request: Request) -> None:
+        pid = os.fork()
+        if pid == 0:
+            process.close_all_but(request.fds[0], self._lock)
+            self._title.set("capsuled-helper")
+            serve_helper(request.fds[0])
+        with closing(pidfd_open(pid)) as pidfd:
+            request.reply(pid, fds=[pidfd])
+
+
+def main(fd: int) -> None:
+    os.set_inheritable(fd, False)
+    os.umask(0o022)
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, OPEN_FILES), most))
+    Launcher(Link(fd)).serve()

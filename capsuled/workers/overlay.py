@@ -1,0 +1,26 @@
+"""Mounting an overlay. Runs with the launcher's privileges, in a private mount namespace."""
+
+import os
+from collections.abc import Sequence
+
+from ..linux.mounts import MS_NODEV, mount
+
+
+def make_upper(upper: str, work: str, uid: int, gid: int, mode: int = 0o755) -> None:
+    """The overlay's top folder takes its owner and mode from the upper one."""
+    if not os.path.isdir(upper):
+        os.makedirs(upper)
+        os.chown(upper, uid, gid)
+        os.chmod(upper, mode)
+    os.makedirs(work, exist_ok=True)
+    # The kernel refuses an upper that a volatile mount has used, until this marker is gone.
+    marker = f"{work}/work/incompat/volatile"
+    if os.path.isdir(marker):
+        os.unlink(f"{marker}/dirty")
+        os.rmdir(marker)
+
+
+def mount_overlay(target: str, lower: Sequence[str], upper: str, work: str, *, rootless: bool) -> None:
+    # Without `volatile`, unmounting syncs the whole disk.
+    options = f"lowerdir={':'.join(lower)},upperdir={upper},workdir={work},volatile,index=off,metacopy=off,"
+    mount("overlay", target, "overlay", MS_NODEV, options + ("userxattr" if rootless else "redirect_dir=on"))
