@@ -1,4 +1,5 @@
 import base64
+import contextlib
 import io
 import json
 import os
@@ -323,3 +324,30 @@ def test_a_move_that_was_killed_while_removing_its_source_can_be_repeated(capsul
     assert out(capsule, "find . /dev/shm -mindepth 1 -printf '%P\n' | sort").split() == [
         *("tree", "tree/a", "tree/sub", "tree/sub/b")
     ]
+
+
+def test_a_move_between_two_mounts_of_one_folder_loses_nothing(client):
+    capsule = client.start(mounts=[Mount(name, "twice") for name in "ab"], directory="/mnt")
+    out(capsule, "mkdir -p a/d; echo precious >a/d/f")
+    capsule.move("a/d/f", "b/d/f")
+    assert errno_of(capsule.move, "a/d", "b/d/within") == "EINVAL"
+    assert out(capsule, "ls -A a/d; cat a/d/f; rm -r a/d") == "f\nprecious\n"
+
+
+def test_a_move_keeps_what_is_written_during_its_copy(capsule):
+    out(capsule, "mkdir tree; head -c 100M /dev/zero >tree/large")
+    writer = capsule.spawn("echo up; for n in $(seq 99999); do echo >tree/$n || break; done")
+    writer.expect("up")
+    with contextlib.suppress(FileError):
+        capsule.move("tree", "/dev/shm/tree")
+    writer.cancel()
+    numbers = {int(name) for name in out(capsule, "ls tree /dev/shm/tree; :").split() if name.isdigit()}
+    assert numbers and numbers == set(range(1, len(numbers) + 1))
+
+
+def test_a_write_stays_in_the_file_that_a_command_is_writing(capsule):
+    writer = capsule.spawn("exec 3>>log; echo up; read; echo later >&3", input=True)
+    writer.expect("up")
+    capsule.write_file("log", "new\n")
+    writer.write("\n")
+    assert (writer.wait().exit_code, capsule.read_file("log")) == (0, b"new\nlater\n")

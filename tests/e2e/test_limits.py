@@ -175,6 +175,7 @@ def test_the_capsule_that_fills_the_disk_is_stopped(small_disk, filling):
     with small_disk.client() as client:
         large, filler = client.start(), client.start()
         out(large, "head -c 40M /dev/zero >f")
+        large.spawn("while sleep 0.01; do echo >>f; done")
         filler.spawn(filling)
         assert "diskFloorBytes" in filler.wait().failure_details
         assert out(large, "echo alive") == "alive\n"

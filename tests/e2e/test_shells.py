@@ -119,10 +119,11 @@ STEPS = [
     "export -f f 2>/dev/null || :", "unset -f f", "function cd { builtin cd \"$@\"; }", "printf() { :; }",
     "shopt -s expand_aliases", "shopt -u expand_aliases", "alias echo='echo +'", "alias ll=$'ls \\'\\n'", "unalias -a",
     "false", "(exit 7)", "false | true",
+    "export UID", "export POSIXLY_CORRECT=1",
 ]  # fmt: skip
 PROBE = r"""\echo "$?" "$#" "$@"; \shopt -po; \shopt -p; \dirs -l -p; \umask; \ulimit -Sa; \ulimit -Ha; \alias
 \declare -p A N U M L R O C0_0 C1_0 C2_3 EMPTY LANG IFS OLDPWD OPTIND BASH_THING BASH_REMATCH 2>/dev/null
-\declare -f f g cd printf; \declare -Fx; env | grep -aE '^(A|U|LANG|EMPTY)=' | sort; \:"""
+\declare -f f g cd printf; \declare -Fx; env | grep -aE '^(A|U|LANG|EMPTY|UID|POSIXLY_CORRECT)=' | sort; \:"""
 
 
 def one_bash(capsule, steps):
@@ -163,3 +164,14 @@ def test_traps_act_as_in_any_bash(capsule, sh, text):
 def test_a_terminals_name_is_not_hidden_by_an_earlier_command(sh):
     sh("true")
     assert sh("printenv TERM", interactive=True, stdin="", observe=lambda *_: None).stdout == "xterm-256color\r\n"
+
+
+def test_an_exit_from_a_function_keeps_globals_and_no_locals(sh):
+    sh("set -- outer")
+    sh("declare -A M=([k]=v); g() { local A=in B=in; exit 1; }; f() { local PATH=/no A=f; C=set; g; }; export A=1; f x")
+    assert sh("printenv A; echo ${B-unset} $C $1 ${M[k]}").stdout == "1\nunset set outer v\n"
+
+
+def test_a_function_that_bash_prints_wrongly_spares_the_others(sh):
+    sh("f() { if cat <<E; then\nz () \n{ \nE\necho a; fi; }; function a=b { echo ab; }; z() { echo z; }; zz() { z; }")
+    assert [sh("zz; 'a=b'").stdout for _ in range(3)] == ["z\nab\n"] * 3

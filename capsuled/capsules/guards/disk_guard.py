@@ -46,6 +46,7 @@ class Guard:
         # When the disk was last looked at with nothing to explain, and how much has gone since.
         self._since = time.time_ns()
         self._fallen = 0
+        # What each capsule took when it was last measured, since a limit was passed.
         self._sizes: dict[int, int] = {}
         self._freeze_below = math.inf
 
@@ -79,6 +80,7 @@ class Guard:
         self._fallen += fall
         if not (is_passed := await self._check(fall)):
             self._freeze_below = math.inf
+            self._sizes.clear()
         if self._fallen >= self._noticeable or not is_passed:
             self._since = now
             self._fallen = 0
@@ -114,14 +116,16 @@ class Guard:
         if not (suspects := self._suspects(owner)):
             return
         enough = max(self._noticeable, self._fallen) / 4
+        known = set(self._sizes)
         growth = await self._measure_growth(suspects, enough)
-        self._sizes = {number: size for number, size in self._sizes.items() if number in self._registry.live}
         most = max(growth.values())
         fillers = [each for each, grown in growth.items() if grown >= enough or grown == most >= self._noticeable]
         with_what = " with files" if self._space.unit == "inodes" else ""
         why = f"it was stopped for filling {what}{with_what}; delete it, or a volume that it wrote to, for space"
+        # A first measurement takes a large file that was only touched for growth, so it stops nobody.
         for capsule in fillers:
-            capsule.end("Error", why)
+            if capsule.number in known:
+                capsule.end("Error", why)
         if not fillers and self._free < self._freeze_below:
             # Something outside the capsules is the cause, so they are not held up again at each look.
             self._freeze_below = self._free / 2

@@ -176,6 +176,10 @@ class Application:
             if step.new:
                 self._journal.write(intent)
                 intent = intent._replace(new=self._build(parent, intent))
+            # Building takes time, in which the host may have moved the folder or removed what we built.
+            folder = self._host.look(step.path[:-1])
+            if not (folder and os.path.samestat(folder, os.fstat(parent)) and _swap_of(parent, intent).is_staged()):
+                return False
             self._journal.write(intent._replace(stage="swapping"))
             intent = intent._replace(stage="swapping")
             with self._host.rights.assumed():

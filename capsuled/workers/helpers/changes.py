@@ -134,6 +134,9 @@ def diff(request: Request) -> None:
     found = []
     targets = [split(part["target"]) for part in request["parts"]] + list(map(split, request["covered"]))
     for part in request["parts"]:
+        # With no change there is no need for the host folder, which may be gone.
+        if os.path.isdir(part["upper"]) and not os.listdir(part["upper"]):
+            continue
         top = split(part["target"])
         covers = [target for target in targets if len(target) > len(top)]
         walk = Walk(baseline_of(part) if part.get("path") else None, split(request["within"]), after)

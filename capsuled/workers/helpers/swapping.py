@@ -6,13 +6,11 @@ by exchanging it with the new one, and checked there. If it has changed, it goes
 """
 
 import errno
-import fcntl
 import os
-import signal
 import stat
 from typing import NamedTuple, Self
 
-from capsule_client.wire.descriptors import closing
+from capsule_client.trees.writing import is_being_written
 
 from ...linux.paths import RENAME_EXCHANGE, RENAME_NOREPLACE, renameat2
 
@@ -37,18 +35,6 @@ class Version(NamedTuple):
         return stat.S_ISDIR(self.mode)
 
 
-def _is_being_written(parent: int, name: str) -> bool:
-    """Say whether any process has a file open for writing, in which case the kernel grants no lease on it."""
-    try:
-        with closing(os.open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=parent)) as fd:
-            # A lease that is broken sends a signal, and this one is ignored.
-            fcntl.fcntl(fd, fcntl.F_SETSIG, signal.SIGURG)
-            fcntl.fcntl(fd, fcntl.F_SETLEASE, fcntl.F_RDLCK)
-    except OSError as error:
-        return error.errno == errno.EAGAIN
-    return False
-
-
 class Swap(NamedTuple):
     """Puts `new`, which lies under the temporary name, in the place of `old`. None stands for no entry."""
 
@@ -65,7 +51,7 @@ class Swap(NamedTuple):
             return None
 
     def _is_untouched(self, name: str, expected: Version) -> bool:
-        is_busy = stat.S_ISREG(expected.mode) and _is_being_written(self.parent, name)
+        is_busy = stat.S_ISREG(expected.mode) and is_being_written(name, self.parent)
         return not is_busy and self._look(name) == expected
 
     def _remove(self, name: str, expected: Version) -> bool:
@@ -105,6 +91,10 @@ class Swap(NamedTuple):
                 # The filesystem, as NFS, has only the plain rename, so the check before it must do.
                 if self._remove(self.name, self.old) if self.old else self._look(self.name) is None:
                     self._rename(self.temporary, self.name, 0)
+
+    def is_staged(self) -> bool:
+        """Say whether the new entry, if there is one, is still under the temporary name."""
+        return self.new is None or self._look(self.temporary) == self.new
 
     def settle(self) -> bool:
         """Remove the old entry, or put it back if it has changed. Says whether the swap stands.

@@ -27,6 +27,16 @@ _HOOK = r"""{ \__capsule_save "$@" && \:; } 2>/dev/null; """
 _BASH_FUNCTIONS = rf"""
 __capsule_hook='{_HOOK}'
 __capsule_return() {{ builtin return "$__capsule_status"; }}
+# After an exit from within functions, their locals hide the globals. This marks the globals, and lists the marked
+# ones after each `unset`, which takes away the innermost variable of a name.
+__capsule_globals() {{
+  builtin mapfile -t __capsule_names < <(builtin compgen -v -X '__capsule*')
+  builtin declare -gt "${{__capsule_names[@]}}"
+  for __capsule_name in "${{FUNCNAME[@]}}"; do
+    builtin declare -pt
+    builtin unset -v "${{__capsule_names[@]}}"
+  done
+}}
 __capsule_save() {{
   __capsule_status=$?
   [[ ${{__capsule_saved-}} || $BASHPID != "$$" ]] && builtin return "$__capsule_status"
@@ -35,17 +45,18 @@ __capsule_save() {{
   builtin trap - DEBUG RETURN ERR
   builtin trap '' XFSZ
   {{
-    builtin shopt -p
+    builtin shopt -p; builtin printf '\0'
+    if ((${{#FUNCNAME[@]}} > 1)); then (__capsule_globals); else builtin declare -p; fi
     builtin set +o posix
     builtin printf '\0%s\0%s\0' "$__capsule_status" "$__capsule_saved"
     builtin pwd; builtin printf '\0'
     builtin umask; builtin printf '\0'
-    builtin declare -p; builtin printf '\0'
+    builtin declare -F; builtin printf '\0'
     builtin declare -f; builtin printf '\0'
     builtin alias -p; builtin printf '\0'
     builtin ulimit -Sa; builtin printf '\0'
     builtin ulimit -Ha; builtin printf '\0'
-    (($# == 0)) || builtin printf ' %q' "$@"; builtin printf '\0'
+    ((${{#FUNCNAME[@]}} > 1)) || builtin printf ' %q' -- "$@"; builtin printf '\0'
     ((${{#DIRSTACK[@]}} < 2)) || builtin printf '%q\n' "${{DIRSTACK[@]:1}}"
     builtin printf '\0{END}'
   }} >>@@state
@@ -96,7 +107,7 @@ __capsule_save() {{
     export -p; command printf '\0'
     readonly -p; command printf '\0'
     command alias
-    command printf '\0{END}'
+    command printf '\0%s' "$@" {END}
   }} >>@@state
   return "$__capsule_status"
 }}

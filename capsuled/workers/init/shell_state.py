@@ -6,11 +6,12 @@ import shlex
 from typing import NamedTuple
 
 # The shell keeps these itself.
-OWN_VARIABLES = frozenset(
+OWN_IN_SH = frozenset("_ EPOCHREALTIME EPOCHSECONDS FUNCNAME LINENO PPID PWD RANDOM SHLVL".split())
+OWN_IN_BASH = frozenset(
     """
     _ BASH BASHOPTS BASHPID BASH_ALIASES BASH_ARGC BASH_ARGV BASH_ARGV0 BASH_CMDS BASH_COMMAND BASH_EXECUTION_STRING
     BASH_LINENO BASH_MONOSECONDS BASH_SOURCE BASH_SUBSHELL BASH_TRAPSIG BASH_VERSINFO BASH_VERSION BASH_XTRACEFD
-    COMP_WORDBREAKS DIRSTACK EPOCHREALTIME EPOCHSECONDS EUID FUNCNAME GROUPS HISTCMD LINENO PIPESTATUS POSIXLY_CORRECT
+    COMP_WORDBREAKS DIRSTACK EPOCHREALTIME EPOCHSECONDS EUID FUNCNAME GROUPS HISTCMD LINENO PIPESTATUS
     PPID PWD RANDOM SECONDS SHELLOPTS SHLVL SRANDOM UID
     """.split()
 )
@@ -28,7 +29,6 @@ _DECLARATION = re.compile(
 _QUOTED_ESCAPE = re.compile(r'\\([\\"$`])')
 _C_ESCAPE = re.compile(rb"\\([0-3][0-7]{2}|.)", re.DOTALL)
 _C_LETTERS = dict(zip(b"abEefnrtv", b"\a\b\033\033\f\n\r\t\v", strict=True))
-_OUR_FUNCTIONS = re.compile(r"^(?:__capsule_\w+|trap) \(\) \n\{ \n(?: .*\n|\n)*+\}\n", re.MULTILINE)
 _LIMIT = re.compile(r"-([a-zA-Z])\) (\w+)$", re.MULTILINE)
 
 # By `S` or `H`, and then by the letter of the option of `ulimit`.
@@ -48,6 +48,8 @@ class State(NamedTuple):
     directory: str
     umask: int
     variables: dict[str, Variable]
+    # The positional parameters, as the words that follow `set`.
+    arguments: str
     # Restores the rest, once the variables are back.
     definitions: str
     # The letters of `set -x` and `set -v`, where they are on.
@@ -66,10 +68,6 @@ def _unquote(word: str) -> str:
     return _QUOTED_ESCAPE.sub(r"\1", word[1:-1])
 
 
-def _is_the_commands(name: str) -> bool:
-    return name not in OWN_VARIABLES and not name.startswith("__capsule")
-
-
 def _bash_variables(text: str) -> dict[str, Variable]:
     variables = {}
     position = 0
@@ -80,10 +78,30 @@ def _bash_variables(text: str) -> dict[str, Variable]:
             continue
         position = match.end()
         flags, name, value = match.groups()
-        if _is_the_commands(name):
-            is_exported = "x" in flags and value is not None and not set(flags) & set("aAn")
-            variables[name] = Variable(match[0], _unquote(value) if is_exported else None, flags == "x")
+        # `t` means nothing on a variable, and marks the globals after an exit from within a function.
+        flags = flags.replace("t", "") or "-"
+        exported = _unquote(value) if "x" in flags and value is not None and not set(flags) & set("aAn") else None
+        if name in OWN_IN_BASH:
+            if "x" in flags and name not in OWN_IN_SH:
+                variables[name] = Variable(f"export {name}\n", exported, False)
+        elif not name.startswith("__capsule"):
+            declaration = f"declare -{flags} {name}{'' if value is None else f'={value}'}\n"
+            variables[name] = Variable(declaration, exported, flags == "x")
     return variables
+
+
+def _restore_functions(listing: str, text: str) -> str:
+    """Define each function by itself, so that one that bash prints wrongly does not take the others with it."""
+    steps, end = [], len(text)
+    for name in reversed(re.findall(r"^declare -\w+ (.+)$", listing, re.MULTILINE)):
+        start = text.rfind(f"{name} () \n{{ \n", 0, end)
+        while start > 0 and not text.endswith(("\n", "\nfunction "), 0, start):
+            start = text.rfind(f"{name} () \n{{ \n", 0, start)
+        if start >= 0:
+            if name != "trap" and not name.startswith("__capsule"):
+                steps.append(f"builtin eval {shlex.quote(f'function {text[start:end]}')}\n")
+            end = text.rfind("\n", 0, start) + 1
+    return "".join(steps)
 
 
 def parse_limits(soft: str, hard: str) -> Limits:
@@ -106,19 +124,31 @@ def _restore_options(options: set[str], shopts: str) -> str:
     return "; ".join(f"builtin {step} || :" for step in steps)
 
 
-def parse_bash(fields: list[str], default_limits: Limits) -> State:
-    shopts, status, option_list, directory, umask, variables, functions, aliases, soft, hard, arguments, stack = fields
+def parse_bash(fields: list[str], default_limits: Limits, earlier: State) -> State:
+    shopts, declarations, status, option_list, directory, umask, names, functions, aliases, *rest = fields
+    soft, hard, arguments, stack = rest
     options = set(option_list.split(":"))
+    variables = _bash_variables(declarations)
+    # This one turns on the POSIX mode, in which some functions cannot be defined.
+    posix = variables.get("POSIXLY_CORRECT", Variable("", None, False))
+    if posix.declaration:
+        variables["POSIXLY_CORRECT"] = posix._replace(declaration="")
     # Functions and aliases come late, since they may have a builtin's name. Aliases are not yet expanded.
     steps = [
         "".join(f"pushd -n -- {folder} >/dev/null\n" for folder in reversed(stack.splitlines())),
         _restore_limits(parse_limits(soft, hard), default_limits),
-        f"set --{arguments}\n{aliases}shopt -s extglob\n",
-        f"eval {shlex.quote(_OUR_FUNCTIONS.sub('', functions))}\n",
+        f"{aliases}shopt -s extglob\n",
+        _restore_functions(names, functions),
+        posix.declaration,
         _restore_options(options, shopts),
     ]
-    tracing = "".join(letter for name, letter in TRACING.items() if name in options)
-    return State(int(status), directory[:-1], int(umask, 8), _bash_variables(variables), "".join(steps), tracing)
+    # None are saved from within a function, which has its own.
+    arguments = arguments or earlier.arguments
+    return State(int(status), directory[:-1], int(umask, 8), variables, arguments, "".join(steps), _tracing(options))
+
+
+def _tracing(options: set[str]) -> str:
+    return "".join(letter for name, letter in TRACING.items() if name in options)
 
 
 def _names(listing: str) -> set[str]:
@@ -126,12 +156,12 @@ def _names(listing: str) -> set[str]:
 
 
 def parse_sh(fields: list[str]) -> State:
-    option_lines, status, directory, umask, assignments, exports, constants, aliases = fields
+    option_lines, status, directory, umask, assignments, exports, constants, aliases, *arguments = fields
     exported = _names(exports)
     constant = _names(constants)
     variables = {}
     for name, _, value in (word.partition("=") for word in shlex.split(assignments)):
-        if name.isidentifier() and _is_the_commands(name):
+        if name.isidentifier() and name not in OWN_IN_SH and not name.startswith("__capsule"):
             marks = f"; export {name}" * (name in exported) + f"; readonly {name}" * (name in constant)
             is_plain = name in exported and name not in constant
             text = f"{name}={shlex.quote(value)}{marks}\n"
@@ -139,5 +169,5 @@ def parse_sh(fields: list[str]) -> State:
     options = set(re.findall(r"^set -o (\w+)$", option_lines, re.MULTILINE))
     steps = [f"alias {shlex.quote(word)}" for word in shlex.split(aliases) if "=" in word]
     steps += [f"set -o {name}" for name in options - TRACING.keys() - NOT_CARRIED]
-    tracing = "".join(letter for name, letter in TRACING.items() if name in options)
-    return State(int(status), directory[:-1], int(umask, 8), variables, "; ".join(steps), tracing)
+    words = shlex.join(["--", *arguments])
+    return State(int(status), directory[:-1], int(umask, 8), variables, words, "; ".join(steps), _tracing(options))

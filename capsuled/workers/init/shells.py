@@ -21,7 +21,7 @@ NO_TERMINAL = 'declare -- TERM="dumb"\n'
 class Shell:
     def __init__(self) -> None:
         self.directory: str | None = None
-        self._state = State(0, "", UMASK, {}, "", "")
+        self._state = State(0, "", UMASK, {}, "--", "", "")
         # Where the variables differ from those that a command is given.
         self._variables: dict[str, Variable] = {}
         self._default_limits: Limits | None = None
@@ -47,6 +47,7 @@ class Shell:
             dialect.functions.substitute(state=state_path),
             shell_scripts.BASH_LIMITS.substitute(state=state_path) if bash and not self._default_limits else "",
             f"printf '\\0' >>{state_path}",
+            f"set {state.arguments}",
             f"{{ eval {shlex.quote(variables)}; eval {shlex.quote(state.definitions)}; }} 2>/dev/null",
         ]
         return "\n".join(steps)
@@ -69,7 +70,7 @@ class Shell:
         if self._default_limits is None:
             hard, *fields = fields
             self._default_limits = shell_state.parse_limits(first, hard)
-        return shell_state.parse_bash(fields, self._default_limits)
+        return shell_state.parse_bash(fields, self._default_limits, self._state)
 
     def _find_changes(
         self, found: dict[str, Variable], given: dict[str, str], own: dict[str, str]
@@ -78,7 +79,7 @@ class Shell:
         for name in dict.fromkeys([*found, *given, *PRESET]):
             variable = found.get(name)
             reset = f"unset -v {name}\n" * (name in given or name in PRESET)
-            if not name.isidentifier() or name in shell_state.OWN_VARIABLES:
+            if not name.isidentifier() or name in shell_state.OWN_IN_SH:
                 continue
             if variable is None:
                 changes[name] = Variable(reset, None, False)

@@ -2,8 +2,10 @@
 
 import contextlib
 import errno
+import fcntl
 import io
 import os
+import signal
 import stat
 from collections.abc import Iterable, Iterator
 from typing import IO
@@ -100,6 +102,18 @@ def _write_in_place(fd: int, path: bytes, content: Content) -> None:
             _overwrite_from(fd, spool)
 
 
+def is_being_written(name: str | bytes, parent: int | None = None) -> bool:
+    """Say whether any process has a file open for writing, in which case the kernel grants no lease on it."""
+    try:
+        with closing(os.open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=parent)) as fd:
+            # A lease that is broken sends a signal, and this one is ignored.
+            fcntl.fcntl(fd, fcntl.F_SETSIG, signal.SIGURG)
+            fcntl.fcntl(fd, fcntl.F_SETLEASE, fcntl.F_RDLCK)
+    except OSError as error:
+        return error.errno == errno.EAGAIN
+    return False
+
+
 def _can_be_swapped(path: bytes, found: os.stat_result) -> bool:
     """Say whether a new file can take this one's place with no change but in its bytes."""
     folder = os.path.dirname(path) or b"."
@@ -107,7 +121,8 @@ def _can_be_swapped(path: bytes, found: os.stat_result) -> bool:
     is_plain = stat.S_ISREG(found.st_mode) and found.st_nlink == 1 and not found.st_mode & (stat.S_ISUID | stat.S_ISGID)
     is_writable = all(os.access(each, os.W_OK, effective_ids=True) for each in (path, folder))
     with contextlib.suppress(OSError):
-        return is_ours and is_plain and is_writable and not os.path.islink(path) and set(os.listxattr(path)) <= LABELS
+        is_possible = is_ours and is_plain and is_writable and not os.path.islink(path)
+        return is_possible and set(os.listxattr(path)) <= LABELS and not is_being_written(path)
     return False
 
 
@@ -134,7 +149,7 @@ def write_file(
 ) -> None:
     """Write the file at a path, which `old` describes if it exists. With no mode it keeps its own.
 
-    A file that is more than its bytes, such as one with hard links or another's, is written in place.
+    A file that is more than its bytes, such as another's, or one with hard links or a writer, is written in place.
     """
     if old is None or _can_be_swapped(path, old):
         kept_mode = stat.S_IMODE(old.st_mode) if old and mode is None else mode
