@@ -20,18 +20,15 @@ from capsule_client.wire.settings import Limits
 
 from ..base.concurrency import Tasks
 from ..base.config import Config, StartupError
-from ..capsules.guards.disk_guard import serve_disk_guards
-from ..capsules.guards.memory_guard import MemoryGuard
-from ..capsules.guards.retention import serve_retention
-from ..capsules.recovery import recover
-from ..capsules.registry import Registry
 from ..images.catalog import HOST_IMAGE
+from ..rpc.context import Parts
 from ..rpc.features import version
 from ..rpc.server import Server, activated_socket, open_socket
-from ..sandbox.factory import Rootfs, Shape
-from ..sandbox.spares import Kind
-from ..services import Services
+from ..sandbox.factory import Rootfs, SandboxSpec
+from ..sandbox.spares import SpareKind
 from ..store.layout import Layout
+from ..store.trash import Trash
+from .assembly import Assembly, assemble
 from .systemd import notify, serve_watchdog
 
 log = structlog.get_logger()
@@ -39,6 +36,7 @@ TIDY_SECONDS = 5
 
 
 def _listen(layout: Layout, path: str, on_exit: contextlib.ExitStack) -> socket.socket:
+    """Open the socket, and link to it from the state folder, where clients also look."""
     try:
         listener = open_socket(path)
     except OSError as error:
@@ -52,21 +50,22 @@ def _listen(layout: Layout, path: str, on_exit: contextlib.ExitStack) -> socket.
     return listener
 
 
-async def _warm_up(services: Services) -> None:
-    """A host that refuses sandboxes is logged here, and told to whoever starts a capsule."""
+async def _warm_up(assembly: Assembly) -> None:
+    """Build the `host` image and its first spares. A host that refuses sandboxes is logged, and told to each start."""
+    parts, owner = assembly.parts, os.geteuid()
     try:
-        rootfs = Rootfs((await services.images.host_layer.current(),), on_host=True, anchor=HOST_IMAGE.anchor)
-        shape = Shape(os.geteuid(), rootfs, services.factory.resolve_limits(Limits(), os.geteuid()))
-        services.spares.expect(Kind(shape, HOST_IMAGE.user, HOST_IMAGE.directory))
+        rootfs = Rootfs((await parts.images.host_layer.current(),), on_host=True, daemon_uid=HOST_IMAGE.daemon_uid)
+        spec = SandboxSpec(owner, rootfs, parts.factory.resolve_limits(Limits(), owner))
+        parts.spares.expect(SpareKind(spec, HOST_IMAGE.user, HOST_IMAGE.directory))
     except RpcError as error:
         log.error("capsules cannot start", error=str(error))
-    services.layers.sweep()
+    assembly.layers.sweep()
 
 
-async def _wait_until_idle(registry: Registry, server: Server, seconds: float, stop: trio.CancelScope) -> None:
+async def _stop_when_idle(parts: Parts, server: Server, seconds: float, stop: trio.CancelScope) -> None:
     while True:
         await trio.sleep(seconds / 4)
-        if registry.live or registry.services.quotas.total("connections"):
+        if parts.registry.live or parts.quotas.total("connections"):
             server.last_use = trio.current_time()
         elif trio.current_time() - server.last_use >= seconds:
             stop.cancel()
@@ -74,46 +73,43 @@ async def _wait_until_idle(registry: Registry, server: Server, seconds: float, s
 
 
 async def serve_daemon(config: Config, layout: Layout, path: str, idle_seconds: float | None) -> NoReturn:
+    """Recover, serve until a signal comes or there has been nothing to do for `idle_seconds`, and exit."""
     with trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as signals:
         async with trio.open_nursery() as nursery:
             with contextlib.ExitStack() as on_exit, trio.CancelScope() as stop:
                 activated = activated_socket()
                 listener = activated or _listen(layout, path, on_exit)
-                services = Services(config, layout, Tasks(nursery), listener.getsockname() if activated else path)
-                registry = Registry(services)
-                server = Server(registry, listener)
-                for task in (services.database.serve_checkpoints, services.trash.serve, serve_watchdog):
+                assembly = assemble(config, layout, Tasks(nursery), listener.getsockname() if activated else path)
+                parts = assembly.parts
+                server = Server(parts, listener)
+                for task in (assembly.database.serve_checkpoints, assembly.trash.serve, serve_watchdog):
                     nursery.start_soon(task)
-                await recover(registry)
+                await assembly.recovery.run()
                 gc.freeze()
-                nursery.start_soon(server.serve)
-                nursery.start_soon(serve_disk_guards, registry)
-                nursery.start_soon(MemoryGuard(registry).serve)
-                nursery.start_soon(serve_retention, registry)
-                nursery.start_soon(services.spares.serve)
-                services.tasks.start(_warm_up, services)
+                for chore in (server.serve, *assembly.chores):
+                    nursery.start_soon(chore)
+                parts.tasks.start(_warm_up, assembly)
                 if idle_seconds:
-                    nursery.start_soon(_wait_until_idle, registry, server, idle_seconds, stop)
+                    nursery.start_soon(_stop_when_idle, parts, server, idle_seconds, stop)
                 notify("READY=1")
-                log.info("ready", version=version(), socket=path, state=layout.root, ids=services.ids.mode)
+                log.info("ready", version=version(), socket=path, state=layout.root, ids=parts.factory.ids.mode)
                 await anext(signals)
             notify("STOPPING=1")
             server.close()
-            await _tidy(registry)
-            log.info("stopped", capsules_left_running=len(registry.live))
+            await _tidy(parts, assembly.trash)
+            log.info("stopped", capsules_left_running=len(parts.registry.live))
             os._exit(0)
     raise AssertionError
 
 
-async def _tidy(registry: Registry) -> None:
-    """Leave nothing behind that no capsule needs. The next daemon does what there is no time for."""
-    services = registry.services
+async def _tidy(parts: Parts, trash: Trash) -> None:
+    """Remove all that no capsule needs. The next daemon does what there is no time for."""
     with trio.move_on_after(TIDY_SECONDS):
-        await services.spares.close()
+        await parts.spares.close()
         # Connections that are open may delete more meanwhile.
-        while (clearing := services.factory.clearing()) or not services.trash.is_empty:
+        while (clearing := parts.factory.clearing()) or not trash.is_empty:
             for sandbox in clearing:
                 await sandbox.cleared.wait()
-            await services.trash.emptied()
-    if not registry.live:
-        services.cgroups.close()
+            await trash.emptied()
+    if not parts.registry.live:
+        parts.factory.cgroups.close()

@@ -14,7 +14,7 @@ _logfmt = structlog.processors.LogfmtRenderer()
 
 
 class _Stderr:
-    """A log that cannot be written, on a full disk say, must not fail the work that it describes."""
+    """Writes lines to standard error. One that cannot be written, on a full disk say, is dropped."""
 
     def _write(self, line: str) -> None:
         with contextlib.suppress(OSError):
@@ -33,7 +33,7 @@ def _is_the_journal() -> bool:
 
 
 def _for_the_journal(logger: object, level: str, event: EventDict) -> str:
-    """The journal adds the time, and reads each line's priority from its start."""
+    """Format an event for the journal, which adds the time, and reads each line's priority from its start."""
     trace = event.pop("exception", "").splitlines()
     fields = {
         key: value for key, value in event.items() if key not in ("event", "level", "timestamp") and value is not None

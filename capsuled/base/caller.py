@@ -18,7 +18,10 @@ class Caller(NamedTuple):
         return self.uid or None
 
     def choose[T](self, visible: Mapping[int, T], owner: int | None, what: str, remedy: str) -> T:
-        """From the things of one name, by owner. Root gets another's only by naming that owner."""
+        """Pick one of the things that have a name, which `visible` lists by owner.
+
+        It is the caller's own, unless root names another owner. `what` and `remedy` go into the refusal.
+        """
         owner = self.uid if owner is None else owner
         if owner in visible:
             return visible[owner]

@@ -15,8 +15,6 @@ log = structlog.get_logger()
 
 READABLE = select.EPOLLIN
 WRITABLE = select.EPOLLOUT
-# A wait shorter than the kernel's tick sets a hardware timer, which is slow in a virtual machine.
-MOMENT_SECONDS = 0.02
 BUSY_SECONDS = 0.03
 HANGUP = select.EPOLLHUP | select.EPOLLERR
 
@@ -72,35 +70,30 @@ class Bulk:
 
 
 class Tasks:
-    """Work that belongs to the daemon, not to a connection. One task's failure is logged and ends no other."""
+    """Runs work that belongs to the daemon, not to a connection. One task's failure is logged and ends no other."""
 
     def __init__(self, nursery: trio.Nursery) -> None:
         self._nursery = nursery
         self.watcher = Watcher()
         self.bulk = Bulk()
-        self._chores: list[Callable[[], object]] = []
-        self._until_chores = trio.CancelScope()
         nursery.start_soon(self.watcher.serve)
-        nursery.start_soon(self._do_chores)
-
-    def in_a_moment(self, chore: Callable[[], object]) -> None:
-        """For what should not come between an answer and the request that is likely to follow it."""
-        if not self._chores:
-            self._until_chores.deadline = trio.current_time() + MOMENT_SECONDS
-        self._chores.append(chore)
-
-    async def _do_chores(self) -> NoReturn:
-        while True:
-            with self._until_chores:
-                await trio.sleep_forever()
-            chores = self._chores
-            self._chores = []
-            self._until_chores = trio.CancelScope()
-            for chore in chores:
-                chore()
 
     def start[*Arguments](self, function: Callable[[*Arguments], Awaitable[object]], *arguments: *Arguments) -> None:
+        """Run a function in a new task."""
         self._nursery.start_soon(self._guard, function, arguments, name="background")
+
+    def start_cancellable[*Arguments](
+        self, function: Callable[[*Arguments], Awaitable[object]], *arguments: *Arguments
+    ) -> trio.CancelScope:
+        """Run a function in a new task, and return the scope that stops it."""
+        scope = trio.CancelScope()
+
+        async def run() -> None:
+            with scope:
+                await function(*arguments)
+
+        self.start(run)
+        return scope
 
     @staticmethod
     async def _guard(function: Callable[..., Awaitable[object]], arguments: tuple[object, ...]) -> None:
@@ -110,13 +103,13 @@ class Tasks:
             log.exception("task failed")
 
 
-class Pulse:
-    """Wakes whoever waits now. Waiters check their own condition again."""
+class Notifier:
+    """Wakes the tasks that wait for something to change. Each then checks its own condition again."""
 
     def __init__(self) -> None:
         self._waiting = trio.lowlevel.ParkingLot()
 
-    def fire(self) -> None:
+    def notify(self) -> None:
         if self._waiting:
             self._waiting.unpark_all()
 
@@ -129,4 +122,5 @@ class Pulse:
 
 
 def within(milliseconds: int | None) -> trio.CancelScope:
+    """Return a scope that gives up after this long, or never."""
     return trio.move_on_after(math.inf if milliseconds is None else milliseconds / 1000)

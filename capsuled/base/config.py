@@ -1,4 +1,4 @@
-"""The config file. docs/operating.md describes each key."""
+"""The config file. The manual describes each key."""
 
 import tomllib
 from pathlib import Path

@@ -3,8 +3,6 @@
 import collections
 from typing import Literal
 
-import trio
-
 from capsule_client.wire.errors import LimitExceeded
 
 from .config import Config
@@ -23,10 +21,9 @@ class Quotas:
     def __init__(self, config: Config) -> None:
         self._caps = config.per_user
         self._used: collections.Counter[tuple[int, Resource]] = collections.Counter()
-        # Images are measured in turn, so that each counts those before it.
-        self.admitting_image = trio.Lock()
 
     def check(self, uid: int, resource: Resource, more: int = 1) -> None:
+        """Refuse a caller who would pass a cap by taking this much more."""
         cap = getattr(self._caps, resource)
         if uid and self._used[uid, resource] + more > cap:
             raise LimitExceeded(f"a user may have {cap} {REMEDIES[resource]}")

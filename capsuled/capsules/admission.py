@@ -1,66 +1,64 @@
-"""Putting entries into a capsule's queue, each of them once."""
+"""Making the entries that requests ask for, and putting each into its capsule's queue once."""
 
-from collections.abc import Callable
+from typing import NamedTuple
 
 from capsule_client.wire.errors import Conflict
-from capsule_client.wire.results import OperationType
 
+from ..base.quotas import Quotas
+from ..base.repeats import require_repeat
 from ..commands.entry import Entry
 from ..commands.process import Process
-from ..commands.record import Private, Record
+from ..commands.record import EntryRecord, Unstored
+from ..store.tables import EntryTable
 from .capsule import Capsule
-from .operations import mounts, packages, secrets, terminate, users
-
-KINDS: dict[OperationType, Callable[[Capsule, Record, int], Entry]] = {
-    "Command": Process,
-    "AddUser": users.AddUser,
-    "RemoveUser": users.RemoveUser,
-    "InstallPackage": packages.PackageOperation,
-    "RemovePackage": packages.PackageOperation,
-    "MountSecret": secrets.MountSecret,
-    "UnmountSecret": secrets.UnmountSecret,
-    "MountVfs": mounts.MountVfs,
-    "UnmountVfs": mounts.UnmountVfs,
-    "Terminate": terminate.Termination,
-}
+from .operations.base import OperationParts
+from .operations.table import BY_TYPE
 
 
-def _original(capsule: Capsule, record: Record) -> Entry | None:
-    rows = capsule.services.entry_table.find(capsule.record.owner, record.id)
-    if not rows:
-        return None
-    if rows[0].record is None:
-        raise Conflict(f"id {record.id} has run, and its record has passed the retention of output")
-    if rows[0].capsule != capsule.number:
-        raise Conflict(
-            f"id {record.id} was used in another capsule, perhaps of this name; commands.wait has its result"
-        )
-    original = capsule.load_entry(rows[0].number, rows[0].record)
-    if original.record.fingerprint == record.fingerprint:
-        return original
-    raise Conflict(f"id {record.id} was used for a request with other parameters; use a new id")
+class Admission(NamedTuple):
+    table: EntryTable
+    quotas: Quotas
+    operation_parts: OperationParts
 
+    def entry_for(self, capsule: Capsule, record: EntryRecord, unstored: Unstored | None = None) -> Entry:
+        """Make the entry that carries out a record, whether it is new or an earlier daemon's."""
+        output = capsule.queue.new_output(record)
+        if record.operation == "Command":
+            return Process(record, output, unstored, deny_root=not capsule.record.policy.allow_elevated)
+        return BY_TYPE[record.operation](record, output, capsule, self.operation_parts)
 
-def build(capsule: Capsule, record: Record, private: Private | None = None) -> Entry:
-    entry = Process(capsule, record, 0, private) if private else KINDS[record.operation](capsule, record, 0)
-    entry.check()
-    if record.operation != "Terminate":
-        capsule.services.quotas.check(capsule.record.owner, "queued_commands")
-        capsule.services.quotas.check(capsule.record.owner, "queued_bytes", entry.weight)
-    return entry
-
-
-def admit(capsule: Capsule, record: Record, private: Private | None = None) -> Entry:
-    """The new entry, or the original if the request is a repeat."""
-    if original := _original(capsule, record):
-        return original
-    if record.operation == "Terminate" and capsule.record.ending and not capsule.record.ended:
-        # It joins an end that is under way.
-        entry = build(capsule, record)
-        capsule.admit(entry)
-        entry.start()
+    def build(self, capsule: Capsule, record: EntryRecord, unstored: Unstored | None = None) -> Entry:
+        """Make a new entry, or refuse it for its parameters or for its owner's quotas."""
+        entry = self.entry_for(capsule, record, unstored)
+        entry.check()
+        if record.operation != "Terminate":
+            self.quotas.check(capsule.record.owner, "queued_commands")
+            self.quotas.check(capsule.record.owner, "queued_bytes", entry.weight)
         return entry
-    capsule.refuse_if_ending()
-    entry = build(capsule, record, private)
-    capsule.admit(entry)
-    return entry
+
+    def admit(self, capsule: Capsule, record: EntryRecord, unstored: Unstored | None = None) -> Entry:
+        """Queue a new entry and return it, or return the original if the request is a repeat."""
+        if original := self._find_original(capsule, record):
+            return original
+        joins_an_end = record.operation == "Terminate" and capsule.record.state == "ending"
+        if not joins_an_end:
+            capsule.refuse_if_ending()
+        entry = self.build(capsule, record, unstored)
+        capsule.queue.admit(entry)
+        if joins_an_end:
+            capsule.queue.run_now(entry)
+        return entry
+
+    def _find_original(self, capsule: Capsule, record: EntryRecord) -> Entry | None:
+        rows = self.table.find(capsule.record.owner, record.id)
+        if not rows:
+            return None
+        if rows[0].record is None:
+            raise Conflict(f"id {record.id} has run, and its record has passed the retention of output")
+        if rows[0].capsule != capsule.number:
+            raise Conflict(
+                f"id {record.id} was used in another capsule, perhaps of this name; commands.wait has its result"
+            )
+        original = capsule.queue.load(rows[0].number, rows[0].record)
+        require_repeat(record.id, original.record.fingerprint, record.fingerprint)
+        return original

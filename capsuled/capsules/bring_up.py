@@ -1,22 +1,20 @@
-"""From a new capsule's record to a sandbox that is ready for its queue, step by step."""
+"""From a capsule's record to a sandbox that is ready for its queue, step by step."""
 
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Sequence
 from typing import NamedTuple
 
-import trio
-
-from capsule_client.wire.capsules import Start
 from capsule_client.wire.errors import Denied, NotFound, StartFailed
 from capsule_client.wire.settings import SecretMount
 
-from ..commands.process import Process
-from ..network.capsule_network import full_programs
-from ..sandbox.factory import Shape
+from ..images.host import HostLayer
+from ..images.layers import Layers
+from ..link import init_messages
+from ..sandbox.factory import Factory
 from ..sandbox.sandbox import Sandbox
-from ..sandbox.spares import Kind, Spare
+from ..sandbox.spares import Spare, SpareKind
 from .capsule import Capsule
-from .files import mounting
+from .files.mounting import Mounter
 from .operations.secrets import mount_secret, start_masking
 from .operations.users import add_user
 from .record import CapsuleRecord
@@ -24,93 +22,83 @@ from .record import CapsuleRecord
 NO_ROOT = "the policy has allowElevated false, and the default user is root; set defaultUser"
 
 
-class Supplies(NamedTuple):
-    """What a new capsule gets beside its request."""
+class Volatile(NamedTuple):
+    """What a capsule has that is never stored, since only its init may keep it."""
 
+    variables: dict[str, str]
     secrets: list[tuple[SecretMount, bytes]]
-    # For a fork: the lines that its parent masks, and a step that copies its overlays' changes.
+    # The lines to mask, also those of secrets that are no longer mounted.
     masked: bytes = b""
-    prepare: Callable[[], Awaitable[None]] | None = None
 
 
-def kind_of(record: CapsuleRecord) -> Kind:
-    shape = Shape(record.owner, record.rootfs, record.limits)
-    return Kind(shape, record.default_user, None if record.mounts else record.directory)
+async def read_volatile(capsule: Capsule) -> Volatile:
+    """Ask a live capsule's init for its variables and secrets. The stored secrets may have changed since."""
+    channel = capsule.live_sandbox().channel
+    variables = (await channel.call(init_messages.GET_VARIABLES, {})).value
+    values, masked, _ = await channel.call(init_messages.GET_SECRETS, {})
+    mounts = [mount for mount in capsule.record.secrets if mount.mount_name in values]
+    return Volatile(variables, [(mount, bytes.fromhex(values[mount.mount_name])) for mount in mounts], masked)
 
 
-def claim(sandbox: Sandbox, record: CapsuleRecord, call: Start) -> None:
-    sandbox.channel.send("claim", {"directory": record.directory, "variables": record.base.variables | call.variables})
+def spare_kind(record: CapsuleRecord) -> SpareKind:
+    return SpareKind(record.sandbox_spec, record.default_user, None if record.mounts else record.directory)
 
 
-async def bring_up(capsule: Capsule, call: Start, supplies: Supplies, spare: Spare | None) -> None:
+def claim(capsule: Capsule, sandbox: Sandbox, volatile: Volatile) -> None:
+    """Make a sandbox a capsule's own. From now on its init outlives the daemon."""
     record = capsule.record
-    services = capsule.services
-    if record.base.on_host and record.host_layer is None:
-        record.host_layer = await services.images.host_layer.current()
-        services.layers.acquire([record.host_layer])
-    kind = kind_of(record)
-    sandbox = spare.sandbox if spare else await services.factory.open(record.key, kind.shape)
-    if not spare:
-        capsule.attach(sandbox)
-        claim(sandbox, record, call)
-    if supplies.prepare:
-        await supplies.prepare()
-    # These users are needed before their turn in the queue.
-    needed = {record.default_user, *(mount.user for mount in call.secret_mounts)}
-    for name in dict.fromkeys(user.username for user in call.users if user.username in needed):
-        await add_user(capsule, name, [], may_exist=True)
-    record.account = spare.account if spare else await _prepare(sandbox, kind)
-    if not record.policy.allow_elevated and record.account[0] == 0:
-        raise Denied(NO_ROOT)
-    if record.mounts:
+    capsule.attach(sandbox)
+    variables = record.base.variables | volatile.variables
+    sandbox.channel.send(init_messages.CLAIM, {"directory": record.directory, "variables": variables})
+
+
+class BringUp(NamedTuple):
+    factory: Factory
+    host_layer: HostLayer
+    layers: Layers
+    mounter: Mounter
+
+    async def open_sandbox(self, capsule: Capsule, volatile: Volatile) -> None:
+        """Start a sandbox on a capsule's files, and claim it."""
+        record = capsule.record
+        if record.base.on_host and record.host_layer is None:
+            record.host_layer = await self.host_layer.current()
+            self.layers.acquire([record.host_layer])
+        claim(capsule, await self.factory.open(record.key, record.sandbox_spec), volatile)
+
+    async def furnish(
+        self, capsule: Capsule, volatile: Volatile, spare: Spare | None = None, first_users: Sequence[str] = ()
+    ) -> None:
+        """Give a claimed sandbox its default user, mounts, secrets and network. A spare has its user already."""
+        record, sandbox = capsule.record, capsule.live_sandbox()
+        for name in first_users:
+            await add_user(capsule, name, [], may_exist=True)
+        record.account = spare.account if spare else await _prepare(sandbox, spare_kind(record))
+        if not record.policy.allow_elevated and record.account[0] == 0:
+            raise Denied(NO_ROOT, field="defaultUser")
         for mounted in record.mounts:
-            await mounting.mount_into(services, record, sandbox, mounted)
-        # The directory may lie within a mount.
-        await sandbox.channel.call("directory")
-    if supplies.masked:
-        await start_masking(capsule)
-        sandbox.channel.send("mask", {}, supplies.masked)
-    for mount, value in supplies.secrets:
-        await mount_secret(capsule, sandbox, mount, value)
-    await _connect(capsule, sandbox)
-    _open_queue(capsule, sandbox)
+            await self.mounter.mount_into(record, sandbox, mounted)
+        if record.mounts:
+            # The directory may lie within a mount.
+            await sandbox.channel.call(init_messages.MAKE_DIRECTORY, {})
+        if volatile.masked:
+            await start_masking(capsule)
+            sandbox.channel.send(init_messages.MASK, {}, volatile.masked)
+        for mount, value in volatile.secrets:
+            await mount_secret(capsule, mount, value)
+        await capsule.live_network().apply(record.network)
 
 
-async def _prepare(sandbox: Sandbox, kind: Kind) -> tuple[int, int]:
+async def _prepare(sandbox: Sandbox, kind: SpareKind) -> tuple[int, int]:
     try:
         return await sandbox.prepare(kind.user, kind.directory)
     except NotFound as error:
-        raise StartFailed(f"cannot start the capsule: {error}") from None
+        raise StartFailed(f"cannot start the capsule: {error}", field=error.field) from None
 
 
-async def _connect(capsule: Capsule, sandbox: Sandbox) -> None:
-    record = capsule.record
-    services = capsule.services
-    if record.network.mode == "allowlist":
-        await capsule.wiring.set(record.network)
-    elif record.network.mode == "full":
-        async with services.launcher.helper() as helper:
-            capsule.refuse_if_ending()
-            await helper.call(
-                "pasta.start",
-                fds=[sandbox.pidfd],
-                pid=sandbox.pid,
-                ids=services.ids.rows(record.rootfs.anchor),
-                cgroups=sandbox.cgroup.joining_files(to_outlive_us=True),
-                rootless=services.ids.rootless,
-                programs=full_programs(),
-            )
-
-
-def _open_queue(capsule: Capsule, sandbox: Sandbox) -> None:
-    capsule.refuse_if_ending()
-    capsule.record.status = "Running"
-    capsule.record.started = time.time_ns()
-    capsule.save()
-    capsule.starting = False
-    capsule.last_use = trio.current_time()
-    capsule.scheduler.open()
-    for entry in capsule.entries.values():
-        if isinstance(entry, Process):
-            entry.secure(sandbox)
-    capsule.changed.fire()
+def open_queue(capsule: Capsule) -> None:
+    """Mark a capsule whose sandbox is furnished as running, and let its entries start."""
+    sandbox = capsule.live_sandbox()
+    capsule.record.started = capsule.record.started or time.time_ns()
+    capsule.lifecycle.advance("up")
+    capsule.queue.open(sandbox)

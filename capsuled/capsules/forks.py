@@ -2,135 +2,116 @@
 
 import contextlib
 import uuid
+from typing import NamedTuple
 
 import msgspec
 import trio
 
 from capsule_client.wire.capsules import Start
 from capsule_client.wire.images import Fork
-from capsule_client.wire.times import format_timespan
 
 from ..base.caller import Caller
-from ..commands.record import fingerprint
-from ..commands.requests import new_id
+from ..base.repeats import fingerprint_of, new_id
 from ..images.catalog import Image
+from ..link.helper_messages import COPY_OVERLAY
+from ..link.state_paths import layer_folder, mount_folder
 from ..sandbox.launcher import Helper
-from . import start
-from .bring_up import Supplies
+from .bring_up import Volatile, read_volatile
 from .capsule import Capsule
-from .files import mounting
-from .files.snapshots import capture
-from .record import CapsuleRecord
-from .registry import Registry
+from .copies.snapshots import Snapshots
+from .files.mounting import require_rights
+from .record import Mounted
+from .start import Starter
 
 AT_ONCE = 4
 
 
-def _start_call(record: CapsuleRecord, variables: dict[str, str]) -> Start:
-    return Start(
-        labels=record.labels,
-        image=record.image,
-        variables=variables,
-        network=record.network,
-        limits=record.limits,
-        policy=record.policy,
-        maximum_duration=None if record.maximum_duration is None else format_timespan(record.maximum_duration),
-        idle_timeout=None if record.idle_timeout is None else format_timespan(record.idle_timeout),
-        ends_with_client=record.client is not None,
-        ephemeral=record.ephemeral,
-    )
+class Template(NamedTuple):
+    """What each fork of one request starts from."""
+
+    call: Start
+    image: Image
+    volatile: Volatile
+    mounts: list[Mounted]
+    # The folder with a copy of each overlay's changes, by the key of its mount.
+    overlays: str
 
 
-async def _secrets_of(parent: Capsule) -> Supplies:
-    """From its init, since the stored ones may have changed."""
-    found = await parent.live_sandbox().channel.call("secrets")
-    values = {name: bytes.fromhex(value) for name, value in found.decode(dict[str, str]).items()}
-    mounts = [mount for mount in parent.record.secrets if mount.mount_name in values]
-    return Supplies([(mount, values[mount.mount_name]) for mount in mounts], found.data)
+class Forker(NamedTuple):
+    starter: Starter
+    snapshots: Snapshots
 
-
-class Forking:
-    def __init__(self, registry: Registry, caller: Caller, parent: Capsule, call: Fork) -> None:
-        self._registry = registry
-        self._caller = caller
-        self._parent = parent
-        self._services = parent.services
+    async def fork(self, caller: Caller, parent: Capsule, call: Fork) -> list[Capsule]:
+        """Start the forks that a request asks for and that do not exist yet. If one fails, none of those stays."""
         id = new_id(call.id)
-        self._fingerprint = fingerprint(msgspec.structs.replace(call, capsule_id=parent.record.id, id=id))
+        fingerprint = fingerprint_of(call, capsule_id=parent.record.id, id=id)
         # The first has the request's own id, so that another request under it is a conflict.
-        self._ids = [id, *(str(uuid.uuid5(uuid.UUID(id), str(number))) for number in range(1, call.count))]
-        self._made: dict[str, Capsule] = {}
-        self._failure: Exception | None = None
-
-    async def run(self) -> list[Capsule]:
-        async with self._parent.forking:
-            for id in self._ids:
-                if original := await start.repeated(self._registry, self._caller, id, self._fingerprint):
-                    self._made[id] = original
-            if len(self._made) < len(self._ids):
-                await self._parent.provisioned()
+        ids = [id, *(str(uuid.uuid5(uuid.UUID(id), str(number))) for number in range(1, call.count))]
+        async with parent.forking:
+            forks = {
+                each: fork for each in ids if (fork := await self.starter.find_original(caller, each, fingerprint))
+            }
+            if missing := [each for each in ids if each not in forks]:
+                await parent.provisioned()
+                self.starter.quotas.check(caller.uid, "capsules", len(missing))
                 with contextlib.ExitStack() as stack:
-                    async with self._services.launcher.helper() as helper:
-                        await self._fork(helper, stack)
-        return [self._made[id] for id in self._ids]
+                    async with self.snapshots.launcher.helper() as helper:
+                        template = await self._capture(caller, parent, helper, stack)
+                        forks |= await self._start_all(caller, missing, fingerprint, template, helper)
+        return [forks[each] for each in ids]
 
-    async def _fork(self, helper: Helper, stack: contextlib.ExitStack) -> None:
-        parent = self._parent
-        missing = [id for id in self._ids if id not in self._made]
-        variables = (await parent.live_sandbox().channel.call("variables")).decode(dict[str, str])
-        self._services.quotas.check(self._caller.uid, "capsules", len(missing))
-        self._supplies = await _secrets_of(parent)
-        self._mounts = list(parent.record.mounts)
-        for mounted in self._mounts:
-            mounting.require_rights(self._caller, mounted)
-        self._overlays = f"layers/{self._services.layers.scratch(stack)}"
+    async def _capture(self, caller: Caller, parent: Capsule, helper: Helper, stack: contextlib.ExitStack) -> Template:
+        record, volatile = parent.record, await read_volatile(parent)
+        mounts = list(record.mounts)
+        for mounted in mounts:
+            require_rights(caller, mounted)
+        overlays = layer_folder(self.snapshots.layers.scratch(stack))
 
         async def copy_overlays() -> None:
-            for mounted in self._mounts:
-                if mounted.mount.mode == "overlay":
-                    source = mounting.upper_folder(parent.record, mounted)
-                    await helper.call(
-                        "copying.copy_overlay",
-                        source=source,
-                        target=f"{self._overlays}/{mounted.key}",
-                        disks=parent.record.disks,
-                    )
+            for mounted in filter(lambda each: each.is_overlay, mounts):
+                source, target = mount_folder(record.key, mounted.key), f"{overlays}/{mounted.key}"
+                await helper.call(COPY_OVERLAY, {"source": source, "target": target, "disks": record.disks})
 
-        image = await capture(parent, helper, stack, copy_overlays)
-        call = _start_call(parent.record, variables)
-        waiting = iter(missing)
+        image = await self.snapshots.capture(parent, helper, stack, copy_overlays)
+        call = msgspec.structs.replace(
+            record.options, network=record.network, limits=record.limits, policy=record.policy
+        )
+        return Template(call, image, volatile, mounts, overlays)
+
+    async def _start_all(
+        self, caller: Caller, ids: list[str], fingerprint: str, template: Template, helper: Helper
+    ) -> dict[str, Capsule]:
+        waiting = iter(ids)
+        made: dict[str, Capsule] = {}
+        failures: list[Exception] = []
 
         async def work() -> None:
-            while self._failure is None and (id := next(waiting, None)):
+            while not failures and (id := next(waiting, None)):
                 try:
-                    self._made[id] = await self._start_one(helper, msgspec.structs.replace(call, id=id), image)
+                    made[id] = await self._start_one(caller, id, fingerprint, template, helper)
                 except Exception as error:
-                    self._failure = self._failure or error
+                    failures.append(error)
 
         async with trio.open_nursery() as nursery:
             for _ in range(AT_ONCE):
                 nursery.start_soon(work)
-        self._services.spares.forget_users_of(image.layers)
-        if self._failure:
-            for id in set(missing) & set(self._made):
-                await self._registry.delete(self._made[id])
-            raise self._failure
+        self.starter.spares.forget_users_of(template.image.layers)
+        if failures:
+            for fork in made.values():
+                await self.starter.closer.delete(fork)
+            raise failures[0]
+        return made
 
-    async def _start_one(self, helper: Helper, call: Start, image: Image) -> Capsule:
-        record = start.new_record(self._registry, self._caller, call, image, self._fingerprint)
-        record.mounts = [msgspec.structs.replace(mounted) for mounted in self._mounts]
+    async def _start_one(
+        self, caller: Caller, id: str, fingerprint: str, template: Template, helper: Helper
+    ) -> Capsule:
+        call = msgspec.structs.replace(template.call, id=id)
+        record = self.starter.new_record(caller, call, template.image, fingerprint)
+        record.mounts = [msgspec.structs.replace(mounted) for mounted in template.mounts]
 
         async def copy_overlays() -> None:
-            for mounted in record.mounts:
-                if mounted.mount.mode == "overlay":
-                    target = mounting.upper_folder(record, mounted)
-                    await helper.call(
-                        "copying.copy_overlay",
-                        source=f"{self._overlays}/{mounted.key}",
-                        target=target,
-                        disks=record.disks,
-                    )
+            for mounted in record.overlays:
+                source, target = f"{template.overlays}/{mounted.key}", mount_folder(record.key, mounted.key)
+                await helper.call(COPY_OVERLAY, {"source": source, "target": target, "disks": record.disks})
 
-        return await start.launch(
-            self._registry, self._caller, record, call, self._supplies._replace(prepare=copy_overlays)
-        )
+        return await self.starter.launch(caller, record, call, template.volatile, copy_overlays)

@@ -1,39 +1,75 @@
-"""What is stored of a capsule. Its variables are not: its init keeps them."""
+"""What is stored of a capsule. Its variables are not: its init keeps them.
+
+A new field needs a default. Any other change needs a migration, in `store/migrations.py`.
+"""
 
 import msgspec
 from msgspec import Struct
 
-from capsule_client.wire.capsules import CapsuleStatus
+from capsule_client.wire.capsules import CapsuleStatus, Start
 from capsule_client.wire.settings import Limits, Mount, Network, Policy, SecretMount
 
 from ..base.caller import Caller
 from ..images.catalog import Image
+from ..link.helper_messages import Disks
+from ..link.state_paths import capsule_folder
 from ..sandbox.cgroups import Cgroup
-from ..sandbox.factory import Rootfs
+from ..sandbox.factory import Rootfs, SandboxSpec
+from .lifecycle import OVER, WITHOUT_FILES, State
+
+# The start options that `CapsuleRecord.options` leaves out. Any other is stored as it was given, and forks inherit it.
+NOT_KEPT = (
+    # These must stay off the disk.
+    *("variables", "commands"),
+    # These belong to one capsule, or are acted on once.
+    *("id", "name", "users", "packages", "auto_terminate"),
+    # These have a field of their own, with their defaults filled in and later changes made.
+    *("default_user", "directory", "limits", "policy", "network", "virtual_file_system_mounts", "secret_mounts"),
+)
+
+
+def options_to_keep(call: Start) -> Start:
+    return Start(**{name: value for name, value in msgspec.structs.asdict(call).items() if name not in NOT_KEPT})
 
 
 class Ending(Struct):
+    """The status that a capsule ends with, and the reason in words."""
+
     status: CapsuleStatus
     why: str
 
 
-class Client(Struct):
-    """A process, told from a later one with its pid by when it started."""
+class ClientProcess(Struct):
+    """The process that a capsule ends with. When it started tells it from a later one with its pid."""
 
     pid: int
     started: int
 
 
 class Mounted(Struct):
+    """A volume or a host folder in a capsule."""
+
     mount: Mount
     # The host's files are always used with the rights of whoever mounted them.
     caller: Caller
+    # Names the folder of an overlay's changes.
     key: str
+    # When it was mounted, in nanoseconds since the epoch.
     since: int
+    # The volume's key.
     volume: str | None = None
+    # Of the mounted folder, to notice when the host replaces it.
     inode: int = 0
     # Whether an apply is under way, or was cut short.
     applying: bool = False
+
+    @property
+    def is_overlay(self) -> bool:
+        return self.mount.mode == "overlay"
+
+    @property
+    def target(self) -> str:
+        return self.mount.target or ""
 
 
 class CapsuleRecord(Struct, omit_defaults=True):
@@ -41,9 +77,12 @@ class CapsuleRecord(Struct, omit_defaults=True):
     owner: int
     # Names its folders, since an id is unique only for one owner and may be used again.
     key: str
+    # Of the request that started it.
     fingerprint: str
+    # Times are nanoseconds since the epoch.
     created: int
-    image: str
+    options: Start
+    # Its image, as that was at the start.
     base: Image
     default_user: str
     directory: str
@@ -51,17 +90,11 @@ class CapsuleRecord(Struct, omit_defaults=True):
     policy: Policy
     network: Network
     name: str | None = None
-    labels: dict[str, str] = {}
-    ephemeral: bool = False
-    # In ticks.
-    maximum_duration: int | None = None
-    idle_timeout: int | None = None
-    client: Client | None = None
+    client: ClientProcess | None = None
 
-    status: CapsuleStatus = "New"
+    # Only `Lifecycle` writes this.
+    state: State = "starting"
     host_layer: str | None = None
-    # Whether its files have been removed.
-    discarded: bool = False
     cgroup: Cgroup = msgspec.field(default_factory=lambda: Cgroup({}))
     boot_id: str = ""
     # The default user's uid and gid.
@@ -74,11 +107,23 @@ class CapsuleRecord(Struct, omit_defaults=True):
     # Overlays whose changes can still be applied.
     unmounted: list[Mounted] = []
     secrets: list[SecretMount] = []
+    # Whether its init masks secrets in the output.
     masking: bool = False
     # What it had used when it ended.
     cpu_ms: int | None = None
     users: list[str] = []
     packages: list[str] = []
+
+    @property
+    def status(self) -> CapsuleStatus:
+        """Its state, as the protocol shows it."""
+        if self.state in OVER and self.ending:
+            return self.ending.status
+        return "Running" if self.started else "New"
+
+    @property
+    def has_files(self) -> bool:
+        return self.state not in WITHOUT_FILES
 
     @property
     def layers(self) -> tuple[str, ...]:
@@ -87,16 +132,20 @@ class CapsuleRecord(Struct, omit_defaults=True):
     @property
     def overlays(self) -> list[Mounted]:
         """The mounts that keep changes apart, also those that were unmounted."""
-        return [mounted for mounted in (*self.mounts, *self.unmounted) if mounted.mount.mode == "overlay"]
+        return [mounted for mounted in (*self.mounts, *self.unmounted) if mounted.is_overlay]
 
     @property
-    def disks(self) -> list[tuple[str, int]]:
+    def disks(self) -> Disks:
         """What a helper must mount to see its files."""
-        return [(f"capsules/{self.key}", self.limits.disk_bytes)] if self.limits.disk_bytes else []
+        return [(capsule_folder(self.key), self.limits.disk_bytes)] if self.limits.disk_bytes else []
 
     @property
     def rootfs(self) -> Rootfs:
-        return Rootfs(self.layers, self.base.on_host, self.base.anchor)
+        return Rootfs(self.layers, self.base.on_host, self.base.daemon_uid)
+
+    @property
+    def sandbox_spec(self) -> SandboxSpec:
+        return SandboxSpec(self.owner, self.rootfs, self.limits)
 
 
 decode_capsule = msgspec.json.Decoder(CapsuleRecord).decode

@@ -3,56 +3,110 @@
 import collections
 import contextlib
 import os
+from typing import NamedTuple
 
 import structlog
 import trio
 
+from ..base.concurrency import Tasks
 from ..commands.process import Process
 from ..commands.record import decode_record
+from ..images.layers import Layers
+from ..link.state_paths import CAPSULES, PULLS, capsule_folder
 from ..sandbox.cgroups import Cgroup
+from ..sandbox.factory import Factory, boot_id
 from ..sandbox.sandbox import Sandbox
-from ..services import Services
-from ..store.tables import EntryRow
-from . import admission, lifetime
+from ..store.layout import Layout
+from ..store.tables import CapsuleTable, EntryRow, EntryTable
+from ..store.trash import Trash
+from .admission import Admission
 from .capsule import Capsule
-from .files import changes
+from .copies.review import Review
+from .ending import Closer
+from .lifecycle import OVER
+from .lifetime import Lifetimes
+from .record import CapsuleRecord
 from .registry import Registry
 
 log = structlog.get_logger()
 GREETING_SECONDS = 20
 
 
-async def recover(registry: Registry) -> None:
-    services = registry.services
-    unfinished: dict[int, list[EntryRow]] = collections.defaultdict(list)
-    for row in services.entry_table.unfinished():
-        unfinished[row.capsule].append(row)
-    await _clear_strays(registry)
-    capsules = [registry.load(row) for row in services.capsule_table.unsettled()]
-    async with trio.open_nursery() as nursery:
-        for capsule in capsules:
-            nursery.start_soon(_recover_capsule, registry, capsule, unfinished.pop(capsule.number, []))
-    # A deletion that was cut short leaves entries with no capsule.
-    for number in unfinished:
-        await registry.strip_entries(number)
-    used = {folder for capsule in registry.live.values() for folder in capsule.record.cgroup.folders.values()}
-    async with trio.open_nursery() as nursery:
-        for cgroup in services.cgroups.existing():
-            if used.isdisjoint(cgroup.folders.values()):
-                nursery.start_soon(cgroup.remove_when_empty)
-    for number, size in services.entry_table.sizes():
-        if number in registry.live:
-            registry.live[number].stored_bytes = size
-    if capsules:
-        log.info("capsules recovered", count=len(registry.live))
+class Recovery(NamedTuple):
+    tasks: Tasks
+    layout: Layout
+    capsule_table: CapsuleTable
+    entry_table: EntryTable
+    factory: Factory
+    layers: Layers
+    trash: Trash
+    registry: Registry
+    admission: Admission
+    closer: Closer
+    lifetimes: Lifetimes
+    review: Review
 
+    async def run(self) -> None:
+        """Go on with every capsule and entry that had not ended, and remove what nothing has a record of."""
+        unfinished: dict[int, list[EntryRow]] = collections.defaultdict(list)
+        for row in self.entry_table.unfinished():
+            unfinished[row.capsule].append(row)
+        await self._clear_stray_folders(self._take_stock())
+        capsules = [self.registry.load(row) for row in self.capsule_table.unsettled()]
+        async with trio.open_nursery() as nursery:
+            for capsule in capsules:
+                nursery.start_soon(self._recover, capsule, unfinished.pop(capsule.number, []))
+        # A deletion that was cut short leaves entries with no capsule.
+        for number in unfinished:
+            await self.closer.strip_entries(number)
+        await self._clear_stray_cgroups()
+        for number, size in self.entry_table.sizes():
+            if number in self.registry.live:
+                self.registry.live[number].queue.stored_bytes = size
+        if capsules:
+            log.info("capsules recovered", count=len(self.registry.live))
 
-async def _reach(services: Services, key: str, cgroup: Cgroup) -> Sandbox | None:
-    with contextlib.suppress(OSError, KeyError):
-        # The last daemon may have died while the capsule was paused for a copy.
-        cgroup.freeze(False)
-    sandbox = services.factory.reconnect(key, cgroup)
-    if sandbox:
+    def _take_stock(self) -> dict[str, bool]:
+        """Count who uses each layer, and return for each capsule's key whether it still has files."""
+        keys = {}
+        for capsule in self.registry.after(None, 0):
+            record = capsule.record
+            keys[record.key] = record.has_files
+            if record.has_files:
+                self.layers.acquire(record.layers)
+                if any(mounted.applying for mounted in record.overlays):
+                    self.tasks.start(self.review.finish_interrupted, capsule)
+        return keys
+
+    async def _clear_stray_folders(self, keys: dict[str, bool]) -> None:
+        for key in os.listdir(self.layout.path(CAPSULES)):
+            if not keys.get(key):
+                if sandbox := self.factory.reconnect(key, Cgroup({})):
+                    sandbox.destroy()
+                    await sandbox.dead.wait()
+                self.trash.discard(capsule_folder(key))
+        for folder in self.layout.output_folders():
+            if os.path.basename(folder) not in keys:
+                self.trash.discard(folder)
+        for key in os.listdir(self.layout.path(PULLS)):
+            self.trash.discard(f"{PULLS}/{key}")
+
+    async def _clear_stray_cgroups(self) -> None:
+        used = {folder for each in self.registry.live.values() for folder in each.record.cgroup.folders.values()}
+        async with trio.open_nursery() as nursery:
+            for cgroup in self.factory.cgroups.existing():
+                if used.isdisjoint(cgroup.folders.values()):
+                    nursery.start_soon(cgroup.remove_when_empty)
+
+    async def _reach(self, record: CapsuleRecord) -> Sandbox | None:
+        """Connect to a capsule's init, and wait for its greeting or its death."""
+        sandbox = self.factory.reconnect(record.key, record.cgroup)
+        if sandbox is None:
+            with contextlib.suppress(OSError):
+                record.cgroup.remove()
+            return None
+        # The last daemon may have died while the capsule was frozen.
+        await sandbox.freezer.thaw()
         with trio.move_on_after(GREETING_SECONDS) as waiting:
             await sandbox.greeted.wait()
         if waiting.cancelled_caught:
@@ -60,91 +114,63 @@ async def _reach(services: Services, key: str, cgroup: Cgroup) -> Sandbox | None
             sandbox.destroy()
         if sandbox.channel.closed:
             await sandbox.dead.wait()
-    return sandbox
+        return sandbox
 
-
-async def _recover_capsule(registry: Registry, capsule: Capsule, rows: list[EntryRow]) -> None:
-    record = capsule.record
-    services = capsule.services
-    sandbox = await _reach(services, record.key, record.cgroup)
-    alive = sandbox is not None and not sandbox.dead.is_set()
-    if sandbox:
-        capsule.attach(sandbox)
-    else:
-        with contextlib.suppress(OSError):
-            record.cgroup.remove()
-    _restore_queue(capsule, rows)
-    if record.status == "New":
-        # Its start was never answered, so the client asks again.
-        await registry.delete(capsule)
-    elif record.ended:
-        for entry in list(capsule.entries.values()):
-            if not entry.active:
-                entry.stop("capsuleEnded", capsule.why_ended)
+    async def _recover(self, capsule: Capsule, rows: list[EntryRow]) -> None:
+        sandbox = await self._reach(capsule.record)
         if sandbox:
-            sandbox.destroy()
-    elif record.ending:
-        capsule.end(record.ending.status, record.ending.why)
-    elif not alive:
-        why = "the host was restarted" if record.boot_id != services.boot_id else "its init was killed"
-        capsule.end("Error", (sandbox and sandbox.failure) or why)
-    else:
-        capsule.wiring.recover_ports()
-        if record.network.mode == "allowlist":
-            services.tasks.start(capsule.wiring.set, record.network)
-        capsule.scheduler.open()
-        lifetime.watch(capsule)
-    if sandbox:
-        sandbox.discard_unclaimed()
+            capsule.attach(sandbox)
+        living = sandbox if sandbox and not sandbox.dead.is_set() else None
+        self._restore_queue(capsule, living, rows)
+        self._resume(capsule, living)
+        if sandbox:
+            sandbox.discard_unclaimed()
+        if capsule.record.started is None:
+            # Its start was never answered, so the client asks again.
+            await self.closer.delete(capsule)
 
-
-def _restore_queue(capsule: Capsule, rows: list[EntryRow]) -> None:
-    sandbox = capsule.sandbox if capsule.sandbox and not capsule.sandbox.dead.is_set() else None
-    found = sandbox.found if sandbox else {}
-    records = {row.number: decode_record(row.record or b"") for row in rows}
-    begun = [
-        n for n, record in records.items() if record.schedule != "immediate" and (record.id in found or record.started)
-    ]
-    last_begun = max(begun, default=0)
-    for row in rows:
-        record = records[row.number]
-        entry = admission.KINDS[record.operation](capsule, record, row.number)
-        if not (isinstance(entry, Process) and sandbox):
-            entry.output.recover()
-            record.signal = "SIGKILL" if record.pid else None
-        elif not entry.recover(sandbox):
-            capsule.services.entry_table.remove(row.number)
-            continue
-        if (isinstance(entry, Process) and entry.spawned) or (
-            record.operation == "Terminate" and capsule.record.ending
-        ):
-            capsule.keep(entry)
-            capsule.scheduler.adopt(entry)
-            entry.start()
+    def _resume(self, capsule: Capsule, living: Sandbox | None) -> None:
+        """Go on from the state in which a capsule was stored."""
+        record = capsule.record
+        if record.state in OVER:
+            for entry in list(capsule.queue.entries.values()):
+                if not entry.active:
+                    capsule.queue.stop(entry, "capsuleEnded", capsule.why_ended)
+            if living:
+                living.destroy()
+        elif record.state == "ending":
+            self.closer.close(capsule)
+        elif record.state == "starting":
+            capsule.end("Error", "the daemon stopped while it was starting")
+        elif record.state == "renewing":
+            capsule.end("Error", "the daemon stopped while it was being given a new sandbox")
+        elif living is None:
+            why = "the host was restarted" if record.boot_id != boot_id() else "its init was killed"
+            capsule.end("Error", (capsule.sandbox and capsule.sandbox.failure) or why)
         else:
-            # One that is older than an entry that has begun was only waiting for its shell.
-            capsule.enqueue(entry, had_its_turn=row.number < last_begun)
+            if record.state == "frozen":
+                capsule.lifecycle.advance("thaw")
+            capsule.live_network().recover(record.network)
+            capsule.queue.open(living)
+            self.lifetimes.watch(capsule)
 
-
-async def _clear_strays(registry: Registry) -> None:
-    """Remove what was half made: folders, inits and cgroups that no record has. Count who uses each layer."""
-    services = registry.services
-    kept = set()
-    with_files = set()
-    for capsule in registry.after(None, 0):
-        kept.add(capsule.record.key)
-        if not capsule.record.discarded:
-            services.layers.acquire(capsule.record.layers)
-            with_files.add(capsule.record.key)
-            if any(mounted.applying for mounted in capsule.record.overlays):
-                services.tasks.start(changes.finish_interrupted, capsule)
-    for key in set(os.listdir(services.layout.path("capsules"))) - with_files:
-        if sandbox := services.factory.reconnect(key, Cgroup({})):
-            sandbox.destroy()
-            await sandbox.dead.wait()
-        services.trash.discard(services.layout.path("capsules", key))
-    for owner in os.listdir(services.layout.path("output")):
-        for key in set(os.listdir(services.layout.path("output", owner))) - kept - {"empty"}:
-            services.trash.discard(services.layout.path("output", owner, key))
-    for key in os.listdir(services.layout.path("pulls")):
-        services.trash.discard(services.layout.path("pulls", key))
+    def _restore_queue(self, capsule: Capsule, living: Sandbox | None, rows: list[EntryRow]) -> None:
+        found = living.found if living else {}
+        records = {row.number: decode_record(row.record or b"") for row in rows}
+        in_order = {number: record for number, record in records.items() if record.schedule != "immediate"}
+        last_begun = max((number for number, each in in_order.items() if each.id in found or each.started), default=0)
+        for number, record in records.items():
+            entry = self.admission.entry_for(capsule, record)
+            entry.number = number
+            if not (isinstance(entry, Process) and living):
+                entry.output.recover()
+                record.signal = "SIGKILL" if record.pid else None
+            elif not entry.recover(living):
+                self.entry_table.remove(number)
+                continue
+            is_ending_it = record.operation == "Terminate" and capsule.record.ending
+            if (isinstance(entry, Process) and entry.spawned) or is_ending_it:
+                capsule.queue.adopt(entry)
+            else:
+                # One that is older than an entry that has begun was only waiting for its shell.
+                capsule.queue.enqueue(entry, had_its_turn=number < last_begun)

@@ -1,69 +1,100 @@
-"""Finding capsules and entries for a caller, and forgetting them."""
+"""The capsules that the daemon has: finding them for a caller, and passing on their lifecycles' events."""
 
 import re
-import sqlite3
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
-import trio
+import structlog
 
 from capsule_client.wire.errors import Conflict, NotFound
 
 from ..base.caller import Caller
-from ..base.concurrency import Pulse
+from ..base.concurrency import Notifier
 from ..commands.entry import Entry
-from ..services import Services
 from ..store.tables import Row
-from .capsule import Capsule
+from .capsule import Capsule, CapsuleParts
+from .lifecycle import OVER, Transition
 from .record import CapsuleRecord, decode_capsule
 
+log = structlog.get_logger()
 ID_LENGTH = 36
-FULL_DISK_SECONDS = 0.5
 ID_PREFIX = re.compile(r"[0-9a-f][0-9a-f-]{3,}")
+Subscriber = Callable[[Capsule, Transition], None]
+
+
+def _keys(record: CapsuleRecord) -> list[tuple[int, str]]:
+    return [(record.owner, key) for key in (record.id, record.name) if key]
+
+
+def log_transition(capsule: Capsule, transition: Transition) -> None:
+    record = capsule.record
+    if (transition.before, transition.after) == ("starting", "running"):
+        log.info("capsule started", capsule=record.id, name=record.name, owner=record.owner, image=record.options.image)
+    elif transition.enters(OVER) and record.ending:
+        log.info("capsule ended", capsule=record.id, status=record.status, why=record.ending.why)
+    else:
+        log.debug("capsule changed", capsule=record.id, state=transition.after)
 
 
 class Registry:
-    def __init__(self, services: Services) -> None:
-        self.services = services
+    def __init__(self, parts: CapsuleParts) -> None:
+        self._parts = parts
+        self._subscribers: list[Subscriber] = [self._count_if_ended]
+        # Those that have not ended, by number.
         self.live: dict[int, Capsule] = {}
-        self.changed = Pulse()
+        # Notified of each new live capsule.
+        self.changed = Notifier()
         self.newest_owner = 0
         self._by_key: dict[tuple[int, str], Capsule] = {}
         # An ended capsule is one object for as long as anyone uses it.
         self._known: weakref.WeakValueDictionary[int, Capsule] = weakref.WeakValueDictionary()
 
-    def _keys(self, record: CapsuleRecord) -> list[tuple[int, str]]:
-        return [(record.owner, key) for key in (record.id, record.name) if key]
+    def subscribe(self, subscriber: Subscriber) -> None:
+        """Have a function told of each change of any capsule's state, once that is stored. It must not wait."""
+        self._subscribers.append(subscriber)
 
-    def add(self, record: CapsuleRecord, number: int) -> Capsule:
-        capsule = self._known[number] = Capsule(self.services, record, number, self._ended)
-        if not record.ended:
-            self.live[number] = capsule
-            self.newest_owner = record.owner
-            self.services.quotas.add(record.owner, "capsules")
-            self.services.tasks.in_a_moment(self.changed.fire)
-            self._by_key.update(dict.fromkeys(self._keys(record), capsule))
-        return capsule
+    def _announce(self, capsule: Capsule, transition: Transition) -> None:
+        for subscriber in self._subscribers:
+            subscriber(capsule, transition)
 
-    def _ended(self, capsule: Capsule) -> None:
-        del self.live[capsule.number]
-        self.services.quotas.add(capsule.record.owner, "capsules", -1)
-        self.services.counts.capsules[capsule.record.status] += 1
-        for key in self._keys(capsule.record):
-            self._by_key.pop(key, None)
+    def create(self, record: CapsuleRecord) -> Capsule:
+        """Add a new capsule, which is not yet stored."""
+        return self._add(record, self._parts.table.new_number())
 
     def load(self, row: Row) -> Capsule:
-        return self._known.get(row.number) or self.add(decode_capsule(row.record), row.number)
+        return self._known.get(row.number) or self._add(decode_capsule(row.record), row.number)
+
+    def _add(self, record: CapsuleRecord, number: int) -> Capsule:
+        capsule = self._known[number] = Capsule(self._parts, record, number, self._announce)
+        if record.state not in OVER:
+            self.live[number] = capsule
+            self.newest_owner = record.owner
+            self._by_key.update(dict.fromkeys(_keys(record), capsule))
+            self._parts.queues.quotas.add(record.owner, "capsules")
+            self.changed.notify()
+        return capsule
+
+    def _count_if_ended(self, capsule: Capsule, transition: Transition) -> None:
+        if transition.enters(OVER):
+            del self.live[capsule.number]
+            for key in _keys(capsule.record):
+                self._by_key.pop(key, None)
+            self._parts.queues.quotas.add(capsule.record.owner, "capsules", -1)
+            self._parts.queues.totals.capsules[capsule.record.status] += 1
+
+    def with_id(self, owner: int, id: str) -> Capsule | None:
+        rows = self._parts.table.with_id(owner, id)
+        return self.load(rows[0]) if rows else None
 
     def check_name(self, owner: int, name: str | None) -> None:
         if name and (owner, name) in self._by_key:
             raise Conflict(f"a live capsule is already named {name!r}; end it or choose another name")
 
     def find(self, caller: Caller, key: str) -> Capsule:
-        """By id, by name (the live one, else the newest), or by the start of an id."""
+        """Find a capsule by its id, by its name (the live one, else the newest), or by the start of its id."""
         if capsule := self._by_key.get((caller.uid, key)):
             return capsule
-        table = self.services.capsule_table
+        table = self._parts.table
         rows = table.with_id(caller.scope, key.lower()) or table.with_name(caller.uid, key)
         if not rows and ID_PREFIX.fullmatch(key):
             rows = table.with_prefix(caller.scope, key)
@@ -74,11 +105,12 @@ class Registry:
         return self.load(rows[0])
 
     def find_entry(self, caller: Caller, id: str, within: Capsule | None = None) -> tuple[Capsule, Entry]:
+        """Find an entry by its id or the start of that, and its capsule."""
         partial = len(id) < ID_LENGTH and bool(ID_PREFIX.fullmatch(id))
         found = []
-        for row in self.services.entry_table.find(caller.scope, id.lower(), prefix=partial):
+        for row in self._parts.queues.table.find(caller.scope, id.lower(), prefix=partial):
             if within in (None, capsule := self._capsule(row.capsule)) and capsule and row.record:
-                found.append((capsule, capsule.load_entry(row.number, row.record)))
+                found.append((capsule, capsule.queue.load(row.number, row.record)))
         if not found:
             raise NotFound(f"no command {id!r}; `capsule history` lists a capsule's")
         if partial and len(found) > 1:
@@ -89,33 +121,11 @@ class Registry:
     def _capsule(self, number: int) -> Capsule | None:
         if capsule := self._known.get(number):
             return capsule
-        row = self.services.capsule_table.get(number)
+        row = self._parts.table.get(number)
         return row and self.load(row)
 
     def after(self, owner: int | None, number: int) -> Iterator[Capsule]:
-        while rows := self.services.capsule_table.after(owner, number):
+        """Yield an owner's capsules, or with None everyone's, that come after a number in the store."""
+        while rows := self._parts.table.after(owner, number):
             yield from map(self.load, rows)
             number = rows[-1].number
-
-    async def delete(self, capsule: Capsule) -> None:
-        capsule.end("Killed", "it was deleted")
-        await capsule.settled()
-        if capsule.deleted:
-            return
-        # The files go first: on a full disk, that is what lets the store be written.
-        self.services.trash.discard(capsule.output_folder)
-        if not capsule.record.discarded:
-            capsule.record.discarded = True
-            self.services.tasks.start(capsule.discard_files)
-        try:
-            capsule.mark_deleted()
-        except sqlite3.OperationalError:
-            await trio.sleep(FULL_DISK_SECONDS)
-            await self.services.trash.emptied()
-            capsule.mark_deleted()
-        await self.strip_entries(capsule.number)
-
-    async def strip_entries(self, capsule: int) -> None:
-        after: int | None = 0
-        while (after := self.services.entry_table.strip(capsule, after or 0)) is not None:
-            await trio.lowlevel.checkpoint()

@@ -1,76 +1,43 @@
-"""Starting a capsule. It is `New`, with its queue held, until its sandbox is up."""
+"""Starting a capsule: from the request to its record, and from that to a running sandbox."""
 
 import posixpath
 import time
+from collections.abc import Awaitable, Callable
+from typing import NamedTuple
 
 import msgspec
-import structlog
 
 from capsule_client.wire.capsules import Start
-from capsule_client.wire.errors import CapsuleEnded, Conflict, Denied, FileError, InvalidParams, RpcError, StartFailed
+from capsule_client.wire.errors import CapsuleEnded, Denied, FileError, InvalidParams, RpcError, StartFailed
 from capsule_client.wire.operations import AddUser, Exec, InstallPackage, Queued, Terminate
 from capsule_client.wire.settings import Limits, Network, Policy
-from capsule_client.wire.times import parse_timespan
 
 from ..base.caller import Caller
+from ..base.quotas import Quotas
+from ..base.repeats import fingerprint_of, new_id, require_repeat
 from ..commands import policy, requests
-from ..commands.record import fingerprint
-from ..images.catalog import Image
+from ..images.catalog import Image, Images
 from ..link.failures import explain
+from ..network.capsule_network import Networks
 from ..sandbox.channel import LinkClosed
+from ..sandbox.factory import boot_id
+from ..sandbox.spares import Spare, Spares
+from ..store.disk_space import Disk
 from ..store.layout import new_key
-from . import admission, lifetime
-from .bring_up import NO_ROOT, Supplies, bring_up, claim, kind_of
+from ..store.secrets import Secrets
+from .admission import Admission
+from .bring_up import NO_ROOT, BringUp, Volatile, claim, open_queue, spare_kind
 from .capsule import Capsule
-from .files import mounting
-from .record import CapsuleRecord, Mounted
+from .ending import Closer
+from .lifetime import client_process
+from .record import CapsuleRecord, Mounted, options_to_keep
 from .registry import Registry
 
-log = structlog.get_logger()
-
-
-def new_record(registry: Registry, caller: Caller, call: Start, image: Image, essence: str) -> CapsuleRecord:
-    services = registry.services
-    record = CapsuleRecord(
-        id=call.id or "",
-        owner=caller.uid,
-        key=new_key(),
-        fingerprint=essence,
-        created=time.time_ns(),
-        image=call.image,
-        base=image,
-        default_user=image.user if call.default_user is None else str(call.default_user),
-        directory=posixpath.normpath(posixpath.join(image.directory, call.directory or "")),
-        limits=services.factory.resolve_limits(call.limits or Limits(), caller.uid),
-        policy=policy.stricter(services.config.policy, call.policy or Policy()),
-        network=call.network or Network("none"),
-        name=call.name,
-        labels=call.labels,
-        ephemeral=call.ephemeral,
-        maximum_duration=parse_timespan(call.maximum_duration) if call.maximum_duration else None,
-        idle_timeout=parse_timespan(call.idle_timeout) if call.idle_timeout else None,
-        client=lifetime.client_of(caller) if call.ends_with_client else None,
-        boot_id=services.boot_id,
-        users=list(image.users),
-        packages=list(image.packages),
-    )
-    services.check_network(record.network)
-    if not record.policy.allow_elevated and policy.is_root(record.default_user):
-        raise Denied(NO_ROOT)
-    record.mounts = _mounts(registry, caller, call, record)
-    return record
-
-
-def _mounts(registry: Registry, caller: Caller, call: Start, record: CapsuleRecord) -> list[Mounted]:
-    mounts = [mounting.complete(registry.services, record, caller, mount) for mount in call.virtual_file_system_mounts]
-    if len({mount.mount_name for mount in mounts}) < len(mounts):
-        raise InvalidParams("two of `virtualFileSystemMounts` have the same mountName")
-    # A mount within another comes after it.
-    mounts.sort(key=lambda mount: (mount.target or "").count("/"))
-    return [mounting.new_mount(mount, caller, new_key()) for mount in mounts]
+Step = Callable[[], Awaitable[None]]
 
 
 def _first_calls(id: str, call: Start) -> list[Queued]:
+    """List the entries that a start request puts in the queue."""
     calls: list[Queued] = [AddUser(id, user.username, user.sudo_as_users) for user in call.users]
     calls += [InstallPackage(id, name) for name in call.packages]
     for item in call.commands:
@@ -78,67 +45,133 @@ def _first_calls(id: str, call: Start) -> list[Queued]:
     return [*calls, Terminate(id, drain=True)] if call.auto_terminate else calls
 
 
-async def repeated(registry: Registry, caller: Caller, id: str, essence: str) -> Capsule | None:
-    for row in registry.services.capsule_table.with_id(caller.uid, id):
-        capsule = registry.load(row)
-        if capsule.record.fingerprint != essence:
-            raise Conflict(f"id {id} was used for a request with other parameters; use a new id")
-        await capsule.ready()
-        if capsule.record.started is None:
-            raise StartFailed(capsule.why_ended)
+def _first_users(record: CapsuleRecord, call: Start) -> list[str]:
+    """List the request's users who are needed before their turn in the queue: to be the default, or to own a secret."""
+    needed = {record.default_user, *(mount.user for mount in call.secret_mounts)}
+    return list(dict.fromkeys(user.username for user in call.users if user.username in needed))
+
+
+class Starter(NamedTuple):
+    registry: Registry
+    bring_up: BringUp
+    admission: Admission
+    closer: Closer
+    images: Images
+    spares: Spares
+    secrets: Secrets
+    networks: Networks
+    quotas: Quotas
+    disk: Disk
+    # The config's, which no capsule's can be looser than.
+    policy: Policy
+
+    async def start(self, caller: Caller, call: Start) -> Capsule:
+        """Start a capsule and wait until it is running, or return the one that this request started before."""
+        id = new_id(call.id)
+        call = msgspec.structs.replace(call, id=id)
+        fingerprint = fingerprint_of(call)
+        if original := await self.find_original(caller, id, fingerprint):
+            return original
+        self.registry.check_name(caller.uid, call.name)
+        record = self.new_record(caller, call, self.images.find(caller, call.image), fingerprint)
+        secrets = [(mount, self.secrets.path(caller, mount.secret_name).read_bytes()) for mount in call.secret_mounts]
+        return await self.launch(caller, record, call, Volatile(call.variables, secrets))
+
+    async def find_original(self, caller: Caller, id: str, fingerprint: str) -> Capsule | None:
+        """Return the capsule that an earlier request under this id started, if there was one."""
+        if capsule := self.registry.with_id(caller.uid, id):
+            require_repeat(id, capsule.record.fingerprint, fingerprint)
+            await capsule.ready()
+            if capsule.record.started is None:
+                raise StartFailed(capsule.why_ended)
         return capsule
-    return None
 
+    def new_record(self, caller: Caller, call: Start, image: Image, fingerprint: str) -> CapsuleRecord:
+        """Check a request, and fill in its defaults."""
+        record = CapsuleRecord(
+            id=call.id or "",
+            owner=caller.uid,
+            key=new_key(),
+            fingerprint=fingerprint,
+            created=time.time_ns(),
+            options=options_to_keep(call),
+            base=image,
+            default_user=image.user if call.default_user is None else str(call.default_user),
+            directory=posixpath.normpath(posixpath.join(image.directory, call.directory or "")),
+            limits=self.bring_up.factory.resolve_limits(call.limits or Limits(), caller.uid),
+            policy=policy.stricter(self.policy, call.policy or Policy()),
+            network=call.network or Network("none"),
+            name=call.name,
+            client=client_process(caller) if call.ends_with_client else None,
+            boot_id=boot_id(),
+            users=list(image.users),
+            packages=list(image.packages),
+        )
+        self.networks.check(record.network)
+        if not record.policy.allow_elevated and policy.is_root(record.default_user):
+            raise Denied(NO_ROOT, field="defaultUser")
+        record.mounts = self._new_mounts(caller, call, record)
+        return record
 
-async def start(registry: Registry, caller: Caller, call: Start) -> Capsule:
-    id = requests.new_id(call.id)
-    call = msgspec.structs.replace(call, id=id)
-    essence = fingerprint(call)
-    if original := await repeated(registry, caller, id, essence):
-        return original
-    registry.check_name(caller.uid, call.name)
-    record = new_record(registry, caller, call, registry.services.images.find(caller, call.image), essence)
-    values = [registry.services.secrets.path(caller, mount.secret_name).read_bytes() for mount in call.secret_mounts]
-    return await launch(registry, caller, record, call, Supplies(list(zip(call.secret_mounts, values, strict=True))))
+    def _new_mounts(self, caller: Caller, call: Start, record: CapsuleRecord) -> list[Mounted]:
+        asked = call.virtual_file_system_mounts
+        mounts = [self.bring_up.mounter.new_mount(record, caller, mount, new_key()) for mount in asked]
+        if len({mount.mount_name for mount in asked}) < len(asked):
+            raise InvalidParams("two of `virtualFileSystemMounts` have the same mountName")
+        # A mount within another comes after it.
+        return sorted(mounts, key=lambda mounted: mounted.target.count("/"))
 
+    def _take_spare(self, record: CapsuleRecord) -> Spare | None:
+        if record.base.on_host:
+            record.host_layer = self.bring_up.host_layer.if_current()
+            if record.host_layer is None:
+                return None
+        return self.spares.take(spare_kind(record))
 
-async def launch(registry: Registry, caller: Caller, record: CapsuleRecord, call: Start, supplies: Supplies) -> Capsule:
-    """A capsule that fails to start is deleted."""
-    services = registry.services
-    services.quotas.check(caller.uid, "capsules")
-    services.disk.check_share(caller.uid)
-    record.host_layer = services.images.host_layer.if_current() if record.base.on_host else None
-    is_known = record.host_layer or not record.base.on_host
-    spare = services.spares.take(kind_of(record)) if is_known else None
-    if spare:
-        record.key = spare.key
-        claim(spare.sandbox, record, call)
-    capsule = registry.add(record, services.capsule_table.new_number())
-    services.layers.acquire(record.layers)
-    capsule.starting = True
-    if spare:
-        capsule.attach(spare.sandbox)
-    try:
-        calls = _first_calls(record.id, call)
-        # Other requests must be able to find it, unless it will be up before any of them is read.
-        if not spare or calls or record.mounts or any(supplies) or record.network.mode != "none":
+    async def launch(
+        self,
+        caller: Caller,
+        record: CapsuleRecord,
+        call: Start,
+        volatile: Volatile,
+        before_mounting: Step | None = None,
+    ) -> Capsule:
+        """Make a capsule of a new record, and bring it up. One that fails to start is deleted."""
+        self.quotas.check(caller.uid, "capsules")
+        self.disk.check_share(caller.uid)
+        if spare := self._take_spare(record):
+            record.key = spare.key
+        capsule = self.registry.create(record)
+        self.bring_up.layers.acquire(record.layers)
+        try:
+            await self._bring_up(caller, capsule, call, volatile, spare, before_mounting)
+        except Exception as error:
+            capsule.end("Error", f"it could not start: {error}")
+            await self.closer.delete(capsule)
+            if isinstance(error, OSError | FileError | LinkClosed | CapsuleEnded):
+                cause = error if isinstance(error, RpcError) else explain(error)
+                raise StartFailed(f"cannot start the capsule: {cause}") from None
+            raise
+        return capsule
+
+    async def _bring_up(
+        self, caller: Caller, capsule: Capsule, call: Start, volatile: Volatile, spare: Spare | None, step: Step | None
+    ) -> None:
+        # Nothing may be waited for until the first entries are queued, or a later request's would overtake them.
+        capsule.setting_up.acquire_nowait()
+        try:
+            if spare:
+                claim(capsule, spare.sandbox, volatile)
             capsule.save()
-        for first in calls:
-            entry = requests.from_queued(first, caller)
-            entry.essential = isinstance(first, AddUser | InstallPackage)
-            capsule.admit(admission.build(capsule, entry))
-        await bring_up(capsule, call, supplies, spare)
-    except Exception as error:
-        capsule.starting = False
-        capsule.end("Error", f"it could not start: {error}")
-        capsule.changed.fire()
-        await registry.delete(capsule)
-        if isinstance(error, OSError | FileError | LinkClosed | CapsuleEnded):
-            raise StartFailed(
-                f"cannot start the capsule: {error if isinstance(error, RpcError) else explain(error)}"
-            ) from None
-        raise
-    lifetime.watch(capsule)
-    fields = {"capsule": record.id, "name": record.name, "owner": record.owner, "image": record.image}
-    services.tasks.in_a_moment(lambda: log.info("capsule started", **fields))
-    return capsule
+            for first in _first_calls(capsule.record.id, call):
+                entry = requests.from_queued(first, caller)
+                entry.essential = isinstance(first, AddUser | InstallPackage)
+                capsule.queue.admit(self.admission.build(capsule, entry))
+            if not spare:
+                await self.bring_up.open_sandbox(capsule, volatile)
+            if step:
+                await step()
+            await self.bring_up.furnish(capsule, volatile, spare, _first_users(capsule.record, call))
+            open_queue(capsule)
+        finally:
+            capsule.setting_up.release()

@@ -9,6 +9,8 @@ import trio
 from capsule_client.wire.capsules import ProcessStats, Stats
 
 from ..link.failures import printable
+from ..link.state_paths import mount_folder, upper_folder
+from ..sandbox.launcher import Launcher
 from ..sandbox.measuring import measure
 from ..sandbox.sandbox import Sandbox
 from .capsule import Capsule
@@ -17,7 +19,7 @@ LONGEST_COMMAND = 1000
 
 
 def host_pids(sandbox: Sandbox | None) -> list[int]:
-    """Of the capsule's own processes, and perhaps helpers of ours. Without a cgroup it reads all of `/proc`."""
+    """List the host's pids of a sandbox's commands, and perhaps of our helpers. With no cgroup this is slow."""
     if sandbox is None or sandbox.channel.closed:
         return []
     with contextlib.suppress(OSError, psutil.Error):
@@ -29,6 +31,7 @@ def host_pids(sandbox: Sandbox | None) -> list[int]:
 
 
 def _inner_pids(pid: int) -> list[bytes]:
+    """List a process's pid in each namespace that it is in, outermost first."""
     return Path(f"/proc/{pid}/status").read_bytes().rpartition(b"\nNSpid:")[2].partition(b"\n")[0].split()
 
 
@@ -43,7 +46,7 @@ def _processes(sandbox: Sandbox) -> list[ProcessStats]:
 
 
 def _cpu_ms(process: psutil.Process) -> int:
-    """With that of the children that it has reaped."""
+    """Return a process's CPU time, with that of the children that it has reaped."""
     return round(1000 * sum(process.cpu_times()[:4]))
 
 
@@ -58,14 +61,14 @@ def _live(sandbox: Sandbox) -> Stats:
     return Stats(cpu, memory, len(processes), 0, processes)
 
 
-async def stats(capsule: Capsule) -> Stats:
+async def stats(capsule: Capsule, launcher: Launcher) -> Stats:
     await capsule.ready()
     record = capsule.record
     sandbox = capsule.sandbox
     found = Stats(record.cpu_ms, 0, 0, 0, [])
     if sandbox and not sandbox.channel.closed:
         found = await trio.to_thread.run_sync(_live, sandbox)
-    if not record.discarded:
-        folders = [f"capsules/{record.key}/{name}" for name in ("files", "mounts")]
-        found.disk_bytes = await measure(capsule.services.launcher, (folders, []), "bytes", record.disks)
+    if record.has_files:
+        folders = [upper_folder(record.key), mount_folder(record.key)]
+        found.disk_bytes = await measure(launcher, (folders, []), "bytes", record.disks)
     return found

@@ -1,4 +1,4 @@
-"""The shapes in which a capsule is shown."""
+"""How a capsule is shown in answers."""
 
 import msgspec
 
@@ -7,6 +7,7 @@ from capsule_client.wire.times import format_date, optional_date
 
 from ..commands.views import queue_entry
 from ..link.conventions import HOSTNAME
+from ..store.tables import EntryTable
 from .capsule import Capsule
 
 NEWEST_COMMANDS = 100
@@ -17,8 +18,8 @@ def summary(capsule: Capsule) -> CapsuleSummary:
     return CapsuleSummary(
         id=record.id,
         name=record.name,
-        labels=record.labels,
-        image=record.image,
+        labels=record.options.labels,
+        image=record.options.image,
         status=record.status,
         failure_details=record.ending.why if record.ending and record.status == "Error" else None,
         default_user=record.default_user,
@@ -38,11 +39,10 @@ def summary(capsule: Capsule) -> CapsuleSummary:
     )
 
 
-def process(capsule: Capsule) -> CapsuleProcess:
-    rows = (
-        []
-        if capsule.deleted or not (capsule.entries or capsule.stored_bytes or capsule.record.ended)
-        else capsule.services.entry_table.newest(capsule.number, NEWEST_COMMANDS)
-    )
-    commands = [queue_entry(capsule.load_entry(*row)) for row in rows]
+def with_commands(capsule: Capsule, table: EntryTable) -> CapsuleProcess:
+    """Describe a capsule with the newest entries of its queue."""
+    queue = capsule.queue
+    has_rows = queue.entries or queue.stored_bytes or capsule.record.ended
+    rows = table.newest(capsule.number, NEWEST_COMMANDS) if has_rows and capsule.record.state != "deleted" else []
+    commands = [queue_entry(queue.load(*row)) for row in rows]
     return CapsuleProcess(**msgspec.structs.asdict(summary(capsule)), commands=commands)

@@ -1,1 +1,1 @@
-"""One entry of a queue: its request, process, output and shapes."""
+"""One entry of a queue: its request, process, output and outcome."""

@@ -6,7 +6,7 @@ from capsule_client.wire.results import EndReason, ProcessCleanup
 
 from ..sandbox.events import Cleanup, Ended, SpawnFailure
 from .policy import NO_ELEVATION
-from .record import Record
+from .record import EntryRecord
 
 Outcome = tuple[EndReason, str | None]
 OUT_OF_MEMORY = (
@@ -22,12 +22,12 @@ def signal_name(number: int) -> str:
         return f"SIGRTMIN{number - signal.SIGRTMIN:+}"
 
 
-def blocked(record: Record, rule: str) -> tuple[EndReason, str]:
+def blocked(record: EntryRecord, rule: str) -> tuple[EndReason, str]:
     record.rule = rule
     return "blocked", f"blocked by the policy rule: {rule}"
 
 
-def _cleanup(record: Record, seen: Cleanup) -> ProcessCleanup:
+def _cleanup(record: EntryRecord, seen: Cleanup) -> ProcessCleanup:
     reaped = [child for child in seen.children if not child.alive_after_cleanup]
     alive = [child for child in seen.children if child.alive_after_cleanup]
     return ProcessCleanup(
@@ -35,7 +35,7 @@ def _cleanup(record: Record, seen: Cleanup) -> ProcessCleanup:
     )
 
 
-def _not_started(record: Record, failure: SpawnFailure) -> Outcome:
+def _not_started(record: EntryRecord, failure: SpawnFailure) -> Outcome:
     if failure.step == "policy":
         return blocked(record, NO_ELEVATION)
     record.failed_step = failure.step
@@ -43,8 +43,8 @@ def _not_started(record: Record, failure: SpawnFailure) -> Outcome:
     return "spawnFailed", failure.message
 
 
-def judge(record: Record, event: Ended, out_of_memory: bool) -> Outcome:
-    """Fills in the record. Why a stopped command was stopped is left for the caller to explain."""
+def judge(record: EntryRecord, event: Ended, out_of_memory: bool) -> Outcome:
+    """Fill in the record, and return why the command ended. The caller explains one that was stopped."""
     record.ended = event.time
     record.cpu_ms = event.cpu_ms
     record.peak_bytes = event.peak_bytes

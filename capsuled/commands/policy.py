@@ -5,7 +5,7 @@ import posixpath
 
 from capsule_client.wire.settings import Policy
 
-from .record import Record
+from .record import EntryRecord
 
 NO_ELEVATION = "allowElevated: false"
 
@@ -19,12 +19,13 @@ def stricter(one: Policy, other: Policy) -> Policy:
 
 
 def is_root(user: str | None) -> bool:
-    """By its name or number. The init catches other names for uid 0."""
+    """Say whether a user is root by its name or number. The init catches other names for uid 0."""
     name = (user or "").partition(":")[0]
     return name == "root" or set(name) == {"0"}
 
 
-def broken_rule(policy: Policy, record: Record) -> str | None:
+def broken_rule(policy: Policy, record: EntryRecord) -> str | None:
+    """Return the rule that refuses a command, if any does."""
     if not policy.allow_elevated and is_root(record.user):
         return NO_ELEVATION
     if not policy.deny:

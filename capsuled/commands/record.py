@@ -12,8 +12,6 @@ from capsule_client.wire.results import EndReason, FailedStep, OperationType, Pr
 
 from ..base.caller import Caller
 
-_canonical = msgspec.json.Encoder(order="deterministic").encode
-
 
 class Summary(Struct, frozen=True, omit_defaults=True):
     """A command's output, up to some offset. Pairs are for stdout and stderr."""
@@ -41,14 +39,16 @@ class Options(Struct, omit_defaults=True):
     output_limit: int = DEFAULT_OUTPUT_LIMIT
 
 
-class Private(Struct):
-    """The part of a request that stays in memory."""
+class Unstored(Struct):
+    """The part of a request that must stay off the disk."""
 
     variables: dict[str, str] = {}
     stdin: str = ""
 
 
-class Record(Struct, omit_defaults=True):
+class EntryRecord(Struct, omit_defaults=True):
+    """An entry of a queue: first what was asked, and then how it went."""
+
     id: str
     fingerprint: str
     caller: Caller
@@ -90,11 +90,11 @@ class Record(Struct, omit_defaults=True):
     output: Summary = Summary()
 
     @property
-    def has_private(self) -> bool:
+    def has_unstored(self) -> bool:
         return self.options.stdin or bool(self.variable_names)
 
     def line(self) -> str:
-        """The command as a shell would take it; for an operation, its type and name."""
+        """Return the command as a shell would take it or, for an operation, its type and name."""
         if self.operation != "Command":
             return f"{self.operation} {self.command}".rstrip()
         if not self.options.is_text:
@@ -102,10 +102,5 @@ class Record(Struct, omit_defaults=True):
         return f"{self.command.rstrip()} {shlex.join(self.arguments)}" if self.arguments else self.command
 
 
-def fingerprint(call: object) -> str:
-    """Tells a repeated request from a different one under the same id, without keeping either."""
-    return hashlib.blake2b(type(call).__name__.encode() + _canonical(call), digest_size=16).hexdigest()
-
-
 encode = msgspec.json.Encoder().encode
-decode_record = msgspec.json.Decoder(Record).decode
+decode_record = msgspec.json.Decoder(EntryRecord).decode

@@ -1,7 +1,6 @@
 """From each kind of request to the record of a new entry."""
 
 import time
-import uuid
 from typing import Any
 
 import msgspec
@@ -12,14 +11,11 @@ from capsule_client.wire.operations import DEFAULT_DURATION, Exec, Queued
 from capsule_client.wire.times import FOREVER, TICKS_PER_MS, parse_timespan
 
 from ..base.caller import Caller
-from .record import Options, Private, Record, fingerprint
+from ..base.repeats import fingerprint_of, new_id
+from .record import EntryRecord, Options, Unstored
 
 DEEPEST_OBJECT = 64
 _NOT_ARGUMENTS = ("capsuleId", "id", "maximumDuration")
-
-
-def new_id(given: str | None) -> str:
-    return given.lower() if given else str(uuid.uuid4())
 
 
 def _check_depth(name: str, value: object) -> None:
@@ -41,7 +37,8 @@ def _user(call: Run) -> str | None:
     return "root" if call.elevated else user
 
 
-def from_run(call: Run, caller: Caller) -> tuple[Record, Private]:
+def from_run(call: Run, caller: Caller) -> tuple[EntryRecord, Unstored]:
+    """Check a `commands.run`, and split it into what is stored and what is not."""
     command = call.executable if call.command is None else call.command
     if command is None or (call.executable and call.command is not None):
         raise InvalidParams("give exactly one of `executable` (a program) and `command` (shell text)")
@@ -62,10 +59,10 @@ def from_run(call: Run, caller: Caller) -> tuple[Record, Private]:
         output_limit=call.output_limit_bytes,
     )
     # How the caller waits, and how it names the capsule, may differ in a repeated request.
-    essence = msgspec.structs.replace(call, capsule_id="", id=id, wait_ms=None, observe=False)
-    record = Record(
+    fingerprint = fingerprint_of(call, capsule_id="", id=id, wait_ms=None, observe=False)
+    record = EntryRecord(
         id,
-        fingerprint(essence),
+        fingerprint,
         caller,
         time.time_ns(),
         min(FOREVER, call.deadline_ms * TICKS_PER_MS) or FOREVER,
@@ -79,7 +76,7 @@ def from_run(call: Run, caller: Caller) -> tuple[Record, Private]:
         policy_context=call.policy_context,
         snapshot_binding=call.snapshot_binding,
     )
-    return record, Private(call.variables, call.stdin or "")
+    return record, Unstored(call.variables, call.stdin or "")
 
 
 def _argument(name: str, value: Any) -> str:
@@ -88,11 +85,12 @@ def _argument(name: str, value: Any) -> str:
     return f"{name}={value if isinstance(value, str) else msgspec.json.encode(value).decode()}"
 
 
-def from_queued(call: Queued, caller: Caller) -> Record:
+def from_queued(call: Queued, caller: Caller) -> EntryRecord:
+    """Make the record for `capsuleRuns.exec` or for an operation."""
     id = new_id(call.id)
-    essence = msgspec.structs.replace(call, capsule_id="", id=id)
+    fingerprint = fingerprint_of(call, capsule_id="", id=id)
     deadline = parse_timespan(call.maximum_duration or DEFAULT_DURATION)
-    record = Record(id, fingerprint(essence), caller, time.time_ns(), deadline, "")
+    record = EntryRecord(id, fingerprint, caller, time.time_ns(), deadline, "")
     if isinstance(call, Exec):
         record.command = call.command
         record.arguments = call.arguments or []

@@ -1,4 +1,4 @@
-"""The shapes in which an entry is shown."""
+"""How an entry is shown in answers."""
 
 import time
 from datetime import UTC, datetime
@@ -18,7 +18,7 @@ from capsule_client.wire.times import format_date, format_timespan, optional_dat
 
 from .entry import Entry
 from .output.storage import STDERR, STDOUT
-from .record import Record
+from .record import EntryRecord
 
 ISOLATION = Isolation("namespaces", enforced=True)
 STATUSES: dict[EndReason, tuple[RunStatus, QueueStatus]] = {
@@ -39,11 +39,12 @@ def _moment(nanoseconds: int) -> datetime:
 
 
 def _reason(entry: Entry) -> EndReason | None:
-    """An outcome shows only once the output is whole."""
+    """Return why it ended, but only once its output is whole."""
     return entry.record.end_reason if entry.done else None
 
 
 async def run_result(entry: Entry) -> RunResult:
+    """Describe an entry's outcome or, while it runs, its progress."""
     if not entry.done:
         await entry.launched()
         entry.output.expose()
@@ -125,7 +126,7 @@ async def description(entry: Entry) -> Description:
     return Description(result, queue_entry(entry), _reason(entry), *figures)
 
 
-def audit_entry(record: Record, capsule_id: str, default_user: str) -> AuditEntry:
+def audit_entry(record: EntryRecord, capsule_id: str, default_user: str) -> AuditEntry:
     return AuditEntry(
         audit_id=record.id,
         command_id=record.id,

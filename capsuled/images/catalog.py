@@ -11,6 +11,7 @@ from capsule_client.wire.images import ImageInfo
 from capsule_client.wire.times import format_date
 
 from ..base.caller import Caller
+from ..base.repeats import require_repeat
 from ..link.conventions import HOST_UID, HOST_USER
 from ..sandbox.factory import Factory
 from ..store.database import Database
@@ -23,10 +24,13 @@ WORKSPACE = "/workspace"
 
 
 class Image(msgspec.Struct, omit_defaults=True):
+    """What is stored of an image: its layers, and the settings that a capsule starts with."""
+
     # Top first. On the host, its current layer goes beneath these.
     layers: list[str]
     on_host: bool
-    anchor: int
+    # Without root, the id in a capsule that is the daemon's user.
+    daemon_uid: int = msgspec.field(name="anchor")
     user: str
     directory: str
     variables: dict[str, str]
@@ -76,7 +80,7 @@ class Images:
     async def create(
         self, owner: int, name: str, id: str, fingerprint: str, make: Callable[[], Awaitable[Image]]
     ) -> Image:
-        """Made once for one id. The layers that `make` gives must stay in use until we return."""
+        """Make and store an image, once for one id. The caller must keep `make`'s layers in use until this returns."""
         while other := self._making.get((owner, name)) or self._making.get((owner, f" {id}")):
             await other.wait()
         if original := self._original(owner, name, id, fingerprint):
@@ -95,10 +99,10 @@ class Images:
             done.set()
 
     def _original(self, owner: int, name: str, id: str, fingerprint: str) -> Image | None:
+        """Return the image that this request made before, or refuse the request if its name is taken."""
         for image in map(_decode, self._table.containing(owner, id)):
-            if image.id == id and image.fingerprint != fingerprint:
-                raise Conflict(f"id {id} was used for a request with other parameters; use a new id")
             if image.id == id:
+                require_repeat(id, image.fingerprint, fingerprint)
                 return image
         if name == HOST or self._table.find(owner, name):
             raise Conflict(f"there is already an image named {name!r}; delete it or choose another name")

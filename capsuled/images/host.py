@@ -5,7 +5,9 @@ import os
 
 import trio
 
+from ..link import helper_messages
 from ..link.conventions import HOST_UID
+from ..link.state_paths import layer_folder
 from ..sandbox.factory import HOST_FOLDERS, Factory, boot_id, host_folders
 from ..store.layout import new_key
 from .layers import Layers
@@ -22,6 +24,8 @@ PACKAGE_DATABASES = (
 
 
 class HostLayer:
+    """The generated layer that gives the host's programs an `/etc` and a `/var`."""
+
     def __init__(self, factory: Factory, layers: Layers) -> None:
         self._factory = factory
         self._layers = layers
@@ -39,9 +43,11 @@ class HostLayer:
         return times
 
     def if_current(self) -> str | None:
+        """Return the layer's name, unless the host's packages have changed since it was built."""
         return self.name if self._built_at == self._version() else None
 
     async def current(self) -> str:
+        """Return the layer's name, building it first if need be."""
         if self.name is None or not self.if_current():
             async with self._building:
                 version = self._version()
@@ -56,15 +62,14 @@ class HostLayer:
 
     async def _build(self) -> str:
         async with self._factory.launcher.helper() as helper:
-            response = await helper.call(
-                "host_layer.build",
-                boot=boot_id(),
-                folders=host_folders(),
-                candidates=HOST_FOLDERS,
-                parts=self._factory.host_parts,
-                ids=self._factory.ids.rows(HOST_UID),
-                scratch=f"layers/new-{new_key()}",
-            )
-            name = response.decode(str)
-            self.package_sources = await read_package_sources(helper, [name], self._factory.ids.rootless)
+            fields: helper_messages.BuildHostLayer = {
+                "boot": boot_id(),
+                "folders": host_folders(),
+                "candidates": HOST_FOLDERS,
+                "parts": self._factory.host_parts,
+                "ids": self._factory.ids.rows(HOST_UID),
+                "scratch": layer_folder(f"new-{new_key()}"),
+            }
+            name = (await helper.call(helper_messages.BUILD_HOST_LAYER, fields)).value
+            self.package_sources = await read_package_sources(helper, [name])
         return name

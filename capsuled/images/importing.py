@@ -2,215 +2,186 @@
 
 import contextlib
 import os
-import pwd
-import re
-import shutil
 from collections.abc import Callable
-from typing import Any
+from typing import NamedTuple
 
 import msgspec
 from msgspec import Struct
 
-from capsule_client.wire.errors import InvalidParams, RpcError, Unsupported
-from capsule_client.wire.images import LOCAL_KINDS, ImportImage, ImportProgress
+from capsule_client.wire.errors import InvalidParams, RpcError
+from capsule_client.wire.images import ImportImage, ImportProgress
 
 from ..base.caller import Caller
+from ..link import helper_messages as messages
 from ..link.layer_names import layer_name
-from ..link.packets import Json
+from ..link.ops import IdRows
+from ..link.state_paths import PULLS
 from ..linux.descriptors import close_all
 from ..linux.pipes import enlarge
 from ..sandbox import events
-from ..sandbox.channel import Pending, Response
-from ..sandbox.launcher import Helper
-from ..services import Services
+from ..sandbox.ids import Ids
+from ..sandbox.launcher import Helper, Launcher
+from ..store.disk_space import Disk
 from ..store.layout import new_key
+from ..store.trash import Trash
 from .catalog import WORKSPACE, Image
 from .host import PATH
+from .layers import Layers
+from .locating import locate
 from .sources import read_package_sources
 
 # Mount options hold one page, which must also have room for the layers of snapshots.
 MOST_LAYERS = 140
-SKOPEO_REMEDY = "install the system package skopeo"
-LOOPBACK_REGISTRY = re.compile(r"docker://(localhost|127(\.[0-9]+){3}|\[::1\])(:[0-9]+)?/")
-PASSED_TO_SKOPEO = re.compile(r"PATH|SSL_CERT_(FILE|DIR)|(?i:(https?|no)_proxy)")
 
 
-class Settings(Struct, rename="pascal"):
+class ImageConfig(Struct, rename="pascal"):
+    """The settings of an OCI image that we honour."""
+
     env: list[str] | None = None
     working_dir: str | None = None
     user: str | None = None
 
 
-class Contents(Struct):
+class SourceImage(Struct):
     digest: str
-    settings: Settings
+    settings: ImageConfig
+    # Of each layer's plain tar, bottom first. None where the source is a bare root.
     diff_ids: list[str | None]
 
 
-def _registry_fields(services: Services, caller: Caller, call: ImportImage) -> Json:
-    if (skopeo := shutil.which("skopeo")) is None:
-        raise Unsupported(f"`docker://` needs skopeo; {SKOPEO_REMEDY}")
-    argv = [skopeo, "copy", "--quiet", "--remove-signatures", "--retry-times=2"]
-    argv += [f"--src-authfile={call.auth_file}"] if call.auth_file else []
-    # As Docker does, for a registry on this host.
-    argv += ["--src-tls-verify=false"] if LOOPBACK_REGISTRY.match(call.source) else []
-    environment = {name: value for name, value in os.environ.items() if PASSED_TO_SKOPEO.fullmatch(name)}
-    if caller.uid not in (0, os.geteuid()):
-        # A proxy's address may hold the operator's password, and the caller can read skopeo's environment.
-        environment = {name: value for name, value in environment.items() if "@" not in value}
-    environment["HOME"] = "/nonexistent"
-    with contextlib.suppress(KeyError):
-        environment["HOME"] = pwd.getpwuid(caller.uid).pw_dir
-    # skopeo refuses a tag beside a digest, where Docker goes by the digest.
-    source = re.sub(r":[^:/@]+(?=@)", "", call.source)
-    return {"kind": "docker", "reference": "", "argv": [*argv, source], "environment": environment}
+class Importer(NamedTuple):
+    launcher: Launcher
+    ids: Ids
+    layers: Layers
+    trash: Trash
+    disk: Disk
 
+    async def run(
+        self, caller: Caller, call: ImportImage, stack: contextlib.ExitStack, progress: Callable[[ImportProgress], None]
+    ) -> Image:
+        """Unpack a source into layers, which stay in use until the stack closes, and describe the image."""
 
-def _local_fields(source: str) -> Json:
-    kind, _, rest = source.partition(":")
-    if kind not in LOCAL_KINDS:
-        kind = "root"
-        rest = source
-    path, _, reference = (rest, "", "") if kind == "root" else rest.partition(":")
-    if not path.startswith("/"):
-        raise InvalidParams(f"`source` must be an absolute path or start with docker://, and {source!r} does not")
-    return {"kind": kind, "path": path, "reference": reference}
-
-
-class Import:
-    def __init__(self, services: Services, caller: Caller, call: ImportImage, stack: contextlib.ExitStack) -> None:
-        self._services = services
-        self._caller = caller
-        self._call = call
-        self._stack = stack
-        self._rootless = services.ids.rootless
-        # From each scratch folder to the name that its layer will have.
-        self._unpublished: dict[str, str] = {}
-        self._size = 0
-        self._digest = ""
-
-    async def run(self, progress: Callable[[ImportProgress], None]) -> Image:
         def report(event: events.AnyEvent, fds: list[int]) -> None:
             close_all(fds)
             if isinstance(event, events.Progress):
                 progress(ImportProgress(event.done, event.total))
 
-        launcher = self._services.launcher
-        async with launcher.helper() as self._reader, launcher.helper() as self._keeper:
-            self._reader.channel.on_event = report
-            contents = await self._read()
-            layers = await self._unpack_all(contents, anchor=0)
-            found = await self._ask("layers.find_user", layers=layers, user=contents.settings.user or "root")
-            user, uid = found.decode(tuple[str, int])
-            anchor = uid if self._rootless and uid < 65536 else 0
-            if self._file_ids(anchor) != self._file_ids(0):
-                # Only now do we know which id must be the daemon's user.
-                self._unpublished.clear()
-                layers = await self._unpack_all(contents, anchor)
-            return await self._finish(contents, layers, user, anchor)
+        download = f"{PULLS}/{new_key()}"
+        stack.callback(self.trash.discard, download)
+        request = locate(caller, self.ids.rights_of(caller), call, download)
+        async with self.launcher.helper() as reader, self.launcher.helper() as finisher:
+            reader.channel.on_event = report
+            source = _check((await reader.call(messages.OPEN_SOURCE, request)).value)
+            return await Unpacking(self, reader, finisher, stack).run(source)
 
-    async def _ask(self, op: str, **fields: Any) -> Response:
-        return await self._keeper.call(op, rootless=self._rootless, **fields)
 
-    def _file_ids(self, anchor: int) -> list[tuple[int, int, int]]:
-        return self._services.ids.rows(anchor if self._services.ids.mode == "range" else 0)
+def _check(found: messages.SourceContents) -> SourceImage:
+    try:
+        source = msgspec.convert(found, SourceImage)
+    except msgspec.ValidationError as error:
+        raise InvalidParams(f"cannot import `source`: its config is malformed ({error})") from None
+    if len(set(source.diff_ids)) > MOST_LAYERS:
+        raise InvalidParams(f"cannot import `source`: it has more than {MOST_LAYERS} layers")
+    settings = source.settings
+    if "\0" in "".join([*(settings.env or []), settings.working_dir or "", settings.user or ""]):
+        raise InvalidParams("cannot import `source`: its config has a NUL character")
+    return source
 
-    async def _read(self) -> Contents:
-        services = self._services
-        source = self._call.source
-        fields = (
-            _registry_fields(services, self._caller, self._call)
-            if source.startswith("docker://")
-            else _local_fields(source)
-        )
-        scratch = f"pulls/{new_key()}"
-        self._stack.callback(services.trash.discard, services.layout.path(scratch))
-        found = await self._reader.call(
-            "sources.read", caller=services.rights_of(self._caller), scratch=scratch, **fields
-        )
-        try:
-            contents = found.decode(Contents)
-        except msgspec.DecodeError as error:
-            raise InvalidParams(f"cannot import `source`: its config is malformed ({error})") from None
-        if len(set(contents.diff_ids)) > MOST_LAYERS:
-            raise InvalidParams(f"cannot import `source`: it has more than {MOST_LAYERS} layers")
-        if "\0" in "".join(
-            [*(contents.settings.env or []), contents.settings.working_dir or "", contents.settings.user or ""]
-        ):
-            raise InvalidParams("cannot import `source`: its config has a NUL character")
-        return contents
 
-    async def _unpack_all(self, contents: Contents, anchor: int) -> list[str]:
-        """Top first, as folders of the store."""
+class Unpacking:
+    """One import, from its open source to its published layers."""
+
+    def __init__(self, importer: Importer, reader: Helper, finisher: Helper, stack: contextlib.ExitStack) -> None:
+        """`reader` has become the caller. `finisher` keeps the launcher's rights."""
+        self._importer = importer
+        self._layers = importer.layers
+        self._reader = reader
+        self._finisher = finisher
+        self._stack = stack
+        # From each scratch folder to the name that its layer will have.
+        self._unpublished: dict[str, str] = {}
+        self._size = 0
+        self._digest = ""
+
+    async def run(self, source: SourceImage) -> Image:
+        ids = self._importer.ids
+        folders = await self._unpack_all(source, ids.rows_for_files(0))
+        fields: messages.FindImageUser = {"layers": folders, "user": source.settings.user or "root"}
+        user, uid = (await self._finisher.call(messages.FIND_IMAGE_USER, fields)).value
+        daemon_uid = ids.choose_daemon_uid(uid)
+        if ids.rows_for_files(daemon_uid) != ids.rows_for_files(0):
+            # Only now do we know which id must be the daemon's user.
+            self._unpublished.clear()
+            folders = await self._unpack_all(source, ids.rows_for_files(daemon_uid))
+        return await self._finish(source, folders, user, daemon_uid)
+
+    async def _unpack_all(self, source: SourceImage, ids: IdRows) -> list[str]:
+        """Unpack every layer, and return their folders, top first."""
         folders: list[str] = []
         self._size = 0
-        for index, diff_id in enumerate(contents.diff_ids):
-            folder = await self._unpack(index, diff_id, self._file_ids(anchor))
-            hides_all = os.path.exists(self._services.layout.path("layers", folder, "opaque"))
+        for index, diff_id in enumerate(source.diff_ids):
+            folder = await self._unpack(index, diff_id, ids)
             # An overlay refuses the same folder twice, and the upper use makes the lower one needless.
-            folders = [folder] if hides_all else [folder, *(other for other in folders if other != folder)]
+            beneath = [] if self._layers.hides_those_beneath(folder) else [each for each in folders if each != folder]
+            folders = [folder, *beneath]
         return folders
 
-    async def _unpack(self, index: int, diff_id: str | None, ids: object) -> str:
-        layers = self._services.layers
-        name = layers.keep(layer_name([ids, diff_id]), self._stack)
-        known = name if layers.exists(name) else {new: old for old, new in self._unpublished.items()}.get(name)
+    async def _unpack(self, index: int, diff_id: str | None, ids: IdRows) -> str:
+        """Unpack one layer unless it is there already, and return its folder."""
+        name = self._layers.keep(layer_name([ids, diff_id]), self._stack)
+        known = name if self._layers.exists(name) else {new: old for old, new in self._unpublished.items()}.get(name)
         if diff_id and known:
-            # Naming a digest must not be enough to get at another caller's layer.
-            self._count(await self._reader.call("sources.copy_layer", index=index))
+            # It is read all the same: naming a digest must not be enough to get at another caller's layer.
+            self._digest, size = (await self._reader.call(messages.COPY_LAYER, {"index": index})).value
+            self._size += size
             return known
-        scratch = layers.scratch(self._stack)
-        async with self._services.launcher.helper() as unpacker:
-            copied, marks = await self._pipe(unpacker, index, scratch=scratch, ids=ids, vouched=diff_id is not None)
-        await self._ask("layers.mark_folders", scratch=scratch, marks=marks.decode(list[tuple[str, str]]))
-        self._unpublished[scratch] = layers.keep(layer_name([ids, self._count(copied)]), self._stack)
+        scratch, disk = self._layers.scratch(self._stack), self._importer.disk
+        floor = disk.bytes.floor, disk.inodes.floor
+        marks = await self._pipe(
+            index, {"scratch": scratch, "ids": ids, "vouched": diff_id is not None, "floor": floor}
+        )
+        await self._finisher.call(messages.MARK_FOLDERS, {"scratch": scratch, "marks": marks})
+        self._unpublished[scratch] = self._layers.keep(layer_name([ids, self._digest]), self._stack)
         return scratch
 
-    def _count(self, copied: Response) -> str:
-        self._digest, size = copied.decode(tuple[str, int])
-        self._size += size
-        return self._digest
+    async def _pipe(self, index: int, fields: messages.UnpackLayer) -> list[tuple[str, str]]:
+        """Pass a layer from the reader to a new helper that unpacks it, and return that one's marks."""
+        async with self._importer.launcher.helper() as unpacker:
+            reading, writing = os.pipe()
+            try:
+                enlarge(reading)
+                copying = self._reader.channel.request(messages.COPY_LAYER, {"index": index}, fds=[writing])
+                unpacking = unpacker.channel.request(messages.UNPACK_LAYER, fields, fds=[reading])
+            finally:
+                close_all([reading, writing])
+            try:
+                self._digest, size = (await copying.get()).value
+            except RpcError as error:
+                # When one side fails so does the other, and the first cause is the one to tell.
+                if error.errno == "EPIPE":
+                    await unpacking.get()
+                raise
+            self._size += size
+            return (await unpacking.get()).value
 
-    async def _pipe(self, unpacker: Helper, index: int, **fields: Any) -> tuple[Response, Response]:
-        reading, writing = os.pipe()
-        try:
-            enlarge(reading)
-            copying = self._reader.channel.request("sources.copy_layer", fds=[writing], index=index)
-            floor = self._services.disk.bytes.floor, self._services.disk.inodes.floor
-            unpacking = unpacker.channel.request("unpacking.unpack", fds=[reading], floor=floor, **fields)
-        finally:
-            close_all([reading, writing])
-        return await _both(copying, unpacking)
-
-    async def _finish(self, contents: Contents, folders: list[str], user: str, anchor: int) -> Image:
-        layers = self._services.layers
-        scratch = self._services.layers.scratch(self._stack)
-        runtime = await self._ask(
-            "layers.make_runtime_layer", scratch=scratch, layers=folders, ids=self._file_ids(anchor)
+    async def _finish(self, source: SourceImage, folders: list[str], user: str, daemon_uid: int) -> Image:
+        """Add the layer that every capsule needs, and give all layers their names."""
+        scratch, ids = self._layers.scratch(self._stack), self._importer.ids.rows_for_files(daemon_uid)
+        top = await self._finisher.call(
+            messages.MAKE_RUNTIME_LAYER, {"scratch": scratch, "layers": folders, "ids": ids}
         )
-        self._unpublished[scratch] = layers.keep(runtime.decode(str), self._stack)
-        sources = await read_package_sources(self._keeper, folders, self._rootless)
-        await self._ask("layers.publish", names=self._unpublished, sync=True)
-        pairs = (entry.partition("=") for entry in contents.settings.env or [])
+        self._unpublished[scratch] = self._layers.keep(top.value, self._stack)
+        package_sources = await read_package_sources(self._finisher, folders)
+        await self._finisher.call(messages.PUBLISH, {"names": self._unpublished, "sync": True})
+        pairs = (entry.partition("=") for entry in source.settings.env or [])
         return Image(
             layers=[self._unpublished.get(folder, folder) for folder in (scratch, *folders)],
             on_host=False,
-            anchor=anchor,
+            daemon_uid=daemon_uid,
             user=user,
-            directory=os.path.join("/", contents.settings.working_dir or WORKSPACE),
+            directory=os.path.join("/", source.settings.working_dir or WORKSPACE),
             variables={"PATH": PATH} | {name: value for name, _, value in pairs if name},
-            package_sources=sources,
-            digest=contents.digest or self._digest,
+            package_sources=package_sources,
+            digest=source.digest or self._digest,
             size=self._size,
         )
-
-
-async def _both(copying: Pending, unpacking: Pending) -> tuple[Response, Response]:
-    """When one side fails so does the other, and the first cause is the one to tell."""
-    try:
-        copied = await copying.get()
-    except RpcError as error:
-        if error.errno == "EPIPE":
-            await unpacking.get()
-        raise
-    return copied, await unpacking.get()

@@ -5,6 +5,7 @@ import contextlib
 import os
 from collections.abc import Iterable, Iterator
 
+from ..link.state_paths import LAYERS, layer_folder
 from ..store.layout import Layout, new_key
 from ..store.trash import Trash
 
@@ -18,18 +19,23 @@ class Layers:
         self._holds = 1
 
     def exists(self, name: str) -> bool:
-        return os.path.isdir(self._layout.path("layers", name))
+        return os.path.isdir(self._layout.path(layer_folder(name)))
+
+    def hides_those_beneath(self, name: str) -> bool:
+        return os.path.exists(self._layout.path(layer_folder(name), "opaque"))
 
     def acquire(self, names: Iterable[str]) -> None:
+        """Count one more user of each layer."""
         self._users.update(names)
 
     def release(self, names: Iterable[str]) -> None:
+        """Count one user less of each layer, and delete those that have none left."""
         for name in names:
             self._users[name] -= 1
             if self._users[name] <= 0:
                 del self._users[name]
                 if not self._holds:
-                    self._trash.discard(self._layout.path("layers", name))
+                    self._trash.discard(layer_folder(name))
 
     def keep(self, name: str, stack: contextlib.ExitStack) -> str:
         """Use a layer, which need not exist yet, until the stack closes."""
@@ -38,11 +44,12 @@ class Layers:
         return name
 
     def scratch(self, stack: contextlib.ExitStack) -> str:
+        """Make up a name for a layer in the making. Its folder is deleted when the stack closes."""
         return self.keep(f"new-{new_key()}", stack)
 
     @contextlib.contextmanager
     def held(self) -> Iterator[None]:
-        """Remove nothing meanwhile, for work that learns only at its end which layer it uses."""
+        """Delete no layer during the block, for work that learns only at its end which layer it uses."""
         self._holds += 1
         try:
             yield
@@ -50,8 +57,8 @@ class Layers:
             self.sweep()
 
     def sweep(self) -> None:
-        """Let go of one hold."""
+        """End one `held` block, or the wait for recovery. After the last, delete the layers that nothing uses."""
         self._holds -= 1
         if not self._holds:
-            for name in set(os.listdir(self._layout.path("layers"))) - self._users.keys():
-                self._trash.discard(self._layout.path("layers", name))
+            for name in set(os.listdir(self._layout.path(LAYERS))) - self._users.keys():
+                self._trash.discard(layer_folder(name))

@@ -3,6 +3,7 @@
 import contextlib
 import re
 
+from ..link.helper_messages import READ_PACKAGE_LISTS
 from ..network.allowlist import Destination, parse_authority
 from ..sandbox.launcher import Helper
 
@@ -10,7 +11,7 @@ _URL = re.compile(r"\b(https?)://(?:[^/@\s]*@)?([^/\s\]\"']+|\[[^/\s]+)")
 
 
 def package_sources(texts: list[str]) -> list[str]:
-    """As allowlist entries. A source on the usual HTTP port may send us on to HTTPS."""
+    """List the hosts that these files name, as allowlist entries. One on HTTP may send us on to HTTPS."""
     found = set()
     for line in "\n".join(texts).splitlines():
         for scheme, authority in _URL.findall(line.partition("#")[0]):
@@ -21,7 +22,5 @@ def package_sources(texts: list[str]) -> list[str]:
     return sorted(found)
 
 
-async def read_package_sources(helper: Helper, layers: list[str], rootless: bool) -> list[str]:
-    return package_sources(
-        (await helper.call("package_lists.read", layers=layers, rootless=rootless)).decode(list[str])
-    )
+async def read_package_sources(helper: Helper, layers: list[str]) -> list[str]:
+    return package_sources((await helper.call(READ_PACKAGE_LISTS, {"layers": layers})).value)

@@ -22,7 +22,7 @@ class Destination(NamedTuple):
 
 
 def parse_authority(text: str) -> Destination:
-    """`host` or `host:port`, in one spelling for each host. Raises `ValueError`."""
+    """Parse `host` or `host:port`, into one spelling for each host. Raises `ValueError`."""
     match = _AUTHORITY.fullmatch(text.lower())
     if match is None or not 0 < int(match[3] or 1) < 65536:
         raise ValueError(text)
@@ -58,10 +58,14 @@ class Allowlist:
             chosen.update(Destination(host, each) for each in ([port] if port else DEFAULT_PORTS))
 
     def names(self, destination: Destination) -> bool:
+        """Say whether an entry matches a destination, before its address is known."""
         labels = destination.host.split(".")
         parents = (Destination(".".join(labels[index:]), destination.port) for index in range(1, len(labels)))
         return destination in self._exact or not self._domains.isdisjoint(parents)
 
     def permits(self, destination: Destination, address: str) -> bool:
-        """Whoever controls a name under a wildcard could point it at the host's own network."""
+        """Say whether a destination may be reached at an address.
+
+        A wildcard allows only public ones: whoever controls a name under it could point that at the host's own network.
+        """
         return destination in self._exact or (self.names(destination) and is_public(address))

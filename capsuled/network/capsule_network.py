@@ -1,146 +1,88 @@
-"""One capsule's connections to the outside: its proxies, forwarded ports and pasta."""
+"""One capsule's connections to the outside: its mode, its forwarded ports and the proxy of its package operations."""
 
 import contextlib
-import functools
-import os
-import shutil
-import socket
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Callable
+from typing import NamedTuple
 
-import structlog
 import trio
 
-from capsule_client.wire.errors import Conflict, InvalidParams, Unsupported
-from capsule_client.wire.network import Address
-from capsule_client.wire.settings import Network
+from capsule_client.wire.errors import Denied, InvalidParams, Unsupported
+from capsule_client.wire.settings import Network, NetworkMode
 
 from ..base.concurrency import Tasks
-from ..link.conventions import PROXY
+from ..sandbox.ids import Ids
+from ..sandbox.launcher import Launcher
 from ..sandbox.sandbox import Sandbox
-from . import forwarding
 from .allowlist import Allowlist
-from .proxy import Proxy
-from .relay import relay, serve_connections
-
-log = structlog.get_logger()
-PROXY_URL = f"http://{PROXY[0]}:{PROXY[1]}"
-OWN_HOSTS = "localhost,127.0.0.1,::1,capsule"
-FULL_REMEDY = "install the system packages passt and nftables, and let the daemon's user open /dev/net/tun"
-MOST_PORTS = 64
+from .modes import MODES, Mode, Site, start_proxy
+from .ports import Ports
 
 
-def proxy_variables(direct: str = OWN_HOSTS) -> dict[str, str]:
-    lower = {"http_proxy": PROXY_URL, "https_proxy": PROXY_URL, "no_proxy": direct}
-    return lower | {name.upper(): value for name, value in lower.items()}
+class CapsuleNetwork:
+    """The network of one sandbox."""
 
-
-def full_programs() -> dict[str, str] | None:
-    path = f"{os.environ.get('PATH', os.defpath)}:/usr/sbin:/sbin"
-    found = {name: program for name in ("pasta", "nft") if (program := shutil.which(name, path=path))}
-    return found if len(found) == 2 and os.access("/dev/net/tun", os.R_OK | os.W_OK) else None
-
-
-def check_network(network: Network) -> None:
-    if network.allow and network.mode != "allowlist":
-        raise InvalidParams("`allow` needs the mode allowlist")
-    Allowlist(network.allow)
-    if network.mode == "full" and full_programs() is None:
-        raise Unsupported(f"the network mode full is not available; {FULL_REMEDY}")
-
-
-class Wiring:
-    def __init__(
-        self,
-        tasks: Tasks,
-        sandbox: Sandbox,
-        name: str,
-        owner: int | None,
-        in_use: Callable[[], contextlib.AbstractContextManager[None]],
-    ) -> None:
-        self._tasks = tasks
-        self._sandbox = sandbox
-        self._name = name
-        self._owner = owner
-        self._in_use = in_use
-        self._proxy: Proxy | None = None
-        self._running: dict[object, trio.CancelScope] = {}
-        self._forwarded: dict[int, int] = {}
+    def __init__(self, site: Site, in_use: Callable[[], contextlib.AbstractContextManager[None]]) -> None:
+        """`in_use` keeps the capsule from counting as idle during a forwarded connection."""
+        self._site = site
+        self._mode = Mode(site)
         self._changing = trio.Lock()
+        self.ports = Ports(site, in_use)
 
-    def _run(self, key: object, serve: Callable[[], Awaitable[object]]) -> None:
-        scope = self._running[key] = trio.CancelScope()
-
-        async def run() -> None:
-            with scope:
-                await serve()
-
-        self._tasks.start(run)
-
-    def close(self) -> None:
-        while self._running:
-            self._running.popitem()[1].cancel()
-
-    async def _listen(self, *, apart: bool) -> trio.socket.SocketType:
-        (fd,) = (await self._sandbox.channel.call("listen", apart=apart)).fds
-        return trio.socket.socket(fileno=fd)
-
-    async def set(self, network: Network) -> None:
-        """For `none` and `allowlist`."""
+    async def apply(self, network: Network) -> None:
+        """Connect the sandbox as these settings say."""
         async with self._changing:
-            channel = self._sandbox.channel
-            if network.mode == "allowlist" and self._proxy:
-                self._proxy.allow(Allowlist(network.allow))
-            elif network.mode == "allowlist":
-                listener = await self._listen(apart=False)
-                self._proxy = Proxy(self._name, self._owner, Allowlist(network.allow))
-                self._run("proxy", functools.partial(self._proxy.serve, listener))
-                await channel.call("proxy", variables=proxy_variables())
-            elif self._proxy:
-                self._proxy = None
-                self._running.pop("proxy").cancel()
-                channel.send("unlisten", {"apart": False})
-                await channel.call("proxy", variables={})
+            if type(self._mode) is not MODES[network.mode]:
+                await self._mode.leave()
+                self._mode = MODES[network.mode](self._site)
+            await self._mode.apply(network)
+
+    def recover(self, network: Network) -> None:
+        """Go on serving what an earlier daemon had set up."""
+        self.ports.recover()
+        self._mode = MODES[network.mode](self._site)
+        self._site.tasks.start(self._recover_mode, network)
+
+    async def _recover_mode(self, network: Network) -> None:
+        async with self._changing:
+            await self._mode.recover(network)
 
     @contextlib.asynccontextmanager
     async def package_proxy(self, sources: list[str]) -> AsyncIterator[None]:
-        """Serve the package operations' own namespace, for the length of one."""
-        listener = await self._listen(apart=True)
-        self._run("packages", functools.partial(Proxy(self._name, self._owner, Allowlist(sources)).serve, listener))
+        """Let package operations, which have a network namespace of their own, reach these hosts during the block."""
+        _, serving = await start_proxy(self._site, sources, for_packages=True)
         try:
             yield
         finally:
-            self._running.pop("packages", trio.CancelScope()).cancel()
+            serving.cancel()
 
-    def forward(self, port: int, host_port: int | None, caller_uid: int) -> Address:
-        for outer, inner in self._forwarded.items():
-            if inner == port and host_port in (None, 0, outer):
-                return Address(forwarding.HOST, outer)
-        if len(self._forwarded) >= MOST_PORTS:
-            raise Conflict(f"a capsule has at most {MOST_PORTS} forwarded ports")
-        listener = forwarding.open_listener(host_port or 0, caller_uid)
-        outer = listener.getsockname()[1]
-        # With the init holding it too, nobody else can take the port during a restart.
-        self._sandbox.hold(f"port {outer} {port}", listener.fileno())
-        self._serve_port(listener, port)
-        return Address(forwarding.HOST, outer)
+    def close(self) -> None:
+        self._mode.close()
+        self.ports.close()
 
-    def recover_ports(self) -> None:
-        for key in [key for key in self._sandbox.held if key.startswith("port ")]:
-            (fd,) = self._sandbox.held.pop(key)
-            self._serve_port(socket.socket(fileno=fd), int(key.split()[2]))
 
-    def _serve_port(self, listener: socket.socket, port: int) -> None:
-        outer = listener.getsockname()[1]
-        self._forwarded[outer] = port
-        handle = functools.partial(self._forward_connection, port)
-        self._run(outer, functools.partial(serve_connections, trio.socket.from_stdlib_socket(listener), handle))
+class Networks(NamedTuple):
+    """Checks network settings, and gives each sandbox its network."""
 
-    async def _forward_connection(self, port: int, outer: trio.SocketStream) -> None:
-        if (uid := forwarding.peer_uid(outer.socket)) not in (0, self._owner or os.geteuid()):
-            why = "its client closed before its owner could be checked" if uid is None else f"it is user {uid}'s"
-            log.warning("forwarded connection refused", capsule=self._name, port=port, why=why)
-            return
-        with self._in_use():
-            if inner := await forwarding.connect_inside(self._sandbox, port):
-                with inner.socket:
-                    await relay(outer, inner)
+    tasks: Tasks
+    launcher: Launcher
+    ids: Ids
+    # Those that the config allows, beside `none`.
+    modes: tuple[NetworkMode, ...]
+
+    def check(self, network: Network) -> None:
+        if network.mode not in ("none", *self.modes):
+            raise Denied(f"this daemon's networkModes do not include {network.mode}", field="network.mode")
+        if network.allow and network.mode != "allowlist":
+            raise InvalidParams("`allow` needs the mode allowlist", field="network.allow")
+        Allowlist(network.allow)
+        MODES[network.mode].check()
+
+    def check_change(self, old: Network, new: Network) -> None:
+        if old.mode != new.mode and not (MODES[old.mode].can_change and MODES[new.mode].can_change):
+            raise Unsupported("only a start can choose the mode full, or leave it; start or fork another capsule")
+        self.check(new)
+
+    def site(self, sandbox: Sandbox, capsule_id: str, owner: int, daemon_uid: int) -> Site:
+        return Site(
+            self.tasks, self.launcher, sandbox, capsule_id, self.ids.socket_owner(owner), self.ids.rows(daemon_uid)
+        )

@@ -21,6 +21,8 @@ HOP_HEADERS = {b"connection", b"keep-alive", b"proxy-connection", b"proxy-author
 
 
 class Refusal(Exception):
+    """An HTTP error to answer the client with."""
+
     def __init__(self, status: int, reason: str, message: str) -> None:
         super().__init__(message)
         self.status = status
@@ -54,7 +56,7 @@ def _end_to_end(message: h11.Request | h11.Response) -> list[tuple[bytes, bytes]
 
 
 def _parse_target(request: h11.Request) -> tuple[Destination, str, str]:
-    """The destination, its authority as it was written, and the path."""
+    """Split a request's target into the destination, its authority as it was written, and the path."""
     target = request.target.decode()
     path = ""
     if request.method != b"CONNECT":
@@ -79,6 +81,7 @@ class Proxy:
         self._open: dict[trio.CancelScope, tuple[Destination, str]] = {}
 
     def allow(self, allowlist: Allowlist) -> None:
+        """Replace the list, and cut the connections that it no longer allows."""
         self._allowlist = allowlist
         for scope, (destination, address) in self._open.items():
             if not allowlist.permits(destination, address):
@@ -130,6 +133,7 @@ class Proxy:
 
     @contextlib.contextmanager
     def _tracked(self, scope: trio.CancelScope, destination: Destination, address: str) -> Iterator[None]:
+        """Record an open connection for the block, so that a change of the list can cut it."""
         self._open[scope] = destination, address
         try:
             # The list may have changed while we connected.
@@ -168,7 +172,10 @@ class Proxy:
             raise Refusal(403, "Forbidden", f"{destination} is not on this capsule's allowlist")
 
     async def _connect(self, destination: Destination) -> tuple[trio.SocketStream, str]:
-        """The name is looked up once, so the address that was checked is the address used."""
+        """Connect to a destination that is allowed, and return its address too.
+
+        The name is looked up once, so the address that was checked is the address used.
+        """
         # A look-up would itself carry data out, so the name is checked first.
         self._check(destination, self._allowlist.names(destination))
         look_up = functools.partial(

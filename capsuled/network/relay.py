@@ -16,7 +16,7 @@ BROKEN = (OSError, trio.BrokenResourceError, trio.ClosedResourceError)
 
 
 async def _copy(source: trio.SocketStream, sink: trio.SocketStream) -> None:
-    """Until the source has ended, closing the sink resets it, so that a part is not taken for the whole."""
+    """Copy one direction. Until its end, closing the sink resets it, so that a part is not taken for the whole."""
     sink.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("2i", True, 0))
     while data := await source.receive_some(CHUNK):
         await sink.send_all(data)
@@ -33,7 +33,7 @@ async def relay(one: trio.SocketStream, other: trio.SocketStream) -> None:
 async def serve_connections(
     listener: trio.socket.SocketType, handle: Callable[[trio.SocketStream], Awaitable[None]]
 ) -> NoReturn:
-    """Past the limit, connections wait in the kernel's queue. One connection's failure ends no other."""
+    """Accept connections and handle each in a task. Past the limit they wait, and one's failure ends no other."""
     slots = trio.Semaphore(MOST_CONNECTIONS)
 
     async def serve(stream: trio.SocketStream) -> None:

@@ -15,10 +15,10 @@ from msgspec import UNSET, Raw, Struct, UnsetType
 from capsule_client.wire import errors
 from capsule_client.wire.base import MIB
 from capsule_client.wire.framing import LONGEST_REQUEST, Lines
-from capsule_client.wire.messages import clarify
 
-from .failures import Id, as_rpc_error, failure, invalid, unreadable
-from .methods import METHODS, Context, Method
+from .context import Context
+from .failures import Id, as_rpc_error, failure, invalid, invalid_params, unreadable
+from .methods import METHODS, Method
 
 # Past either of these, nothing more is read until the client has caught up.
 MOST_UNSENT_BYTES = 64 * MIB
@@ -29,7 +29,7 @@ NO_ROOM = "it was carried out, but a batch's answers hold at most 64 MiB; read i
 NO_PARAMS = re.compile(rb"null|\[\s*\]")
 
 
-class Request(Struct):
+class RpcRequest(Struct):
     jsonrpc: Literal["2.0"]
     method: str
     params: Raw = Raw(b"{}")
@@ -41,7 +41,7 @@ class Request(Struct):
 
 
 _encode = msgspec.json.Encoder().encode
-_decode_request = msgspec.json.Decoder(Request).decode
+_decode_request = msgspec.json.Decoder(RpcRequest).decode
 _decode_batch = msgspec.json.Decoder(list[Raw]).decode
 
 
@@ -52,7 +52,7 @@ class Batch:
         self.size = 0
 
     def fit(self, id: Id, answer: bytes) -> bytes:
-        """A batch is answered at once, so all of its answers wait in memory."""
+        """Return an answer, or an error in its place if the batch has no room. All its answers wait in memory."""
         if self.size + len(answer) > MOST_UNSENT_BYTES and len(answer) > SMALL_ANSWER:
             return failure(id, errors.LimitExceeded(NO_ROOM))
         self.size += len(answer)
@@ -64,7 +64,7 @@ class Connection:
         self._context = context
         self._stream = context.stream
         self._refusal = refusal
-        self._quotas = context.services.quotas
+        self._quotas = context.parts.quotas
         self._uid = context.caller.uid
         self._lines = Lines(LONGEST_REQUEST)
         self._unread: collections.deque[tuple[bytes | Raw | None, Batch | None]] = collections.deque()
@@ -77,6 +77,7 @@ class Connection:
         await self._stream.drained(0)
 
     async def _take_turn(self) -> None:
+        """Read the next request, start the task that will read the one after it, and serve this one."""
         while not self._unread or self._overloaded():
             if self._overloaded():
                 await self._stream.changed.wait()
@@ -107,7 +108,7 @@ class Connection:
             await trio.lowlevel.checkpoint()
 
     async def _wind_down(self) -> None:
-        """A client that has only stopped sending still gets its answers."""
+        """Give up the requests in flight once the client has closed. One that only stopped sending gets answers."""
         if self._stream.in_flight:
             await self._stream.hung_up()
             self._nursery.cancel_scope.cancel()
@@ -141,6 +142,7 @@ class Connection:
             return None if request.id is UNSET else failure(request.id, problem)
 
     def _unpack(self, messages: list[Raw]) -> bytes | None:
+        """Put a batch's requests first in line, or return the error that refuses the batch."""
         if not messages:
             return failure(None, errors.InvalidRequest("a batch must hold at least one request"))
         if len(messages) > LARGEST_BATCH:
@@ -149,7 +151,7 @@ class Connection:
         self._unread.extendleft((message, batch) for message in reversed(messages))
         return None
 
-    def _parse(self, request: Request) -> tuple[Method, Any]:
+    def _parse(self, request: RpcRequest) -> tuple[Method, Any]:
         if self._refusal:
             raise self._refusal.with_traceback(None)
         self._quotas.check(self._uid, "requests_in_flight")
@@ -159,11 +161,11 @@ class Connection:
         try:
             return method, method.decode(b"{}" if NO_PARAMS.match(request.params) else request.params)
         except msgspec.ValidationError as error:
-            raise errors.InvalidParams(clarify(str(error))) from None
+            raise invalid_params(error) from None
         except (msgspec.DecodeError, RecursionError, UnicodeError) as error:
             raise unreadable(error) from None
 
-    async def _call(self, request: Request) -> Any:
+    async def _call(self, request: RpcRequest) -> Any:
         method, call = self._parse(request)
         weight = len(request.params) if method.bulk else 0
         self._bulk_bytes += weight
@@ -177,4 +179,4 @@ class Connection:
             self._quotas.add(self._uid, "requests_in_flight", -1)
             if weight:
                 self._bulk_bytes -= weight
-                self._stream.changed.fire()
+                self._stream.changed.notify()

@@ -1,5 +1,6 @@
 """Error answers."""
 
+import re
 import sqlite3
 
 import msgspec
@@ -7,6 +8,7 @@ import structlog
 from msgspec import Raw, Struct
 
 from capsule_client.wire import errors
+from capsule_client.wire.messages import clarify
 
 from ..link.failures import FULL, explain
 
@@ -35,6 +37,7 @@ def unreadable(error: Exception) -> errors.RpcError:
 
 
 def invalid(message: bytes | Raw, error: msgspec.ValidationError) -> bytes:
+    """Build the answer to a line that is not a JSON-RPC request, with its id if that can be read."""
     try:
         # A field of the wrong type can come before the fault that makes the whole line unreadable.
         msgspec.json.decode(message, type=Raw)
@@ -44,6 +47,12 @@ def invalid(message: bytes | Raw, error: msgspec.ValidationError) -> bytes:
     except (msgspec.DecodeError, RecursionError, UnicodeError) as worse:
         return failure(None, unreadable(worse))
     return failure(id, errors.InvalidRequest(f"not a JSON-RPC 2.0 request: {error}"))
+
+
+def invalid_params(error: msgspec.ValidationError) -> errors.RpcError:
+    """Put msgspec's complaint about a parameter into words, and name the parameter."""
+    path = re.search(r"at `\$\.([^`]+)`$", str(error))
+    return errors.InvalidParams(clarify(str(error)), field=path[1] if path else None)
 
 
 def as_rpc_error(error: Exception, method: str) -> errors.RpcError:

@@ -4,11 +4,10 @@ import functools
 import importlib.metadata
 import shutil
 
-from ..images.importing import SKOPEO_REMEDY
+from ..images.locating import SKOPEO_REMEDY
 from ..link.conventions import MORE_IDS
-from ..network.capsule_network import FULL_REMEDY, full_programs
-from ..sandbox.factory import CGROUP_REMEDY, DISK_REMEDY
-from ..services import Services
+from ..network.modes import FULL_REMEDY, find_full_programs
+from ..sandbox.factory import CGROUP_REMEDY, DISK_REMEDY, Factory
 
 AS_ROOT = "use the system service, which runs as root"
 
@@ -18,14 +17,14 @@ def version() -> str:
     return importlib.metadata.version("capsuled")
 
 
-def features(services: Services) -> dict[str, str | None]:
-    """None for each that it has; else how to get it."""
-    mode = services.ids.mode
-    limits = services.factory.can_limit()
+def features(factory: Factory) -> dict[str, str | None]:
+    """Map each feature to how to get it, or to None if this daemon has it."""
+    mode = factory.ids.mode
+    limits = factory.can_limit()
     found = {
         "users": (mode != "single", MORE_IDS),
         "writableHostImage": (mode == "root", f"import an image, or {AS_ROOT}"),
-        "fullNetwork": (full_programs() is not None, FULL_REMEDY),
+        "fullNetwork": (find_full_programs() is not None, FULL_REMEDY),
         "registries": (shutil.which("skopeo") is not None, SKOPEO_REMEDY),
         "memoryLimit": (limits["memoryBytes"], CGROUP_REMEDY),
         "diskLimit": (limits["diskBytes"], DISK_REMEDY),

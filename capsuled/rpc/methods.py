@@ -1,39 +1,14 @@
-"""The method table. A handler's second parameter says which method it serves."""
+"""The method table, which handlers fill through the decorator `method`."""
 
-import dataclasses
 import typing
-import weakref
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from typing import Any, NamedTuple
 
 import msgspec
-import trio
 
 from capsule_client.wire.base import Call
 
-from ..base.caller import Caller
-from ..capsules.capsule import Capsule
-from ..capsules.registry import Registry
-from ..services import Services
-from .stream import Stream
-
-
-@dataclasses.dataclass
-class Context:
-    """What the requests of one connection share."""
-
-    registry: Registry
-    services: Services
-    caller: Caller
-    stream: Stream
-    # By capsule: this connection's file calls take turns, so that they keep their order.
-    file_turns: weakref.WeakValueDictionary[int, trio.StrictFIFOLock] = dataclasses.field(
-        default_factory=weakref.WeakValueDictionary
-    )
-
-    def capsule(self, key: str) -> Capsule:
-        return self.registry.find(self.caller, key)
-
+from .context import Context
 
 Handler = Callable[[Context, Any], Awaitable[Any]]
 
@@ -54,16 +29,22 @@ METHODS: dict[str, Method] = {}
 
 
 def method[H: Handler](
-    *, only_waits: bool = False, stops_with_caller: bool = False, bulk: bool = False
+    *,
+    only_waits: bool = False,
+    stops_with_caller: bool = False,
+    bulk: bool = False,
+    calls: Iterable[type[Call[Any]]] = (),
 ) -> Callable[[H], H]:
-    """A handler runs up to its first wait before the connection's next request is looked at."""
+    """Register a handler for the method that its `call` parameter's type names, or for each of `calls`.
+
+    A handler runs up to its first wait before the connection's next request is looked at. It runs to its end even if
+    the client leaves, unless one of the first two flags is set; `Method` explains them.
+    """
 
     def register(handler: H) -> H:
-        annotation = typing.get_type_hints(handler)["call"]
-        for call in typing.get_args(annotation) or [annotation]:
-            METHODS[call.method] = Method(
-                call, msgspec.json.Decoder(call).decode, handler, only_waits, stops_with_caller, bulk
-            )
+        for call in calls or [typing.get_type_hints(handler)["call"]]:
+            decode = msgspec.json.Decoder(call).decode
+            METHODS[call.method] = Method(call, decode, handler, only_waits, stops_with_caller, bulk)
         return handler
 
     return register

@@ -14,13 +14,23 @@ from ..store.tables import Row
 # A page ends early once it is this large, whatever its limit.
 PAGE_BYTES = 16 * MIB
 ITEMS_PER_TURN = 50
+BAD_POSITION = "`after` must be the `next` of an earlier page"
 
 
 def position(call: Listing[Any]) -> int:
+    """Return the number of the row after which a page starts."""
     after = call.after or "0"
     if not (after.isascii() and after.isdigit() and len(after) < 18):
-        raise InvalidParams("`after` must be the `next` of an earlier page")
+        raise InvalidParams(BAD_POSITION, field="after")
     return int(after)
+
+
+def hex_position(call: Listing[Any]) -> str:
+    """Return where a page of paths starts. That is in hex, since a name need not be UTF-8."""
+    try:
+        return bytes.fromhex(call.after or "").hex()
+    except ValueError:
+        raise InvalidParams(BAD_POSITION, field="after") from None
 
 
 def rows_after(fetch: Callable[[int], list[Row]], number: int) -> Iterator[Row]:
@@ -30,7 +40,7 @@ def rows_after(fetch: Callable[[int], list[Row]], number: int) -> Iterator[Row]:
 
 
 async def page[T](call: Listing[T], items: Iterable[tuple[object, T | None]]) -> Page[Any]:
-    """Takes each item with its position, and None for one that does not match."""
+    """Fill a page from pairs of a position and an item. An item of None is one that does not match."""
     encoded: list[msgspec.Raw] = []
     size = 0
     last = None

@@ -19,7 +19,7 @@ SO_PEERGROUPS = 59
 
 
 def _groups(connection: socket.socket) -> list[int]:
-    """Python's own `getsockopt` has room for 256 groups."""
+    """List the peer's groups, through the C library: Python's `getsockopt` has room for only 256."""
     size = ctypes.c_uint(0)
     libc.getsockopt(connection.fileno(), socket.SOL_SOCKET, SO_PEERGROUPS, None, ctypes.byref(size))
     buffer = ctypes.create_string_buffer(size.value)
@@ -33,7 +33,7 @@ def identify(connection: socket.socket) -> Caller:
 
 
 def _is_in_a_capsule(pid: int) -> bool:
-    """Of any daemon. Every process of a capsule descends from its init."""
+    """Say whether a process descends from a capsule's init, of this daemon or another."""
     depth = len(Path(f"/proc/{pid}/status").read_bytes().rpartition(b"\nNSpid:")[2].partition(b"\n")[0].split())
     process: psutil.Process | None = psutil.Process(pid) if depth > 1 else None
     while process and process.pid > 1:
@@ -46,12 +46,13 @@ def _is_in_a_capsule(pid: int) -> bool:
     return False
 
 
-def refusal(caller: Caller, ids: Ids, own_uid: int) -> Denied | None:
-    if ids.rootless and caller.uid not in (own_uid, 0):
+def refusal(caller: Caller, ids: Ids) -> Denied | None:
+    """Return the error for a caller who may not use the daemon at all."""
+    if not ids.serves(caller.uid):
         return Denied("a rootless daemon serves only its own user; start one of your own or use the system service")
     try:
         # A peer in an outer PID namespace has pid 0 here, and is in no capsule of ours.
-        inside = ids.is_capsules(caller.uid) or (caller.pid != 0 and _is_in_a_capsule(caller.pid))
+        inside = ids.belongs_to_capsules(caller.uid) or (caller.pid != 0 and _is_in_a_capsule(caller.pid))
     except OSError, psutil.Error:
         return Denied("the process that connected has exited, so it cannot be told from one inside a capsule")
     return Denied("a process inside a capsule may not use the daemon") if inside else None

@@ -13,11 +13,10 @@ from capsule_client.unix import short_address
 from capsule_client.wire.errors import LimitExceeded
 
 from ..base.config import StartupError
-from ..capsules.registry import Registry
 from . import handlers  # noqa: F401 - importing them fills the method table
 from .connection import Connection
+from .context import Context, Parts
 from .failures import failure
-from .methods import Context
 from .peer import identify, refusal
 from .stream import Stream
 
@@ -26,7 +25,7 @@ FIRST_ACTIVATED_FD = 3
 
 
 def activated_socket() -> socket.socket | None:
-    """The socket that systemd has opened for us."""
+    """Return the socket that systemd has opened for us, if it has."""
     if os.environ.pop("LISTEN_PID", None) != str(os.getpid()):
         return None
     os.set_inheritable(FIRST_ACTIVATED_FD, False)
@@ -55,11 +54,10 @@ def open_socket(path: str) -> socket.socket:
 
 
 class Server:
-    def __init__(self, registry: Registry, listener: socket.socket) -> None:
+    def __init__(self, parts: Parts, listener: socket.socket) -> None:
         listener.setblocking(False)
-        self._registry = registry
         self._listener = listener
-        self._services = registry.services
+        self._parts = parts
         self.last_use = trio.current_time()
         self._accepting = trio.CancelScope()
 
@@ -74,7 +72,7 @@ class Server:
         while True:
             await trio.lowlevel.wait_readable(self._listener)
             try:
-                self._services.tasks.start(self._serve_connection, self._listener.accept()[0])
+                self._parts.tasks.start(self._serve_connection, self._listener.accept()[0])
             except BlockingIOError:
                 pass
             except OSError as error:
@@ -82,18 +80,18 @@ class Server:
                 await trio.sleep(0.1)
 
     async def _serve_connection(self, connection: socket.socket) -> None:
-        services = self._services
-        with contextlib.closing(Stream(services.tasks.watcher, connection)) as stream:
+        parts = self._parts
+        with contextlib.closing(Stream(parts.tasks.watcher, connection)) as stream:
             caller = identify(connection)
             try:
-                services.quotas.check(caller.uid, "connections")
+                parts.quotas.check(caller.uid, "connections")
             except LimitExceeded as error:
                 stream.send(failure(None, error) + b"\n")
                 return
-            refused = refusal(caller, services.ids, os.geteuid())
-            services.quotas.add(caller.uid, "connections")
+            refused = refusal(caller, parts.factory.ids)
+            parts.quotas.add(caller.uid, "connections")
             try:
-                await Connection(Context(self._registry, services, caller, stream), refused).serve()
+                await Connection(Context(parts, caller, stream), refused).serve()
             finally:
-                services.quotas.add(caller.uid, "connections", -1)
+                parts.quotas.add(caller.uid, "connections", -1)
                 self.last_use = trio.current_time()

@@ -9,7 +9,7 @@ import trio
 
 from capsule_client.wire.errors import InvalidRequest
 
-from ..base.concurrency import HANGUP, WRITABLE, Pulse, Watcher
+from ..base.concurrency import HANGUP, WRITABLE, Notifier, Watcher
 
 # A helper that borrows the socket makes it blocking for us too.
 DONT_WAIT = int(socket.MSG_DONTWAIT)
@@ -32,7 +32,7 @@ class Stream:
         self.gone = False
         self.on_loan = False
         self._spent = False
-        self.changed = Pulse()
+        self.changed = Notifier()
 
     @contextlib.contextmanager
     def lent(self) -> Iterator[int]:
@@ -45,7 +45,7 @@ class Stream:
         finally:
             self.on_loan = False
             self._spent = True
-            self.changed.fire()
+            self.changed.notify()
 
     async def receive(self) -> bytes:
         while not self._spent:
@@ -97,14 +97,14 @@ class Stream:
         except OSError:
             self._lose()
         self._rewatch()
-        self.changed.fire()
+        self.changed.notify()
 
     def _lose(self) -> None:
         self.gone = True
         self.unsent = 0
         self._outbox.clear()
         self._rewatch()
-        self.changed.fire()
+        self.changed.notify()
 
     def _rewatch(self) -> None:
         if not self.gone and (self._outbox or self._awaiting_hangup):

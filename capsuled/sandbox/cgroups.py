@@ -39,11 +39,12 @@ def _field(path: str, name: str) -> int | None:
 
 
 def folder_name(state: str) -> str:
+    """Name the top folder after the state folder, so that each daemon has its own."""
     return f"capsuled-{hashlib.sha256(os.fsencode(state)).hexdigest()[:12]}"
 
 
 def own_cgroups() -> Iterator[tuple[str, str]]:
-    """This process's folder in each hierarchy, by controller."""
+    """Yield each controller with this process's folder in its hierarchy."""
     mounts = [mount for mount in mount_table() if mount.kind in ("cgroup", "cgroup2")]
     for line in Path("/proc/self/cgroup").read_text().splitlines():
         _, names, path = line.split(":", 2)
@@ -89,15 +90,18 @@ class Cgroup(Struct):
         return list(map(int, Path(next(iter(self.folders.values())), "cgroup.procs").read_bytes().split()))
 
     def tasks_files(self) -> list[str]:
-        """Where a process writes 0 to join on v1. Moving one thread spares the kernel a global lock."""
+        """List the files to which a process writes 0 to join on v1. Moving one thread needs no global lock."""
         return [f"{folder}/tasks" for name, folder in self.folders.items() if name != UNIFIED]
 
     def limiting(self) -> list[str]:
-        """The hierarchies that hold the limits."""
+        """List the hierarchies that hold the limits."""
         return [name for name in self.folders if name != UNIFIED] or list(self.folders)
 
     def joining_files(self, *, to_outlive_us: bool = False) -> list[str]:
-        """Where a helper writes 0 to be charged to the capsule. Joining on v2 is slow, so it needs a reason."""
+        """List the files to which a helper writes 0, so that its memory is charged to the capsule.
+
+        Joining on v2 is slow, so that is left out unless it holds the memory limit, or the helper must outlive us.
+        """
         needed = UNIFIED in self.folders and (to_outlive_us or "memory" not in self.folders)
         legacy = [f"{self.folders['memory']}/tasks"] if "memory" in self.folders else []
         return legacy + ([f"{self.folders[UNIFIED]}/cgroup.procs"] if needed else [])
@@ -113,7 +117,7 @@ class Cgroup(Struct):
         return None if used is None else used // 1000
 
     def memory_bytes(self) -> int | None:
-        """Without the file cache that the kernel would give up first."""
+        """Return the memory in use, without the file cache that the kernel would give up first."""
         try:
             used = int(_read(self._path("memory", "memory.usage_in_bytes", "memory.current")))
         except OSError:
@@ -129,11 +133,32 @@ class Cgroup(Struct):
     def freeze(self, frozen: bool) -> None:
         write_setting(f"{self.folders[UNIFIED]}/cgroup.freeze", str(int(frozen)))
 
+    @property
+    def can_freeze(self) -> bool:
+        return UNIFIED in self.folders
+
+    @property
+    def _beside(self) -> str:
+        """The cgroup in which the init waits while its capsule's is frozen."""
+        return f"{self.folders[UNIFIED]}-init"
+
+    def move_out(self, pid: int) -> None:
+        """Move the init to a cgroup beside this one, which thaws it. This can block for tens of milliseconds."""
+        os.makedirs(self._beside, exist_ok=True)
+        write_setting(f"{self._beside}/cgroup.procs", str(pid))
+
+    def is_init_out(self) -> bool:
+        return self.can_freeze and os.path.isdir(self._beside)
+
+    def move_back(self, pid: int) -> None:
+        write_setting(f"{self.folders[UNIFIED]}/cgroup.procs", str(pid))
+        os.rmdir(self._beside)
+
     def is_frozen(self) -> bool:
         return _field(f"{self.folders[UNIFIED]}/cgroup.events", "frozen") != 0
 
     async def remove_when_empty(self) -> None:
-        """A process that was killed, or a helper that joined, may take a moment to leave."""
+        """Remove the folders, and keep trying for a while, since a killed process takes a moment to leave."""
         for attempt in range(REMOVAL_TRIES):
             with contextlib.suppress(OSError):
                 self.remove()
@@ -141,13 +166,13 @@ class Cgroup(Struct):
             await trio.sleep(0.002 * attempt)
 
     def remove(self) -> None:
-        for folder in self.folders.values():
+        for folder in [*self.folders.values(), self._beside] if self.can_freeze else self.folders.values():
             with contextlib.suppress(FileNotFoundError):
                 os.rmdir(folder)
 
 
 class Cgroups:
-    """The top folder limits all capsules together, and one beneath it for each owner limits that owner's."""
+    """The daemon's tree of cgroups: a top that limits all capsules, one for each owner, and one for each capsule."""
 
     def __init__(self, name: str, delegated: str | None, total_memory: int, user_memory: int) -> None:
         self.top = Cgroup({})
@@ -165,6 +190,7 @@ class Cgroups:
         self._limit_memory(self.top, total_memory)
 
     def _claim(self, controller: str, parent: str, folder: str, delegated: bool) -> None:
+        """Make the top folder in one hierarchy and, on v2, hand the controllers down to it."""
         Path(folder).mkdir(exist_ok=True)
         self.top.folders[controller] = folder
         if controller != UNIFIED:
@@ -185,6 +211,7 @@ class Cgroups:
             self.controllers.add(name)
 
     def most_memory(self, owner: int) -> int:
+        """Return the highest memory limit that one of this owner's capsules can have."""
         return min(self._total_memory, self._user_memory) if owner else self._total_memory
 
     def memory_pools(self, owners: set[int]) -> dict[int | None, tuple[Cgroup, int]]:
@@ -227,7 +254,7 @@ class Cgroups:
         return cgroup
 
     def existing(self) -> list[Cgroup]:
-        """Each folder that was made for a capsule, by itself."""
+        """List every folder that was made for a capsule, each as a `Cgroup` of its own."""
         tops = self.top.folders.items()
         return [Cgroup({name: str(path)}) for name, top in tops for path in Path(top).glob("*/*/")]
 

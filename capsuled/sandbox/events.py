@@ -7,8 +7,9 @@ from msgspec import Meta, Struct
 
 from capsule_client.wire.results import CleanedChild
 
+from ..link.init_messages import StopReason
+
 Time = Annotated[int, Meta(ge=0, le=2**63 - 1)]
-StopReason = Literal["deadline", "cancelled", "outputLimit", "capsuleEnded"]
 
 
 class Event(Struct, tag_field="op", tag=str.lower):
@@ -19,6 +20,7 @@ class Problem(Struct):
     message: str
     kind: str | None = None
     errno: str | None = None
+    field: str | None = None
 
 
 class Reply(Event):
@@ -34,6 +36,7 @@ class Progress(Event):
 
 class Hello(Event):
     version: int
+    ops: list[str] | None = None
 
 
 class Held(Event):

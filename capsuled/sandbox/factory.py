@@ -21,8 +21,8 @@ from capsule_client.wire.settings import Limits
 from ..base.concurrency import Tasks
 from ..link.conventions import TOOLS_PATH
 from ..link.failures import explain
-from ..link.packets import Json
-from ..link.state_paths import STAGE
+from ..link.launcher_messages import START_INIT, RootPart, SandboxPlan
+from ..link.state_paths import CAPSULES, LAYERS, STAGE, capsule_folder
 from ..linux.mountinfo import mount_table
 from ..store.layout import Layout, new_key
 from .cgroups import UNIFIED, Cgroup, Cgroups
@@ -46,10 +46,10 @@ class Rootfs(Struct, frozen=True):
     # Whether the host's system folders lie beneath them.
     on_host: bool
     # Without root, the capsule's id that is the daemon's user.
-    anchor: int
+    daemon_uid: int
 
 
-class Shape(NamedTuple):
+class SandboxSpec(NamedTuple):
     """All that is fixed once a sandbox is made."""
 
     owner: int
@@ -74,13 +74,15 @@ def host_folders() -> list[str]:
 
 
 def _host_paths() -> list[str]:
-    """The host's system folders and what is mounted within them, parents first."""
+    """List the host's system folders and what is mounted within them, parents first."""
     tops = host_folders()
     inner = {mount.point for mount in mount_table() if any(Path(mount.point).is_relative_to(top) for top in tops)}
     return sorted(path for path in inner | set(tops) if os.path.exists(path))
 
 
 class Factory:
+    """Makes sandboxes, and finds those that an earlier daemon made."""
+
     def __init__(self, tasks: Tasks, layout: Layout, ids: Ids, cgroups: Cgroups) -> None:
         self._tasks = tasks
         self._layout = layout
@@ -91,21 +93,22 @@ class Factory:
         overlaid = [] if ids.rootless else list(filter(os.path.isdir, paths))
         self.host_parts = {urllib.parse.quote(path[1:], safe=""): path for path in overlaid}
         self._host_binds = [(path, path) for path in paths if path not in overlaid]
-        namespace = open_makers_namespace(layout.path("capsules")) if ids.rootless else None
+        namespace = open_makers_namespace(layout.path(CAPSULES)) if ids.rootless else None
         self.launcher = Launcher(tasks, ids, layout.root, self.host_parts, namespace)
         self._sandboxes: weakref.WeakSet[Sandbox] = weakref.WeakSet()
         self.host_memory: int = psutil.virtual_memory().total
 
     def clearing(self) -> list[Sandbox]:
-        """Those that have been destroyed, and of which something is left."""
+        """List the sandboxes that have been destroyed, and whose processes or cgroups are not yet gone."""
         return [sandbox for sandbox in self._sandboxes if sandbox.channel.closed and not sandbox.cleared.is_set()]
 
     def reconnect(self, key: str, cgroup: Cgroup) -> Sandbox | None:
-        if sandbox := reconnect(self._tasks, self._layout.path("capsules", key), cgroup):
+        if sandbox := reconnect(self._tasks, self._layout.path(capsule_folder(key)), cgroup):
             self._sandboxes.add(sandbox)
         return sandbox
 
     def can_limit(self) -> dict[str, bool]:
+        """Say for each limit whether this daemon can enforce it."""
         controllers = self.cgroups.controllers
         return {
             "memoryBytes": "memory" in controllers,
@@ -116,12 +119,16 @@ class Factory:
         }
 
     def resolve_limits(self, asked: Limits, owner: int) -> Limits:
+        """Fill in the defaults of a capsule's limits, and refuse one that was asked for and cannot be enforced."""
         possible = self.can_limit()
         for name, value in (("memoryBytes", asked.memory_bytes), ("processes", asked.processes), ("cpus", asked.cpus)):
             if value and not possible[name]:
-                raise Unsupported(f"limits.{name} needs a cgroup controller that this daemon lacks; {CGROUP_REMEDY}")
+                raise Unsupported(
+                    f"limits.{name} needs a cgroup controller that this daemon lacks; {CGROUP_REMEDY}",
+                    field=f"limits.{name}",
+                )
         if asked.disk_bytes and not possible["diskBytes"]:
-            raise Unsupported(f"this daemon cannot enforce limits.diskBytes; {DISK_REMEDY}")
+            raise Unsupported(f"this daemon cannot enforce limits.diskBytes; {DISK_REMEDY}", field="limits.diskBytes")
         memory = min(asked.memory_bytes or self.host_memory // 2, self.cgroups.most_memory(owner))
         return Limits(
             memory if possible["memoryBytes"] else None,
@@ -130,39 +137,39 @@ class Factory:
             asked.disk_bytes,
         )
 
-    def parts(self, rootfs: Rootfs) -> list[Json]:
-        """The overlays of a root, with paths that are relative to the layers' folder."""
-        parts = []
+    def parts(self, rootfs: Rootfs) -> list[RootPart]:
+        """List the overlays of a root, with paths that are relative to the layers' folder."""
+        parts: list[RootPart] = []
         for name, target in {ROOT_PART: "/", **(self.host_parts if rootfs.on_host else {})}.items():
             lower = [f"{layer}/{name}" for layer in rootfs.layers]
-            lower = [path for path in lower if os.path.isdir(self._layout.path("layers", path))]
+            lower = [path for path in lower if os.path.isdir(self._layout.path(LAYERS, path))]
             lower += [] if name == ROOT_PART else [f"../{STAGE}/host/{name}"]
             parts.append({"name": name, "target": target, "lower": lower})
         return parts
 
-    async def open(self, key: str, shape: Shape) -> Sandbox:
-        """A sandbox on the files under `key`, which are made if there are none."""
+    async def open(self, key: str, spec: SandboxSpec) -> Sandbox:
+        """Start a sandbox on the files under `key`, which are made if there are none."""
         try:
             try:
-                return await self._open(key, shape)
+                return await self._open(key, spec)
             except LinkClosed:
                 # The launcher had died, and we had not yet seen it.
-                return await self._open(key, shape)
+                return await self._open(key, spec)
         except OSError as error:
             raise refusal(explain(error)) from error
         except RpcError as error:
             raise error if error.kind == "startFailed" else refusal(str(error)) from None
 
-    async def _open(self, key: str, shape: Shape) -> Sandbox:
+    async def _open(self, key: str, spec: SandboxSpec) -> Sandbox:
         with contextlib.ExitStack() as always, contextlib.ExitStack() as on_failure:
-            cgroup = self.cgroups.create(shape.owner, new_key(), shape.limits)
+            cgroup = self.cgroups.create(spec.owner, new_key(), spec.limits)
             on_failure.callback(cgroup.remove)
             ours, theirs = socket_pair()
             on_failure.enter_context(ours)
             fds = [always.enter_context(theirs).fileno(), always.enter_context(self._listen(key)).fileno()]
             if UNIFIED in cgroup.folders:
                 fds.append(always.enter_context(closing(os.open(cgroup.folders[UNIFIED], os.O_PATH))))
-            pid, pidfd = await self.launcher.fork("init", fds, plan=self._plan(key, shape, cgroup))
+            pid, pidfd = await self.launcher.fork(START_INIT, {"plan": self._plan(key, spec, cgroup)}, fds)
             on_failure.pop_all()
         sandbox = Sandbox(self._tasks, ours, pid, pidfd, cgroup)
         self._sandboxes.add(sandbox)
@@ -179,7 +186,7 @@ class Factory:
         return sandbox
 
     def _listen(self, key: str) -> socket.socket:
-        folder = self._layout.path("capsules", key)
+        folder = self._layout.path(capsule_folder(key))
         try:
             os.mkdir(folder, 0o700)
         except FileExistsError:
@@ -190,15 +197,14 @@ class Factory:
             on_failure.pop_all()
         return listener
 
-    def _plan(self, key: str, shape: Shape, cgroup: Cgroup) -> Json:
-        _, rootfs, limits = shape
+    def _plan(self, key: str, spec: SandboxSpec, cgroup: Cgroup) -> SandboxPlan:
+        _, rootfs, limits = spec
         # Runtimes that see no cgroup size themselves for the host, which the default limits allow.
         is_tight = limits.cpus or (limits.memory_bytes or self.host_memory) < self.host_memory // 2
         return {
-            "folder": f"capsules/{key}",
+            "folder": capsule_folder(key),
             "disk_bytes": limits.disk_bytes,
-            "rootless": self.ids.rootless,
-            "ids": self.ids.rows(rootfs.anchor),
+            "ids": self.ids.rows(rootfs.daemon_uid),
             "parts": self.parts(rootfs),
             "binds": self._host_binds if rootfs.on_host else [],
             "hidden": f"{rootfs.layers[-1]}/hidden" if rootfs.on_host and self.ids.rootless else None,

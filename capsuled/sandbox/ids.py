@@ -1,4 +1,4 @@
-"""Which ids this daemon can give to capsules."""
+"""Which user and group ids this daemon can give to capsules, and what it cannot do for lack of them."""
 
 import os
 import pwd
@@ -8,7 +8,12 @@ from typing import Literal
 
 import trio
 
+from capsule_client.wire.errors import Unsupported
+
+from ..base.caller import Caller
+from ..link.conventions import MORE_IDS
 from ..link.failures import Failure
+from ..link.helper_messages import CallerIds
 from ..linux.account_files import number, parse_rows
 from ..linux.idmap import IdMap, write_maps
 from ..linux.paths import write_setting
@@ -17,7 +22,7 @@ COUNT = 65536
 
 
 def _subordinate(path: str) -> int | None:
-    """The start of a range of this user's that holds every id of a capsule but the one that is the user."""
+    """Find the start of a subordinate range of this user's that is large enough for a capsule."""
     try:
         names = {str(os.geteuid()), pwd.getpwuid(os.geteuid()).pw_name}
         rows = parse_rows(Path(path).read_bytes())
@@ -28,7 +33,10 @@ def _subordinate(path: str) -> int | None:
 
 
 class Ids:
-    """In a rootless launcher's namespace, id 0 is the daemon's user and its subordinate range follows."""
+    """The daemon's ids: a range that root chose, a user's subordinate range, or a user's single id.
+
+    In a rootless launcher's namespace, id 0 is the daemon's user and its subordinate range follows.
+    """
 
     def __init__(self, first_id: int) -> None:
         self._first = first_id
@@ -38,22 +46,66 @@ class Ids:
         self.mode: Literal["root", "range", "single"] = "root" if not self.rootless else "range" if ranged else "single"
 
     def __str__(self) -> str:
-        """Stored files are owned by these ids, so a state folder works only while they stay the same."""
+        """Describe them for the store. Its files are owned by these ids, so they must stay the same."""
         starts = [self._first] if self.mode == "root" else self._ranges.values() if self.mode == "range" else []
         return " ".join(map(str, [self.mode, *starts]))
 
-    def rows(self, anchor: int) -> list[tuple[int, int, int]]:
-        """A capsule's ids among the launcher's. Without root, `anchor` is the id that is the daemon's user."""
+    def rows(self, daemon_uid: int) -> list[tuple[int, int, int]]:
+        """Map a capsule's ids to the launcher's. Without root, `daemon_uid` is the id that is the daemon's user."""
         if self.mode == "root":
             return [(0, self._first, COUNT)]
         if self.mode == "single":
-            return [(anchor, 0, 1)]
-        return IdMap([(0, 1, anchor), (anchor, 0, 1), (anchor + 1, anchor + 1, COUNT - anchor - 1)]).rows
+            return [(daemon_uid, 0, 1)]
+        below, above = (0, 1, daemon_uid), (daemon_uid + 1, daemon_uid + 1, COUNT - daemon_uid - 1)
+        return IdMap([below, (daemon_uid, 0, 1), above]).rows
 
-    def is_capsules(self, uid: int) -> bool:
+    def rows_for_files(self, daemon_uid: int) -> list[tuple[int, int, int]]:
+        """Map the owners of an image's files. Only with a range does that depend on which id is the daemon's user."""
+        return self.rows(daemon_uid if self.mode == "range" else 0)
+
+    def choose_daemon_uid(self, default_uid: int) -> int:
+        """Pick the id that is the daemon's user in an image: its default user's, who can then write in host folders."""
+        return default_uid if self.rootless and default_uid < COUNT else 0
+
+    def belongs_to_capsules(self, uid: int) -> bool:
+        """Say whether a uid of the host is one of those that capsules use."""
         return self.mode == "root" and 0 <= uid - self._first < COUNT
 
+    def serves(self, uid: int) -> bool:
+        return not self.rootless or uid in (os.geteuid(), 0)
+
+    def rights_of(self, caller: Caller) -> CallerIds:
+        """Return the ids that a helper takes to act for a caller. Without root it has its only caller's already."""
+        return None if self.rootless else (caller.uid, caller.gid, caller.groups)
+
+    def socket_owner(self, owner: int) -> int | None:
+        """Return the uid to which a capsule's connections are given, if not the daemon's own."""
+        return None if self.rootless else owner
+
+    def require_users(self) -> None:
+        if self.mode == "single":
+            raise Unsupported(f"this daemon has one user id; {MORE_IDS}")
+
+    def require_sudo(self, *, on_host: bool) -> None:
+        if self.rootless and on_host:
+            raise Unsupported("without root, the host's sudo cannot work in a capsule; use an imported image")
+
+    def require_packages(self, *, on_host: bool) -> None:
+        if (self.rootless and on_host) or self.mode == "single":
+            raise Unsupported(
+                "without root, packages need an imported image and a subordinate id range; or use the system service"
+            )
+
+    def require_writing_on_host(self, uid: int, daemon_uid: int) -> None:
+        if self.rootless and uid != daemon_uid:
+            raise Unsupported(
+                "without root, only the image's own default user can write in a host folder;"
+                " leave defaultUser out, or use the system service",
+                field="defaultUser",
+            )
+
     async def map_launcher(self, pid: int) -> None:
+        """Give a rootless launcher's new user namespace its ids."""
         own = os.geteuid(), os.getegid()
         if self.mode == "single":
             write_setting(f"/proc/{pid}/setgroups", "deny")

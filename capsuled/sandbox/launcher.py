@@ -5,9 +5,8 @@ import os
 import signal
 import subprocess
 import sys
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 import structlog
 import trio
@@ -17,11 +16,13 @@ from capsule_client.wire.descriptors import closing
 from capsule_client.wire.errors import RpcError, StartFailed
 
 from ..base.concurrency import Tasks
+from ..link import launcher_messages as messages
 from ..link.failures import Failure, explain
-from ..link.packets import Json
+from ..link.helper_messages import DELETE_FOLDERS, Disks
+from ..link.ops import Op
 from ..linux.descriptors import pidfd_send_signal
 from ..linux.mountinfo import filesystem_of
-from .channel import Channel, LinkClosed, socket_pair
+from .channel import Channel, LinkClosed, Response, socket_pair
 from .ids import Ids
 
 log = structlog.get_logger()
@@ -36,6 +37,7 @@ RESTRICTIONS = [
 
 
 def refusal(cause: str) -> StartFailed:
+    """Build the error for a sandbox that could not be made, with the likeliest remedy."""
     for setting, forbidding, remedy in RESTRICTIONS:
         with contextlib.suppress(OSError):
             if Path("/proc/sys", setting).read_text().strip() == forbidding:
@@ -76,6 +78,8 @@ def kill(pidfd: int) -> None:
 
 
 class Helper:
+    """A fork of the launcher that serves one piece of work."""
+
     def __init__(self, channel: Channel, pidfd: int) -> None:
         self.channel = channel
         self._pidfd = pidfd
@@ -87,6 +91,7 @@ class Helper:
             kill(self._pidfd)
 
     async def aclose(self) -> None:
+        """Kill it, and wait until it is gone."""
         self.channel.close()
         kill(self._pidfd)
         with trio.CancelScope(shield=True):
@@ -95,10 +100,17 @@ class Helper:
 
 
 class Launcher:
+    """The daemon's client of the launcher process, which it starts on first use."""
+
     def __init__(self, tasks: Tasks, ids: Ids, state: str, host_parts: dict[str, str], namespace: int | None) -> None:
         self._tasks = tasks
         self._ids = ids
-        self._settings: Json = {"state": state, "host_parts": host_parts, "ids": ids.rows(0), "rootless": ids.rootless}
+        self._settings: messages.LauncherSettings = {
+            "state": state,
+            "host_parts": host_parts,
+            "ids": ids.rows(0),
+            "rootless": ids.rootless,
+        }
         # Without root, every launcher has this one user namespace: from another, no helper could enter older capsules.
         self._namespace = namespace
         self._channel: Channel | None = None
@@ -127,9 +139,9 @@ class Launcher:
                     start_new_session=True,
                 )
             self._tasks.start(self._reap, process)
-            await self._place(channel, process.pid)
-            await channel.call("restart", argv=_argv("server", fd))
-            await channel.call("prepare", **self._settings)
+            await self._enter_namespaces(channel, process.pid)
+            await channel.call(messages.RESTART, {"argv": _argv("server", fd)})
+            await channel.call(messages.PREPARE, self._settings)
         except BaseException as error:
             channel.close()
             if isinstance(error, RpcError | OSError | Failure):
@@ -137,11 +149,11 @@ class Launcher:
             raise
         return channel
 
-    async def _place(self, channel: Channel, pid: int) -> None:
+    async def _enter_namespaces(self, channel: Channel, pid: int) -> None:
         if self._namespace is not None:
-            await channel.call("unshare", fds=[self._namespace], new_user=False)
+            await channel.call(messages.UNSHARE, {"new_user": False}, fds=[self._namespace])
             return
-        await channel.call("unshare", new_user=self._ids.rootless)
+        await channel.call(messages.UNSHARE, {"new_user": self._ids.rootless})
         await self._ids.map_launcher(pid)
         if self._ids.rootless:
             self._namespace = os.open(f"/proc/{pid}/ns/user", os.O_RDONLY)
@@ -150,11 +162,13 @@ class Launcher:
     async def _reap(process: trio.Process) -> None:
         log.warning("the launcher ended; the next start replaces it", status=await process.wait())
 
-    async def fork(self, op: str, fds: Sequence[int], **fields: Any) -> tuple[int, int]:
-        """Gives the new process's pid and a pidfd."""
+    async def fork[Fields: Mapping[str, object]](
+        self, op: Op[Fields, int], fields: Fields, fds: Sequence[int]
+    ) -> tuple[int, int]:
+        """Have the launcher start a process, and return its pid and a pidfd."""
         with trio.CancelScope(shield=True):
-            response = await (await self.connect()).call(op, fds=fds, **fields)
-        return response.decode(int), response.fds[0]
+            response = await (await self.connect()).call(op, fields, fds=fds)
+        return response.value, response.fds[0]
 
     async def open_helper(self) -> Helper:
         try:
@@ -167,11 +181,22 @@ class Launcher:
         ours, theirs = socket_pair()
         with theirs, contextlib.ExitStack() as on_failure:
             on_failure.enter_context(ours)
-            _, pidfd = await self.fork("helper", [theirs.fileno()])
+            _, pidfd = await self.fork(messages.START_HELPER, {}, [theirs.fileno()])
             on_failure.pop_all()
         return Helper(Channel(self._tasks.watcher, ours, "a helper process"), pidfd)
 
     @contextlib.asynccontextmanager
     async def helper(self) -> AsyncIterator[Helper]:
+        """Provide a new helper for the block, and kill it afterwards."""
         async with contextlib.aclosing(await self.open_helper()) as helper:
             yield helper
+
+    async def ask[Fields: Mapping[str, object], Result](
+        self, op: Op[Fields, Result], fields: Fields
+    ) -> Response[Result]:
+        """Have a new helper serve one request."""
+        async with self.helper() as helper:
+            return await helper.call(op, fields)
+
+    async def delete_folders(self, paths: list[str], disks: Disks = ()) -> None:
+        await self.ask(DELETE_FOLDERS, {"paths": paths, "disks": disks})

@@ -1,13 +1,10 @@
 """Measuring folders through a helper."""
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
-from ..store.disk_space import Unit
+from ..link.helper_messages import MEASURE, Disks, Group, Measure, Unit
 from .launcher import Helper, Launcher
 
-# Folders, and processes whose deleted files count too.
-Group = tuple[list[str], list[int]]
 STEP_SECONDS = 0.01
 
 
@@ -21,22 +18,26 @@ class Size(NamedTuple):
 class Survey:
     """Measures several groups side by side, so that the small ones are known first."""
 
-    def __init__(
-        self, helper: Helper, groups: list[Group], unit: Unit, since: int = 0, disks: Sequence[tuple[str, int]] = ()
-    ) -> None:
+    def __init__(self, helper: Helper, groups: list[Group], unit: Unit, since: int = 0, disks: Disks = ()) -> None:
         self._helper = helper
-        self._fields = {"groups": groups, "unit": unit, "since": since, "disks": disks, "seconds": STEP_SECONDS}
+        self._fields: Measure = {
+            "groups": groups,
+            "unit": unit,
+            "since": since,
+            "disks": disks,
+            "seconds": STEP_SECONDS,
+        }
         self.unfinished = set(range(len(groups)))
 
     async def step(self) -> list[Size]:
         """Work for a moment, and return the groups that this finished."""
-        sizes = (await self._helper.call("usage.measure", **self._fields)).decode(list[Size])  # type: ignore[arg-type]
+        sizes = [Size(*each) for each in (await self._helper.call(MEASURE, self._fields)).value]
         self._fields["groups"] = []
         self.unfinished -= {size.group for size in sizes}
         return sizes
 
 
-async def measure(launcher: Launcher, group: Group, unit: Unit, disks: Sequence[tuple[str, int]] = ()) -> int:
+async def measure(launcher: Launcher, group: Group, unit: Unit, disks: Disks = ()) -> int:
     """Return what one group takes on disk."""
     async with launcher.helper() as helper:
         survey = Survey(helper, [group], unit, disks=disks)

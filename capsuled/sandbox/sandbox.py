@@ -5,7 +5,7 @@ import fcntl
 import os
 import socket
 import struct
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from typing import Protocol
 
 import trio
@@ -14,21 +14,23 @@ from capsule_client.unix import short_address
 from capsule_client.wire.descriptors import closing
 
 from ..base.concurrency import READABLE, Tasks
-from ..link.packets import VERSION
+from ..link import init_messages
 from ..linux.descriptors import close_all, pidfd_open
 from . import events
 from .cgroups import Cgroup
 from .channel import CapsuleGone, Channel
+from .freezer import Freezer
 from .launcher import kill
 
-MOST_UNRELEASED = 8
 NS_GET_PARENT = 0xB702
 
 
 class Listener(Protocol):
+    """Hears what the init says of one command."""
+
     def started(self, event: events.Started) -> None: ...
     def ended(self, event: events.Ended | None) -> None:
-        """With None, the init is gone and has taken the command with it."""
+        """Take the command's end. None means that the init is gone, and has taken the command with it."""
 
 
 class Sandbox:
@@ -52,10 +54,9 @@ class Sandbox:
         self.cleared = trio.Event()
         self._oom_file = cgroup.open_memory_events()
         self._oom_kills: int | None = None
-        self._released: list[str] = []
-        # Counts each beginning and each end of a pause, and those that are under way.
-        self.pauses = 0
-        self.pausers = 0
+        self.freezer = Freezer(tasks, self.channel, cgroup, pid)
+        # Whether commands' output passes through the init, to have secrets masked.
+        self.masking = False
         self.on_death: Callable[[], None] = lambda: None
 
     def _dispatch(self, event: events.AnyEvent, fds: list[int]) -> None:
@@ -73,7 +74,7 @@ class Sandbox:
         close_all(fds)
 
     def _greet(self, event: events.AnyEvent, fds: list[int]) -> bool:
-        """Says whether the descriptors were kept."""
+        """Take one event of the init's greeting, and say whether its descriptors were kept."""
         match event:
             case events.Held() if event.key not in self.held:
                 self.held[event.key] = fds
@@ -81,40 +82,30 @@ class Sandbox:
             case events.Found() if event.id not in self.found and len(fds) == 2:
                 self.found[event.id] = event, fds
                 return True
-            case events.Hello() if event.version != VERSION:
-                self.failure = f"its init speaks version {event.version} of the link, and this daemon {VERSION}"
-                self.channel.close()
+            case events.Hello():
+                self.channel.known_ops = init_messages.FIRST_OPS if event.ops is None else frozenset(event.ops)
             case events.Ready():
                 self.greeted.set()
         return False
 
-    async def in_time(self, seconds: float, wait: Callable[[], Awaitable[object]]) -> bool:
-        """Whether a wait on the init ends in time. A pause stops the init too, so the time starts over after one."""
-        while True:
-            before = self.pauses
-            with trio.move_on_after(seconds):
-                await wait()
-                return True
-            if self.pauses == before and not self.pausers:
-                return False
-
     async def prepare(self, user: str, directory: str | None, *, warm: bool = False) -> tuple[int, int]:
-        """Choose the default user, make the directory for it, and give its uid and gid."""
-        return (await self.channel.call("prepare", user=user, directory=directory, warm=warm)).decode(tuple[int, int])
+        """Choose the default user, make the directory for it, and return its uid and gid."""
+        return (
+            await self.channel.call(init_messages.PREPARE, {"user": user, "directory": directory, "warm": warm})
+        ).value
 
-    def release(self, id: str, *, at_once: bool) -> None:
-        """Let the init forget a command. Unless its pipes need draining, that can ride on the next spawn."""
-        self._released.append(id)
-        if at_once or len(self._released) >= MOST_UNRELEASED:
-            self.channel.send("release", {"release": self.take_released()})
+    def live_pidfd(self) -> int:
+        """Return the init's pidfd, for a helper that is to enter the sandbox. It is closed once the init is gone."""
+        if self.channel.closed:
+            raise CapsuleGone("the capsule ended during the call")
+        return self.pidfd
 
-    def take_released(self) -> list[str]:
-        released = self._released
-        self._released = []
-        return released
+    def release(self, id: str) -> None:
+        """Let the init forget a command whose result is stored."""
+        self.channel.send(init_messages.RELEASE, {"release": [id]})
 
     def oom_kills(self) -> int | None:
-        """Read twice for each command, so the file stays open."""
+        """Count the processes that were killed for lack of memory. Each command asks twice, so the file stays open."""
         if self._oom_file is not None:
             with contextlib.suppress(OSError):
                 self._oom_kills = int(os.pread(self._oom_file, 512, 0).partition(b"oom_kill ")[2].split()[0])
@@ -122,19 +113,20 @@ class Sandbox:
 
     def hold(self, key: str, fd: int) -> None:
         """Have the init keep a descriptor for the next daemon."""
-        self.channel.send("hold", {"key": key}, fds=[fd])
+        self.channel.send(init_messages.HOLD, {"key": key}, fds=[fd])
 
     def drop(self, key: str) -> None:
-        self.channel.send("drop", {"key": key})
+        """Have the init close what it keeps under a key."""
+        self.channel.send(init_messages.DROP, {"key": key})
 
     def discard_unclaimed(self) -> None:
-        """Let go of what the init kept for commands whose results are already stored."""
+        """Close what the init kept and recovery did not need: it is for commands whose results are stored."""
         for key, fds in self.held.items():
             close_all(fds)
             self.drop(key)
         for id, (_, fds) in self.found.items():
             close_all(fds)
-            self.release(id, at_once=True)
+            self.release(id)
         self.held = {}
         self.found = {}
         self.found_ended = {}
@@ -170,7 +162,7 @@ def link_path(folder: str) -> str:
 
 
 def _connect(link: socket.socket, folder: str) -> int:
-    """Gives the init's pid. Only it holds the listening socket, so a connection proves that it lives."""
+    """Connect to an init and return its pid. Only it holds the listening socket, so this proves that it lives."""
     with short_address(link_path(folder)) as address:
         link.connect(address)
     pid: int = struct.unpack("3i", link.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))[0]
@@ -178,6 +170,7 @@ def _connect(link: socket.socket, folder: str) -> int:
 
 
 def reconnect(tasks: Tasks, folder: str, cgroup: Cgroup) -> Sandbox | None:
+    """Connect to the init that an earlier daemon left in a capsule's folder, if it still lives."""
     link = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET | socket.SOCK_NONBLOCK)
     try:
         pid = _connect(link, folder)
@@ -188,7 +181,7 @@ def reconnect(tasks: Tasks, folder: str, cgroup: Cgroup) -> Sandbox | None:
 
 
 def open_makers_namespace(capsules: str) -> int | None:
-    """The user namespace of the launcher that made the sandboxes that are still there, if any is."""
+    """Open the user namespace of the launcher that made the sandboxes that are still there, if any is."""
     for key in os.listdir(capsules):
         with (
             contextlib.suppress(OSError),

@@ -11,10 +11,11 @@ import trio
 
 from capsule_client.wire.errors import RpcError
 
-from ..base.concurrency import Pulse, Tasks
-from ..store.layout import Layout, new_key
+from ..base.concurrency import Notifier
+from ..link.state_paths import capsule_folder
+from ..store.layout import new_key
 from ..store.trash import Trash
-from .factory import Factory, Shape
+from .factory import Factory, SandboxSpec
 from .sandbox import Sandbox
 
 log = structlog.get_logger()
@@ -25,8 +26,10 @@ KEEP_SECONDS = 600
 QUIET_SECONDS = 0.02
 
 
-class Kind(NamedTuple):
-    shape: Shape
+class SpareKind(NamedTuple):
+    """All that must be equal for a spare to serve a start."""
+
+    spec: SandboxSpec
     user: str
     # None where mounts must be in place first.
     directory: str | None
@@ -44,21 +47,20 @@ class LayerUsers(Protocol):
 
 
 class Spares:
-    def __init__(self, tasks: Tasks, factory: Factory, layout: Layout, trash: Trash, layers: LayerUsers) -> None:
-        self._tasks = tasks
+    def __init__(self, factory: Factory, trash: Trash, layers: LayerUsers) -> None:
         self._factory = factory
-        self._layout = layout
         self._trash = trash
         self._layers = layers
         # When each kind was last asked for, oldest first.
-        self._asked: dict[Kind, float] = {}
-        self._ready: dict[Kind, collections.deque[Spare]] = {}
+        self._asked: dict[SpareKind, float] = {}
+        self._ready: dict[SpareKind, collections.deque[Spare]] = {}
         self._leaving: list[Spare] = []
-        self._changed = Pulse()
-        self._making: Kind | None = None
+        self._changed = Notifier()
+        self._making: SpareKind | None = None
         self._closed = False
 
-    def take(self, kind: Kind) -> Spare | None:
+    def take(self, kind: SpareKind) -> Spare | None:
+        """Return a spare of this kind, if one is ready. A kind that is asked for twice gets spares from then on."""
         seen = self._asked.pop(kind, None) is not None
         self._asked[kind] = trio.current_time()
         if seen:
@@ -73,38 +75,37 @@ class Spares:
             self._leaving.append(spare)
         return None
 
-    def expect(self, kind: Kind) -> None:
-        """Keep some of this kind, until it goes unused."""
+    def expect(self, kind: SpareKind) -> None:
+        """Keep spares of this kind ready, until it goes unused."""
         if self._closed:
             return
         self._asked.setdefault(kind, trio.current_time())
         if kind not in self._ready:
-            self._layers.acquire(kind.shape.rootfs.layers)
+            self._layers.acquire(kind.spec.rootfs.layers)
             self._ready[kind] = collections.deque()
             for old in [each for each in self._asked if each in self._ready][:-MOST_KINDS]:
                 self._forget(old)
-        if len(self._ready[kind]) <= 1:
-            self._changed.fire()
-        else:
-            self._tasks.in_a_moment(self._changed.fire)
+        self._changed.notify()
 
     def forget_users_of(self, layers: list[str]) -> None:
-        for kind in [kind for kind in self._asked if kind.shape.rootfs.layers[: len(layers)] == tuple(layers)]:
+        """Drop the spares that are made of these layers, which can then be deleted."""
+        for kind in [kind for kind in self._asked if kind.spec.rootfs.layers[: len(layers)] == tuple(layers)]:
             self._forget(kind)
 
-    def _forget(self, kind: Kind) -> None:
+    def _forget(self, kind: SpareKind) -> None:
         self._asked.pop(kind, None)
         if kind in self._ready:
             self._leaving += self._ready.pop(kind)
-            self._layers.release(kind.shape.rootfs.layers)
-            self._changed.fire()
+            self._layers.release(kind.spec.rootfs.layers)
+            self._changed.notify()
 
-    def _wanted(self) -> Kind | None:
+    def _wanted(self) -> SpareKind | None:
         return next(
             (kind for kind in reversed(self._asked) if len(self._ready.get(kind, range(PER_KIND))) < PER_KIND), None
         )
 
     async def serve(self) -> NoReturn:
+        """Make the spares that are missing, and destroy those that are no longer wanted."""
         while True:
             await self._clear()
             if kind := self._wanted():
@@ -118,12 +119,12 @@ class Spares:
             for kind in [kind for kind, when in self._asked.items() if when + KEEP_SECONDS <= trio.current_time()]:
                 self._forget(kind)
 
-    async def _make(self, kind: Kind) -> None:
+    async def _make(self, kind: SpareKind) -> None:
         key = new_key()
         sandbox = None
         self._making = kind
         try:
-            sandbox = await self._factory.open(key, kind.shape)
+            sandbox = await self._factory.open(key, kind.spec)
             spare = Spare(key, sandbox, await sandbox.prepare(kind.user, kind.directory, warm=True))
         except (RpcError, OSError) as error:
             log.debug("cannot keep a sandbox ready", error=str(error))
@@ -131,7 +132,7 @@ class Spares:
             if sandbox:
                 self._leaving.append(Spare(key, sandbox, (0, 0)))
             else:
-                self._trash.discard(self._layout.path("capsules", key))
+                self._trash.discard(capsule_folder(key))
         else:
             if kind in self._ready:
                 self._ready[kind].append(spare)
@@ -139,7 +140,7 @@ class Spares:
                 self._leaving.append(spare)
         finally:
             self._making = None
-            self._changed.fire()
+            self._changed.notify()
 
     async def _clear(self) -> None:
         while self._leaving:
@@ -147,7 +148,7 @@ class Spares:
             sandbox.destroy()
             with self._trash.busy():
                 await sandbox.dead.wait()
-                self._trash.discard(self._layout.path("capsules", key))
+                self._trash.discard(capsule_folder(key))
 
     async def close(self) -> None:
         self._closed = True

@@ -10,33 +10,9 @@ from typing import Any, NoReturn
 import trio
 
 from ..base.config import StartupError
+from .migrations import FORMAT, migrate
 
-FORMAT = 1
 WRITES_PER_CHECKPOINT = 1000
-
-SCHEMA = f"""
-BEGIN;
-CREATE TABLE meta (name TEXT PRIMARY KEY, value NOT NULL) WITHOUT ROWID;
--- A deleted capsule keeps its row, with no record, for as long as its audit entries last.
-CREATE TABLE capsules (
-    number INTEGER PRIMARY KEY, owner INTEGER NOT NULL, id TEXT NOT NULL, name TEXT,
-    ended INTEGER, record BLOB
-);
-CREATE INDEX capsules_by_id ON capsules (id);
-CREATE INDEX capsules_by_name ON capsules (name) WHERE name IS NOT NULL;
-CREATE TABLE entries (
-    number INTEGER PRIMARY KEY, capsule INTEGER NOT NULL, id TEXT NOT NULL,
-    finished INTEGER NOT NULL, size INTEGER NOT NULL, audit BLOB NOT NULL, record BLOB
-);
-CREATE INDEX entries_by_id ON entries (id);
-CREATE INDEX entries_by_capsule ON entries (capsule);
-CREATE TABLE named (
-    kind TEXT NOT NULL, owner INTEGER NOT NULL, name TEXT NOT NULL, record BLOB NOT NULL,
-    PRIMARY KEY (kind, name, owner)
-) WITHOUT ROWID;
-PRAGMA user_version = {FORMAT};
-COMMIT;
-"""
 
 
 class Database:
@@ -46,7 +22,7 @@ class Database:
         address = f"{Path(path).as_uri()}?vfs=unix-excl"
         try:
             self._connection = sqlite3.connect(address, uri=True, isolation_level=None)
-            self._check_format(path)
+            self._set_up(path)
         except sqlite3.DatabaseError as error:
             raise StartupError(f"cannot open {path}: {error}") from error
         self._cursor = self._connection.cursor()
@@ -56,7 +32,7 @@ class Database:
         self._writes = 0
         self._due = trio.Event()
 
-    def _check_format(self, path: str) -> None:
+    def _set_up(self, path: str) -> None:
         (found,) = self._connection.execute("PRAGMA user_version").fetchone()
         if found > FORMAT:
             raise StartupError(f"{path} has format {found}, and this capsuled knows {FORMAT}; upgrade capsuled")
@@ -64,8 +40,7 @@ class Database:
             "PRAGMA page_size = 2048; PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL;"
             "PRAGMA wal_autocheckpoint = 0; PRAGMA journal_size_limit = 33554432;"
         )
-        if found == 0:
-            self._connection.executescript(SCHEMA)
+        migrate(self._connection, found)
 
     def write(self, statement: str, *values: object) -> sqlite3.Cursor:
         self._writes += 1
@@ -77,13 +52,14 @@ class Database:
         return self._cursor.execute(statement, values).fetchall()
 
     def remember(self, name: str, value: object) -> Any:
-        """The value that was first given under this name."""
+        """Store a value under a name unless it has one, and return the value that it then has."""
         found = self.rows("SELECT value FROM meta WHERE name = ?", name)
         if not found:
             self.write("INSERT INTO meta VALUES (?, ?)", name, value)
         return found[0][0] if found else value
 
     async def sync(self) -> None:
+        """Wait until all that was written would survive a power cut."""
         async with self._checkpointing:
             await trio.to_thread.run_sync(self._checkpoint, self._background)
 
@@ -92,6 +68,7 @@ class Database:
         connection.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()
 
     async def serve_checkpoints(self) -> NoReturn:
+        """Move the write-ahead log into the database now and then, so that it stays short."""
         while True:
             await self._due.wait()
             with contextlib.suppress(sqlite3.OperationalError):

@@ -1,14 +1,13 @@
 """The space on the state folder's filesystem, of which there are two kinds: bytes and inodes."""
 
 import os
-from typing import Literal
 
 from capsule_client.wire.base import MIB
 from capsule_client.wire.errors import LimitExceeded
 
 from ..base.config import Config
+from ..link.helper_messages import Unit
 
-Unit = Literal["bytes", "inodes"]
 LARGEST_FLOOR = 2048 * MIB
 LARGEST_INODE_FLOOR = 131_072
 
@@ -38,6 +37,8 @@ class Space:
 
 
 class Disk:
+    """Both kinds of space, with the limits that the config sets for them."""
+
     def __init__(self, config: Config, state: str) -> None:
         disk = os.statvfs(state)
         size = disk.f_blocks * disk.f_frsize

@@ -1,13 +1,15 @@
 """The folders beneath the state folder, and the lock on it."""
 
 import fcntl
+import glob
 import os
 import secrets
 import struct
 
 from ..base.config import StartupError
+from ..link.state_paths import CAPSULES, LAYERS, PULLS, STAGE, VOLUMES
 
-PRIVATE = ("capsules", "trash", "volumes", "secrets", "layers", "stage")
+PRIVATE = (CAPSULES, "trash", VOLUMES, "secrets", LAYERS, STAGE)
 ACL_VERSION = 2
 ACL_NO_ID = 0xFFFFFFFF
 ACL_OWNER = 0x01
@@ -18,10 +20,12 @@ ACL_OTHER = 0x20
 
 
 def new_key() -> str:
+    """Make up a name for a folder in the state folder."""
     return secrets.token_hex(6)
 
 
 def _readable_by(uid: int) -> bytes:
+    """Encode an ACL that lets one more user read."""
     entries = [(ACL_OWNER, 7, ACL_NO_ID), (ACL_USER, 5, uid), (ACL_GROUP, 0, ACL_NO_ID)]
     entries += [(ACL_MASK, 5, ACL_NO_ID), (ACL_OTHER, 0, ACL_NO_ID)]
     return struct.pack("<I", ACL_VERSION) + b"".join(struct.pack("<HHI", *entry) for entry in entries)
@@ -38,7 +42,7 @@ class Layout:
             raise StartupError(f"{self.root} holds folders that are not capsuled's; choose an empty state folder")
         self._lock()
         # Other callers pass through these on the way to their own files.
-        for folder, mode in [(".", 0o711), ("output", 0o711), ("pulls", 0o711), *((name, 0o700) for name in PRIVATE)]:
+        for folder, mode in [(".", 0o711), ("output", 0o711), (PULLS, 0o711), *((name, 0o700) for name in PRIVATE)]:
             os.makedirs(self.path(folder), mode, exist_ok=True)
             os.chmod(self.path(folder), mode)
 
@@ -55,10 +59,15 @@ class Layout:
         os.write(fd, b"%d\n" % os.getpid())
 
     def path(self, *parts: str) -> str:
-        return "/".join((self.root, *parts))
+        """Return the absolute path of something in the state folder."""
+        return os.path.join(self.root, *parts)
+
+    def output_folders(self) -> list[str]:
+        """List each capsule's folder of output."""
+        return [folder.rstrip("/") for folder in glob.glob(f"{glob.escape(self.root)}/output/*/*/")]
 
     def output_root(self, owner: int) -> str:
-        """The folder that only this owner can read. All that is made in it inherits that."""
+        """Return the folder for an owner's output, and make it if need be. Only that owner can read what is in it."""
         folder = f"{self.root}/output/{owner}"
         if owner not in self._owners:
             os.makedirs(folder, 0o700, exist_ok=True)
@@ -71,5 +80,5 @@ class Layout:
 
 
 def output_mode(owner: int) -> int:
-    """Under an ACL the group's bits are its mask."""
+    """Return the mode for an output file. Under an ACL, the group's bits limit what the owner may do."""
     return 0o400 if owner == os.geteuid() else 0o440

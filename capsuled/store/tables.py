@@ -1,4 +1,4 @@
-"""The queries. Records are opaque JSON here; an owner of None means any."""
+"""The store's queries. Records are opaque JSON here, and an owner of None means any."""
 
 import itertools
 from collections.abc import Sequence
@@ -49,6 +49,7 @@ class CapsuleTable:
         return self._select(f"number > ?1 AND (?2 IS NULL OR owner = ?2) ORDER BY number LIMIT {BATCH}", number, owner)
 
     def unsettled(self) -> list[Row]:
+        """List the capsules that have not ended, or have an entry whose result is not stored."""
         return self._select("(ended IS NULL OR number IN (SELECT capsule FROM entries WHERE NOT finished))")
 
     def ended_before(self, time: int, after: int) -> list[Row]:
@@ -59,7 +60,7 @@ class CapsuleTable:
         return [Row(*row) for row in self._database.rows(statement, *values)]
 
     def audited(self, owner: int | None, key: str) -> int | None:
-        """The newest capsule with this id or name, deleted or not."""
+        """Return the number of the newest capsule with this id or name, deleted or not."""
         statement = (
             "SELECT max(number) FROM capsules WHERE (id = lower(?1) OR name = ?1) AND (?2 IS NULL OR owner = ?2)"
         )
@@ -110,15 +111,16 @@ class EntryTable:
         return [EntryRow(*row) for row in self._database.rows(statement)]
 
     def sizes(self) -> Sequence[tuple[int, int]]:
+        """List each capsule's number with the bytes that its finished entries take."""
         return self._database.rows("SELECT capsule, sum(size) FROM entries NOT INDEXED GROUP BY capsule")
 
     def oldest_finished(self, capsule: int) -> Sequence[tuple[int, str, int]]:
-        """Never the newest of them."""
+        """List the number, id and size of a capsule's oldest finished entries, but never of its newest."""
         statement = f"SELECT number, id, size FROM entries WHERE capsule = ? AND size > 0 ORDER BY 1 LIMIT {BATCH}"
         return self._database.rows(statement, capsule)[:-1]
 
     def forget(self, number: int) -> None:
-        """Its audit entry stays."""
+        """Drop an entry's record, and keep its audit entry."""
         self._database.write("UPDATE entries SET record = NULL, size = 0 WHERE number = ?", number)
 
     def audit(self, owner: int | None, id: str) -> Sequence[tuple[bytes]]:

@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from typing import NoReturn
 
 import structlog
@@ -10,8 +10,7 @@ import trio
 
 from capsule_client.wire.errors import RpcError
 
-from ..base.concurrency import Pulse
-from ..sandbox.launcher import Launcher
+from ..base.concurrency import Notifier
 from .layout import Layout, new_key
 
 log = structlog.get_logger()
@@ -20,24 +19,28 @@ RETRY_SECONDS = 30
 
 
 class Trash:
-    def __init__(self, layout: Layout, launcher: Launcher) -> None:
+    def __init__(self, layout: Layout, delete: Callable[[list[str]], Awaitable[None]]) -> None:
+        """`delete` removes folders, whoever owns what is in them."""
         self._layout = layout
-        self._launcher = launcher
+        self._delete = delete
         self._paths = [layout.path("trash", name) for name in os.listdir(layout.path("trash"))]
-        self._changed = Pulse()
+        self._changed = Notifier()
         # How many are at work on it, or about to add to it.
         self._busy = 0
 
     @contextlib.contextmanager
     def busy(self) -> Iterator[None]:
+        """Count the trash as not empty during the block, which is about to add to it."""
         self._busy += 1
         try:
             yield
         finally:
             self._busy -= 1
-            self._changed.fire()
+            self._changed.notify()
 
     def discard(self, path: str) -> None:
+        """Move a folder out of sight, to be deleted later. A relative path starts at the state folder."""
+        path = self._layout.path(path)
         target = self._layout.path("trash", new_key())
         try:
             os.rename(path, target)
@@ -47,7 +50,7 @@ class Trash:
             # A full disk may have no room for the new name.
             target = path
         self._paths.append(target)
-        self._changed.fire()
+        self._changed.notify()
 
     @property
     def is_empty(self) -> bool:
@@ -67,8 +70,7 @@ class Trash:
         paths = self._paths
         self._paths = []
         try:
-            async with self._launcher.helper() as helper:
-                await helper.call("removal.remove", paths=paths)
+            await self._delete(paths)
         except (RpcError, OSError) as error:
             log.warning("cannot empty the trash", error=str(error))
             self._paths += reversed(paths)

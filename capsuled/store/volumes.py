@@ -2,12 +2,13 @@
 
 import os
 import time
+from collections.abc import Awaitable, Callable
 
 import msgspec
 import trio
 
 from ..base.caller import Caller
-from ..sandbox.launcher import Helper
+from ..link.state_paths import VOLUMES, volume_folder
 from .database import Database
 from .layout import Layout, new_key
 from .tables import NamedTable
@@ -27,14 +28,13 @@ _decode = msgspec.json.Decoder(Volume).decode
 class Volumes:
     def __init__(self, database: Database, layout: Layout, trash: Trash) -> None:
         self._database = database
-        self._layout = layout
         self._trash = trash
         self._table = NamedTable(database, "volume")
         self._making = trio.Lock()
         # A folder that has no record and holds files was made just before a power cut, and is left alone.
-        for key in set(os.listdir(layout.path("volumes"))) - {volume.key for volume in self.all(None)}:
-            if not os.listdir(layout.path("volumes", key)):
-                trash.discard(layout.path("volumes", key))
+        for key in set(os.listdir(layout.path(VOLUMES))) - {volume.key for volume in self.all(None)}:
+            if not os.listdir(layout.path(volume_folder(key))):
+                trash.discard(layout.path(volume_folder(key)))
 
     def all(self, owner: int | None) -> list[Volume]:
         return list(map(_decode, self._table.all(owner)))
@@ -43,17 +43,17 @@ class Volumes:
         visible = {volume.owner: volume for volume in map(_decode, self._table.find(caller.scope, name))}
         return caller.choose(visible, owner, f"volume {name!r}", "`capsule volume ls` lists yours")
 
-    async def ensure(self, helper: Helper, owner: int, name: str, ids: object, account: tuple[int, int]) -> Volume:
-        """A new volume belongs to the default user of the capsule that first mounts it."""
+    async def ensure(self, owner: int, name: str, make: Callable[[str], Awaitable[object]]) -> Volume:
+        """Return the volume of this name. If there is none, `make` is given the folder to create for it."""
         async with self._making:
             for record in self._table.find(owner, name):
                 return _decode(record)
             volume = Volume(name, owner, new_key(), time.time_ns())
-            await helper.call("mounting.make_volume", volume=f"volumes/{volume.key}", ids=ids, account=account)
+            await make(volume_folder(volume.key))
             self._table.put(owner, name, msgspec.json.encode(volume))
             await self._database.sync()
             return volume
 
     def delete(self, volume: Volume) -> None:
-        self._trash.discard(self._layout.path("volumes", volume.key))
+        self._trash.discard(volume_folder(volume.key))
         self._table.remove(volume.owner, volume.name)

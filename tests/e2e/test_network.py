@@ -8,7 +8,7 @@ import pytest
 
 from capsule_client import Conflict, InvalidParams, Network, Unsupported
 from capsuled.network.allowlist import Allowlist, Destination
-from capsuled.network.capsule_network import OWN_HOSTS, PROXY_URL
+from capsuled.network.modes import OWN_HOSTS, PROXY_URL
 from servers import serving
 from support import USER_ID, Daemon, acting_as, eventually, is_alive, need, needs_root, out
 

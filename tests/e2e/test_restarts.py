@@ -18,6 +18,7 @@ from test_network import ECHO, ask
 
 from capsule_client import ConnectionFailed, Mount, Network, SecretMount
 from capsule_client.wire.descriptors import closing
+from capsuled.store.migrations import FORMAT
 from servers import serving
 from support import IS_ROOT, eventually, is_alive, marker, need, out, processes, running_daemon
 
@@ -183,7 +184,7 @@ def test_a_store_from_a_later_version_is_left_alone(daemon):
     daemon.crash()
     in_the_store(daemon, "PRAGMA user_version = 99")
     refused = subprocess.run(daemon.argv, capture_output=True, text=True)
-    in_the_store(daemon, "PRAGMA user_version = 1")
+    in_the_store(daemon, f"PRAGMA user_version = {FORMAT}")
     assert refused.returncode == 1 and "format 99" in refused.stderr
 
 

@@ -15,7 +15,7 @@ with atheris.instrument_imports(include=["capsuled", "capsule_client"]):
     from capsule_client.wire.errors import InvalidParams
     from capsule_client.wire.framing import Lines
     from capsuled.commands import outcome
-    from capsuled.commands.record import Record, decode_record, encode
+    from capsuled.commands.record import EntryRecord, decode_record, encode
     from capsuled.images.sources import package_sources
     from capsuled.link.failures import Failure
     from capsuled.linux import account_files
@@ -47,7 +47,7 @@ def init_messages(data):
         except ValueError, msgspec.MsgspecError, RecursionError:
             continue
         if isinstance(event, events.Ended):
-            record = Record("", "", Caller(0, 0, 0, []), 0, 0, "")
+            record = EntryRecord("", "", Caller(0, 0, 0, []), 0, 0, "")
             record.end_reason, record.details = outcome.judge(record, event, out_of_memory=True)
             assert decode_record(encode(record)) == record
 

@@ -22,7 +22,7 @@ class Job:
 
 
 async def play(jobs):
-    scheduler = Scheduler()
+    scheduler = Scheduler(lambda job: job.start())
 
     async def finish(job, seconds):
         await trio.sleep(seconds)

@@ -1,1 +1,1 @@
-"""A capsule's files: reaching them, mounting into them, reviewing and copying them."""
+"""A capsule's files: reaching them, and mounting into them."""

@@ -1,40 +1,45 @@
 """Reaching a capsule's files: through a helper inside it or, once it has ended, inside a sandbox made for looking."""
 
 import contextlib
-from collections.abc import AsyncIterator, Callable
-from typing import Any
+from collections.abc import AsyncIterator, Callable, Mapping
 
 import trio
 
 from capsule_client.wire.errors import CapsuleEnded, RpcError
 from capsule_client.wire.settings import Limits
 
+from ...base.concurrency import Tasks
+from ...link import helper_messages
+from ...link.ops import Op
 from ...sandbox.channel import CapsuleGone, LinkClosed, Response
-from ...sandbox.factory import Shape
 from ...sandbox.launcher import Helper
 from ...sandbox.sandbox import Sandbox
-from ...services import Services
 from ..record import CapsuleRecord
-from . import mounting
+from .mounting import Mounter
 
 IDLE_SECONDS = 10
 
 
 class FileAccess:
-    """The helper and the sandbox for looking are kept while they are in use, and a little longer."""
+    """Keeps the helper, and the sandbox for looking, while they are in use and a little longer."""
 
-    def __init__(self, services: Services, record: CapsuleRecord, own_sandbox: Callable[[], Sandbox | None]) -> None:
-        self._services = services
+    def __init__(
+        self, tasks: Tasks, mounter: Mounter, record: CapsuleRecord, own_sandbox: Callable[[], Sandbox | None]
+    ) -> None:
+        self._tasks = tasks
+        self._mounter = mounter
+        self._factory = mounter.factory
         self._record = record
         self._own_sandbox = own_sandbox
         self._turns = trio.StrictFIFOLock()
         self._helper: Helper | None = None
-        self._apart: set[Helper] = set()
+        # Those that each serve one upload or download.
+        self._lent: set[Helper] = set()
         self._view: Sandbox | None = None
         self._idle: trio.CancelScope | None = None
 
     def require_files(self) -> None:
-        if self._record.discarded:
+        if not self._record.has_files:
             raise CapsuleEnded(f"the files of capsule {self._record.id} were removed when it ended")
 
     async def _sandbox(self) -> Sandbox:
@@ -50,44 +55,45 @@ class FileAccess:
         return self._view
 
     async def _open_view(self) -> Sandbox:
+        """Start a sandbox on the files of a capsule that has ended. Nothing runs in it."""
         record = self._record
-        services = self._services
         if record.started is None:
             raise CapsuleEnded(f"capsule {record.id} never started")
-        limits = services.factory.resolve_limits(Limits(disk_bytes=record.limits.disk_bytes), record.owner)
-        view = await services.factory.open(record.key, Shape(record.owner, record.rootfs, limits))
-        view.channel.request("prepare", user=str(record.account[0]), directory=None, warm=False)
+        limits = self._factory.resolve_limits(Limits(disk_bytes=record.limits.disk_bytes), record.owner)
+        view = await self._factory.open(record.key, record.sandbox_spec._replace(limits=limits))
+        with contextlib.suppress(RpcError):
+            await view.prepare(str(record.account[0]), None)
         for mounted in record.mounts:
             # A host folder or a volume may be gone by now.
             with contextlib.suppress(RpcError):
-                await mounting.mount_into(services, record, view, mounted)
+                await self._mounter.mount_into(record, view, mounted)
         return view
 
     async def _enter(self) -> Helper:
-        services = self._services
+        """Start a helper, and move it into the capsule's files."""
         sandbox = await self._sandbox()
-        helper = await services.launcher.open_helper()
+        helper = await self._factory.launcher.open_helper()
         try:
-            if sandbox.channel.closed:
-                raise CapsuleGone(f"capsule {self._record.id} ended during the call")
-            ids = services.ids.rows(self._record.rootfs.anchor)
-            cgroups = sandbox.cgroup.joining_files()
-            await helper.call("entering.enter", fds=[sandbox.pidfd], ids=ids, cgroups=cgroups)
+            ids = self._factory.ids.rows(self._record.base.daemon_uid)
+            fields: helper_messages.Enter = {"ids": ids, "cgroups": sandbox.cgroup.joining_files()}
+            await helper.call(helper_messages.ENTER, fields, fds=[sandbox.live_pidfd()])
         except BaseException:
             await helper.aclose()
             raise
         return helper
 
-    async def call(self, op: str, data: bytes = b"", **fields: Any) -> Response:
-        """Calls are carried out in the order made."""
+    async def call[Fields: Mapping[str, object], Result](
+        self, op: Op[Fields, Result], fields: Fields, data: bytes = b""
+    ) -> Response[Result]:
+        """Have the helper serve a request. They are carried out in the order made."""
         async with self._turns:
-            self._keep()
+            self._postpone_release()
             if self._helper and self._helper.channel.closed:
                 await self._helper.aclose()
                 self._helper = None
             self._helper = self._helper or await self._enter()
             try:
-                return await self._helper.call(op, data, **fields)
+                return await self._helper.call(op, fields, data)
             except LinkClosed:
                 if self._record.ending:
                     raise CapsuleGone(f"capsule {self._record.id} ended during the call") from None
@@ -95,51 +101,56 @@ class FileAccess:
 
     @contextlib.asynccontextmanager
     async def own_helper(self) -> AsyncIterator[Helper]:
-        """For work that takes as long as its client likes."""
+        """Provide another helper inside the capsule, for work that takes as long as its client likes."""
         async with self._turns:
-            self._keep()
+            self._postpone_release()
             helper = await self._enter()
-            self._apart.add(helper)
+            self._lent.add(helper)
         try:
             yield helper
         finally:
-            self._apart.discard(helper)
+            self._lent.discard(helper)
             await helper.aclose()
 
-    def _keep(self) -> None:
+    def _postpone_release(self) -> None:
         if self._idle is None:
             self._idle = trio.CancelScope()
-            self._services.tasks.start(self._release_when_idle, self._idle)
+            self._tasks.start(self._release_when_idle, self._idle)
         self._idle.deadline = trio.current_time() + IDLE_SECONDS
 
     async def _release_when_idle(self, idle: trio.CancelScope) -> None:
         with idle:
             await trio.sleep_forever()
         async with self._turns:
-            if self._idle is idle:
-                self._idle = None
-                if self._apart:
-                    self._keep()
-                else:
-                    await self._release()
+            if self._idle is not idle:
+                return
+            self._idle = None
+            if self._lent:
+                self._postpone_release()
+            else:
+                await self._close()
 
     async def release(self) -> None:
-        """Let go of the capsule's mounts. Calls that are under way fail."""
-        if self._idle is None:
-            return
-        for helper in filter(None, [self._helper, *self._apart]):
+        """End the helpers and the view, which hold the capsule's mounts. Calls that are under way fail."""
+        if self._idle is not None:
+            async with self.suspended():
+                pass
+
+    @contextlib.asynccontextmanager
+    async def suspended(self) -> AsyncIterator[None]:
+        """Do as `release`, and make new calls wait for the end of the block."""
+        for helper in filter(None, [self._helper, *self._lent]):
             helper.kill()
         async with self._turns:
             if self._idle:
                 self._idle.cancel()
             self._idle = None
-            await self._release()
+            await self._close()
+            yield
 
-    async def _release(self) -> None:
-        helper = self._helper
-        view = self._view
-        self._helper = None
-        self._view = None
+    async def _close(self) -> None:
+        helper, view = self._helper, self._view
+        self._helper = self._view = None
         if helper:
             await helper.aclose()
         if view:

@@ -5,118 +5,138 @@ import os
 import posixpath
 import time
 from pathlib import Path
+from typing import NamedTuple
 
 import msgspec
 
-from capsule_client.wire.errors import Denied, InvalidParams, Unsupported
+from capsule_client.wire.errors import Denied, InvalidParams
 from capsule_client.wire.settings import Mount
 
 from ...base.caller import Caller
+from ...link import helper_messages, init_messages
 from ...link.conventions import AS_HOST_ROOT
-from ...link.packets import Json
+from ...link.helper_messages import Overlay
+from ...link.state_paths import layer_folder, mount_folder, upper_folder, volume_folder
 from ...linux.descriptors import close_all
 from ...sandbox.channel import Pending
+from ...sandbox.factory import Factory
+from ...sandbox.launcher import Helper
 from ...sandbox.sandbox import Sandbox
-from ...services import Services
+from ...store.volumes import Volumes
 from ..record import CapsuleRecord, Mounted
 
 
-def complete(services: Services, record: CapsuleRecord, caller: Caller, asked: Mount) -> Mount:
-    """The request with its defaults filled in, or a refusal. The helper checks again what could change."""
-    if (asked.volume is None) == (asked.host_path is None):
-        raise InvalidParams("give exactly one of `volume` and `hostPath`")
-    mode = asked.mode or ("readWrite" if asked.volume else "readOnly")
-    target = posixpath.normpath(posixpath.join(record.directory, asked.target or f"/mnt/{asked.mount_name}"))
-    if path := asked.host_path:
-        if not path.startswith("/"):
-            raise InvalidParams(f"`hostPath` must be absolute, and {path!r} is not")
-        if Path(os.path.normpath(path)).is_relative_to(services.layout.root):
-            raise Denied(f"{path} is in the daemon's own folder")
-        if caller.uid == 0 and mode == "readWrite" and not (asked.as_host_root or services.ids.rootless):
-            with contextlib.suppress(OSError):
-                if os.stat(path).st_uid == 0:
-                    raise Denied(f"{path} is root's: {AS_HOST_ROOT}")
-    return msgspec.structs.replace(asked, mode=mode, target="/" + target.lstrip("/"))
-
-
-def new_mount(mount: Mount, caller: Caller, key: str) -> Mounted:
-    return Mounted(mount, caller, key, time.time_ns())
-
-
 def require_rights(caller: Caller, mounted: Mounted) -> None:
-    """Root may mount into another's capsule, which must not hand that user root's rights."""
+    """Refuse a caller who would use another's mount. Root may mount into a user's capsule, with its own rights."""
     if caller.uid not in (0, mounted.caller.uid):
         raise Denied(f"the mount {mounted.mount.mount_name!r} was made by another user, who alone can apply or fork it")
 
 
-def upper_folder(record: CapsuleRecord, mounted: Mounted) -> str:
-    """Relative to the state folder."""
-    return f"capsules/{record.key}/mounts/{mounted.key}"
-
-
-async def build(services: Services, record: CapsuleRecord, mounted: Mounted) -> int:
-    """A detached mount. It changes nothing in the capsule."""
-    mount = mounted.mount
-    rootfs = record.rootfs
-    if services.ids.rootless and mount.host_path and mount.mode != "readOnly" and record.account[0] != rootfs.anchor:
-        raise Unsupported(
-            "without root, only the image's own default user can write in a host folder;"
-            " leave defaultUser out, or use the system service"
-        )
-    common: Json = {"ids": services.ids.rows(rootfs.anchor), "account": record.account}
-    async with services.launcher.helper() as helper:
-        if mount.volume and mounted.volume is None:
-            mounted.volume = (await services.volumes.ensure(helper, mounted.caller.uid, mount.volume, **common)).key
-        built = await helper.call(
-            "mounting.build",
-            volume=mounted.volume and f"volumes/{mounted.volume}",
-            path=mount.host_path,
-            mode=mount.mode,
-            as_host_root=mount.as_host_root,
-            caller=services.rights_of(mounted.caller),
-            rootless=services.ids.rootless,
-            hidden=[services.layout.root, services.socket_path],
-            folder=upper_folder(record, mounted),
-            since=mounted.since,
-            is_new=not mounted.inode,
-            disks=record.disks if mount.mode == "overlay" else [],
-            **common,
-        )
-    mounted.inode = mounted.inode or built.decode(int)
-    return built.fds[0]
-
-
-def attach(sandbox: Sandbox, mounted: Mounted, tree: int) -> Pending:
-    """Takes over the descriptor."""
+def attach(sandbox: Sandbox, mounted: Mounted, tree: int) -> Pending[None]:
+    """Ask the init to attach a detached mount, and close our descriptor of it."""
+    fields: init_messages.AttachMount = {
+        "name": mounted.mount.mount_name,
+        "target": mounted.target,
+        "key": mounted.key,
+        "note": mounted,
+    }
     try:
-        mount = mounted.mount
-        return sandbox.channel.request(
-            "attach", fds=[tree], name=mount.mount_name, target=mount.target, key=mounted.key, note=mounted
-        )
+        return sandbox.channel.request(init_messages.ATTACH, fields, fds=[tree])
     finally:
         close_all([tree])
 
 
-async def mount_into(services: Services, record: CapsuleRecord, sandbox: Sandbox, mounted: Mounted) -> None:
-    await attach(sandbox, mounted, await build(services, record, mounted)).get()
+class Mounter(NamedTuple):
+    """Builds a capsule's mounts, and describes its overlays to helpers."""
 
+    factory: Factory
+    volumes: Volumes
+    # The daemon's own, which no mount may show.
+    state_folder: str
+    socket_path: str
 
-def overlay_part(services: Services, record: CapsuleRecord, mounted: Mounted) -> Json:
-    """An overlay mount, as the helpers that read changes take it."""
-    return {
-        "target": mounted.mount.target,
-        "upper": f"{upper_folder(record, mounted)}/upper",
-        "lower": [f"volumes/{mounted.volume}"],
-        "path": mounted.mount.host_path,
-        "inode": mounted.inode,
-        "caller": services.rights_of(mounted.caller),
-        "since": mounted.since,
-        "name": mounted.mount.mount_name,
-        "host": mounted.mount.host_path
-        and {
-            "path": mounted.mount.host_path,
-            "inode": mounted.inode,
-            "caller": services.rights_of(mounted.caller),
-            "since": mounted.since,
-        },
-    }
+    def new_mount(self, record: CapsuleRecord, caller: Caller, asked: Mount, key: str) -> Mounted:
+        """Check a request, and fill in its defaults. The helper checks again what could change."""
+        if (asked.volume is None) == (asked.host_path is None):
+            raise InvalidParams("give exactly one of `volume` and `hostPath`")
+        mode = asked.mode or ("readWrite" if asked.volume else "readOnly")
+        target = posixpath.normpath(posixpath.join(record.directory, asked.target or f"/mnt/{asked.mount_name}"))
+        mount = msgspec.structs.replace(asked, mode=mode, target="/" + target.lstrip("/"))
+        if mount.host_path:
+            self._check_host_path(caller, mount, mount.host_path)
+        return Mounted(mount, caller, key, time.time_ns())
+
+    def _check_host_path(self, caller: Caller, mount: Mount, path: str) -> None:
+        if not path.startswith("/"):
+            raise InvalidParams(f"`hostPath` must be absolute, and {path!r} is not", field="hostPath")
+        if Path(os.path.normpath(path)).is_relative_to(self.state_folder):
+            raise Denied(f"{path} is in the daemon's own folder")
+        acts_as_root = caller.uid == 0 and self.factory.ids.rights_of(caller) is not None
+        if acts_as_root and mount.mode == "readWrite" and not mount.as_host_root:
+            with contextlib.suppress(OSError):
+                if os.stat(path).st_uid == 0:
+                    raise Denied(f"{path} is root's: {AS_HOST_ROOT}", field="asHostRoot")
+
+    async def _find_volume(self, helper: Helper, record: CapsuleRecord, owner: int, name: str) -> str:
+        """Return a volume's key. A new volume belongs to the default user of the capsule that first mounts it."""
+        ids = self.factory.ids.rows(record.base.daemon_uid)
+
+        async def make(folder: str) -> None:
+            await helper.call(helper_messages.MAKE_VOLUME, {"volume": folder, "ids": ids, "account": record.account})
+
+        return (await self.volumes.ensure(owner, name, make)).key
+
+    async def build(self, record: CapsuleRecord, mounted: Mounted) -> int:
+        """Build a detached mount, and return its descriptor. This changes nothing in the capsule."""
+        mount, ids = mounted.mount, self.factory.ids
+        if mount.host_path and mount.mode != "readOnly":
+            ids.require_writing_on_host(record.account[0], record.base.daemon_uid)
+        async with self.factory.launcher.helper() as helper:
+            if mount.volume and mounted.volume is None:
+                mounted.volume = await self._find_volume(helper, record, mounted.caller.uid, mount.volume)
+            fields: helper_messages.BuildMount = {
+                "volume": mounted.volume and volume_folder(mounted.volume),
+                "path": mount.host_path,
+                "mode": mount.mode or "readOnly",
+                "as_host_root": mount.as_host_root,
+                "caller": ids.rights_of(mounted.caller),
+                "hidden": [self.state_folder, self.socket_path],
+                "folder": mount_folder(record.key, mounted.key),
+                "since": mounted.since,
+                "is_new": not mounted.inode,
+                "disks": record.disks if mounted.is_overlay else [],
+                "ids": ids.rows(record.base.daemon_uid),
+                "account": record.account,
+            }
+            built = await helper.call(helper_messages.BUILD_MOUNT, fields)
+        mounted.inode = mounted.inode or built.value
+        return built.fds[0]
+
+    async def mount_into(self, record: CapsuleRecord, sandbox: Sandbox, mounted: Mounted) -> None:
+        await attach(sandbox, mounted, await self.build(record, mounted)).get()
+
+    def describe_overlay(self, record: CapsuleRecord, mounted: Mounted) -> Overlay:
+        overlay: Overlay = {
+            "name": mounted.mount.mount_name,
+            "target": mounted.target,
+            "upper": f"{mount_folder(record.key, mounted.key)}/upper",
+            "lower": [volume_folder(mounted.volume)] if mounted.volume else [],
+            "host": None,
+        }
+        if path := mounted.mount.host_path:
+            rights = self.factory.ids.rights_of(mounted.caller)
+            overlay["host"] = {"path": path, "inode": mounted.inode, "caller": rights, "since": mounted.since}
+        return overlay
+
+    def describe_root(self, record: CapsuleRecord) -> list[Overlay]:
+        """Describe the overlays that make up a capsule's root."""
+        return [
+            {
+                "name": part["name"],
+                "target": part["target"],
+                "upper": upper_folder(record.key, part["name"]),
+                "lower": [layer_folder(path) for path in part["lower"]],
+                "host": None,
+            }
+            for part in self.factory.parts(record.rootfs)
+        ]

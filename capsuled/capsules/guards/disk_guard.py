@@ -16,13 +16,12 @@ import trio
 from capsule_client.wire.base import MIB
 from capsule_client.wire.errors import RpcError
 
-from ...sandbox.measuring import Survey, measure
+from ...sandbox.measuring import Survey
 from ...store.disk_space import Space
 from ..capsule import Capsule
-from ..pausing import paused
 from ..registry import Registry
 from ..stats import host_pids
-from .disk_usage import belongings, folders_of
+from .disk_usage import DiskUsage, folders_of
 
 log = structlog.get_logger()
 FASTEST_WRITER = {"bytes": 2048 * MIB, "inodes": 200_000}
@@ -31,16 +30,18 @@ NOTICEABLE = {"bytes": 4 * MIB, "inodes": 500}
 SHORTEST_WAIT = 0.05
 LONGEST_WAIT = 10
 RECOUNT_SECONDS = 2
+# A capsule that is slower than this to freeze is measured while it runs.
+FREEZE_SECONDS = 0.5
 CLOCK_TICK_NS = 20_000_000
 
 
 class Guard:
     """Follows the fall of one kind of free space. A subclass says when a limit has been passed."""
 
-    def __init__(self, registry: Registry, space: Space) -> None:
+    def __init__(self, registry: Registry, usage: DiskUsage, space: Space) -> None:
         self._registry = registry
         self._space = space
-        self._launcher = registry.services.launcher
+        self._usage = usage
         self._noticeable = NOTICEABLE[space.unit]
         self._free = space.free()
         # When the disk was last looked at with nothing to explain, and how much has gone since.
@@ -55,6 +56,7 @@ class Guard:
         raise NotImplementedError
 
     def _room(self) -> float:
+        """Return how far the free space can fall before a limit is passed."""
         raise NotImplementedError
 
     def _is_news(self) -> bool:
@@ -90,7 +92,7 @@ class Guard:
         quiet_from = trio.current_time() - (time.time_ns() - self._since) / 1e9
         live = (each for each in self._registry.live.values() if owner in (None, each.record.owner))
         pids = {capsule: host_pids(capsule.sandbox) for capsule in live if not capsule.record.ending}
-        return {each: own for each, own in pids.items() if own or not each.is_idle or each.last_use >= quiet_from}
+        return {each: own for each, own in pids.items() if own or (each.idle_since or math.inf) >= quiet_from}
 
     async def _measure_growth(self, suspects: dict[Capsule, list[int]], enough: float) -> dict[Capsule, int]:
         """Measure capsules until one has grown enough. Those that take long are held still meanwhile."""
@@ -98,7 +100,7 @@ class Guard:
         growth = dict[Capsule, int]()
         groups = [(folders_of(capsule), pids) for capsule, pids in suspects.items()]
         may_freeze = self._free < self._freeze_below
-        async with self._launcher.helper() as helper, contextlib.AsyncExitStack() as frozen:
+        async with self._usage.launcher.helper() as helper, contextlib.AsyncExitStack() as frozen:
             survey = Survey(helper, groups, self._space.unit, self._since - CLOCK_TICK_NS)
             while True:
                 for index, total, recent in await survey.step():
@@ -110,7 +112,8 @@ class Guard:
                 if may_freeze:
                     may_freeze = False
                     for index in survey.unfinished:
-                        await frozen.enter_async_context(paused(capsules[index], wait=False))
+                        with trio.move_on_after(FREEZE_SECONDS):
+                            await frozen.enter_async_context(capsules[index].frozen())
 
     async def _stop_the_filler(self, owner: int | None, what: str) -> None:
         if not (suspects := self._suspects(owner)):
@@ -146,8 +149,8 @@ class FloorGuard(Guard):
 class ShareGuard(Guard):
     """Keeps each user within its share. Counting all that a user has can take seconds, so this has its own task."""
 
-    def __init__(self, registry: Registry, space: Space) -> None:
-        super().__init__(registry, space)
+    def __init__(self, registry: Registry, usage: DiskUsage, space: Space) -> None:
+        super().__init__(registry, usage, space)
         # For each owner, the most that it can be using.
         self._bounds: dict[int, float] = collections.defaultdict(lambda: math.inf)
         self._recounted = -math.inf
@@ -177,7 +180,7 @@ class ShareGuard(Guard):
         return bool(doubtful)
 
     async def _recount(self, owner: int) -> None:
-        self._bounds[owner] = await measure(self._launcher, belongings(self._registry, owner), self._space.unit)
+        self._bounds[owner] = await self._usage.of_owner(owner, self._space.unit)
         if self._bounds[owner] <= self._space.cap:
             self._space.over_cap.discard(owner)
             return
@@ -185,8 +188,8 @@ class ShareGuard(Guard):
         await self._stop_the_filler(owner, "its owner's share of the disk (perUser.diskBytes)")
 
 
-async def serve_disk_guards(registry: Registry) -> None:
+async def serve_disk_guards(registry: Registry, usage: DiskUsage) -> None:
     async with trio.open_nursery() as nursery:
-        for space in registry.services.disk.spaces:
-            nursery.start_soon(FloorGuard(registry, space).serve)
-            nursery.start_soon(ShareGuard(registry, space).serve)
+        for space in usage.disk.spaces:
+            nursery.start_soon(FloorGuard(registry, usage, space).serve)
+            nursery.start_soon(ShareGuard(registry, usage, space).serve)

@@ -2,36 +2,55 @@
 
 from collections.abc import Awaitable, Sequence
 
-from ...images.catalog import Image
-from ...sandbox.measuring import Group, measure
+import trio
+
+from ...images.catalog import Image, Images
+from ...link.helper_messages import Group, Unit
+from ...link.state_paths import capsule_folder, layer_folder, volume_folder
+from ...sandbox.launcher import Launcher
+from ...sandbox.measuring import measure
+from ...store.disk_space import Disk
+from ...store.volumes import Volumes
 from ..capsule import Capsule
 from ..registry import Registry
 from ..stats import host_pids
 
 
 def folders_of(capsule: Capsule) -> list[str]:
-    volumes = [f"volumes/{mounted.volume}" for mounted in capsule.record.mounts if mounted.volume]
-    return [capsule.folder, capsule.output_folder, *volumes]
+    """List the folders in the state folder that a capsule can write to."""
+    volumes = [volume_folder(mounted.volume) for mounted in capsule.record.mounts if mounted.volume]
+    return [capsule_folder(capsule.record.key), capsule.queue.output_folder, *volumes]
 
 
-def belongings(registry: Registry, owner: int, more_layers: Sequence[str] = ()) -> Group:
-    services = registry.services
-    capsules = list(registry.after(owner, 0))
-    images = [*services.images.all(owner), *(capsule.record.base for capsule in capsules)]
-    folders = {f"layers/{name}" for name in {*more_layers}.union(*(image.layers for image in images))}
-    folders |= {f"volumes/{volume.key}" for volume in services.volumes.all(owner)}
-    pids = [pid for capsule in capsules for pid in host_pids(capsule.sandbox)]
-    return list(folders.union(*map(folders_of, capsules))), pids
+class DiskUsage:
+    def __init__(self, launcher: Launcher, disk: Disk, registry: Registry, images: Images, volumes: Volumes) -> None:
+        self.launcher = launcher
+        self.disk = disk
+        self._registry = registry
+        self._images = images
+        self._volumes = volumes
+        # New images are measured in turn, so that each counts those before it.
+        self._admitting = trio.Lock()
 
+    def _belongings(self, owner: int, more_layers: Sequence[str]) -> Group:
+        capsules = list(self._registry.after(owner, 0))
+        images = [*self._images.all(owner), *(capsule.record.base for capsule in capsules)]
+        folders = {layer_folder(name) for name in {*more_layers}.union(*(image.layers for image in images))}
+        folders |= {volume_folder(volume.key) for volume in self._volumes.all(owner)}
+        pids = [pid for capsule in capsules for pid in host_pids(capsule.sandbox)]
+        return list(folders.union(*map(folders_of, capsules))), pids
 
-async def within_share(registry: Registry, owner: int, making: Awaitable[Image]) -> Image:
-    """Make an image, and refuse it if it takes its owner past the cap. It grows with no capsule to stop."""
-    image = await making
-    services = registry.services
-    for space in services.disk.spaces:
-        if owner and space.used() > space.cap:
-            async with services.quotas.admitting_image:
-                total = await measure(services.launcher, belongings(registry, owner, image.layers), space.unit)
-            if total > space.cap:
-                raise space.refusal()
-    return image
+    async def of_owner(self, owner: int, unit: Unit, more_layers: Sequence[str] = ()) -> int:
+        """Measure all of a user's capsules, images and volumes."""
+        return await measure(self.launcher, self._belongings(owner, more_layers), unit)
+
+    async def within_share(self, owner: int, making: Awaitable[Image]) -> Image:
+        """Make an image, and refuse it if it takes its owner past the cap. It grows with no capsule to stop."""
+        image = await making
+        for space in self.disk.spaces:
+            if owner and space.used() > space.cap:
+                async with self._admitting:
+                    total = await self.of_owner(owner, space.unit, image.layers)
+                if total > space.cap:
+                    raise space.refusal()
+        return image

@@ -13,6 +13,9 @@ import trio
 from capsule_client.wire.base import MIB
 from capsule_client.wire.errors import RpcError
 
+from ...link.helper_messages import SET_OOM_SCORES
+from ...sandbox.cgroups import Cgroups
+from ...sandbox.launcher import Launcher
 from ..capsule import Capsule
 from ..registry import Registry
 from ..stats import host_pids
@@ -29,9 +32,10 @@ REST = 10
 
 
 class MemoryGuard:
-    def __init__(self, registry: Registry) -> None:
+    def __init__(self, registry: Registry, cgroups: Cgroups, launcher: Launcher) -> None:
         self._registry = registry
-        self._cgroups = registry.services.cgroups
+        self._cgroups = cgroups
+        self._launcher = launcher
         self._scores: dict[int, int] = {}
         self._spared: set[Capsule] = set()
 
@@ -66,10 +70,9 @@ class MemoryGuard:
         return min(rooms) // 2
 
     async def _apply(self, scores: dict[int, int]) -> None:
-        """Without root, only a helper may set the scores of a capsule's other users."""
+        """Set the scores that have changed. Without root, only a helper may do so for a capsule's other users."""
         if changed := list(scores.items() - self._scores.items()):
-            async with self._registry.services.launcher.helper() as helper:
-                await helper.call("usage.set_oom_scores", scores=changed)
+            await self._launcher.ask(SET_OOM_SCORES, {"scores": changed})
         self._scores = scores
 
     def _choose_scores(self, pools: list[list[Capsule]]) -> dict[int, int]:

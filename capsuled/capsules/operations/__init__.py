@@ -1,1 +1,1 @@
-"""The entries of a queue that change the capsule, one module for each kind."""
+"""The entries of a queue that change the capsule. `table.py` lists them."""

@@ -1,6 +1,8 @@
 """An entry that changes the capsule. Every operation can be repeated, since a restart may cut one short."""
 
-from typing import ClassVar
+import types
+import typing
+from typing import NamedTuple
 
 import msgspec
 import trio
@@ -9,31 +11,49 @@ from capsule_client.wire.errors import RpcError
 from capsule_client.wire.operations import Queued
 
 from ...commands.entry import Entry
+from ...commands.output.output import Output
 from ...commands.output.storage import STDERR
-from ...commands.record import Record
+from ...commands.record import EntryRecord
+from ...images.host import HostLayer
 from ...link.failures import explain
+from ...link.init_messages import StopReason
 from ...sandbox.channel import LinkClosed
-from ...sandbox.events import StopReason
+from ...sandbox.ids import Ids
+from ...store.secrets import Secrets
 from ..capsule import Capsule
+from ..copies.review import Review
+from ..files.mounting import Mounter
 
 
-class Operation[Q: Queued](Entry):
-    takes: ClassVar[type[Queued]]
+class OperationParts(NamedTuple):
+    """What operations use of the daemon, beside their capsule."""
 
-    def __init__(self, capsule: Capsule, record: Record, number: int = 0) -> None:
-        super().__init__(capsule, record, number)
+    ids: Ids
+    mounter: Mounter
+    review: Review
+    secrets: Secrets
+    host_layer: HostLayer
+
+
+class Operation[Request: Queued](Entry):
+    """A subclass names its request as `Operation[wire.AddUser]`, finds it in `call`, and implements `act`."""
+
+    def __init__(self, record: EntryRecord, output: Output, capsule: Capsule, parts: OperationParts) -> None:
+        super().__init__(record, output)
         self.capsule = capsule
-        self.call: Q = msgspec.convert(record.params, self.takes)  # type: ignore[assignment]
+        self.parts = parts
+        (request,) = typing.get_args(types.get_original_bases(type(self))[0])
+        self.call: Request = msgspec.convert(record.params, request)
         # An earlier daemon may have carried it out, in part or whole.
         self.recovered = record.started is not None
         self._scope = trio.CancelScope()
 
     async def act(self) -> None:
-        """Raises `RpcError` to fail. Once it begins to change anything, it calls `commit`."""
+        """Carry it out, or raise `RpcError`. Call `commit` before changing anything."""
         raise NotImplementedError
 
     def commit(self) -> None:
-        """From here on it runs to its end, so that nothing is left half done."""
+        """Let nothing stop it from here on, so that nothing is left half done."""
         self._committed.shield = True
 
     def stop(self, reason: StopReason, details: str) -> None:
@@ -41,7 +61,7 @@ class Operation[Q: Queued](Entry):
         self._scope.cancel()
 
     async def perform(self) -> None:
-        self.store()
+        self.save()
         self._scope.deadline = self.deadline()
         with self._scope, trio.CancelScope() as self._committed:
             try:
@@ -52,7 +72,7 @@ class Operation[Q: Queued](Entry):
                 self.record.exit_code = 0
                 self.conclude("exited")
         if self.record.end_reason is None:
-            self.conclude(*(self.stopping or ("deadline", self.overdue())))
+            self.conclude(*(self.stopping or ("deadline", self.explain_deadline())))
 
     def _fail(self, error: RpcError | OSError) -> None:
         if isinstance(error, LinkClosed) and self.capsule.record.ending:

@@ -1,4 +1,4 @@
-"""MountVfs and UnmountVfs."""
+"""Mounting a volume or a host folder in a live capsule, and unmounting it."""
 
 import msgspec
 
@@ -6,66 +6,65 @@ from capsule_client.wire import operations
 from capsule_client.wire.errors import Conflict, NotFound
 from capsule_client.wire.settings import Mount
 
-from ..files import changes, mounting
+from ...link import init_messages
+from ..files.mounting import attach
 from ..record import Mounted
 from .base import Operation
 
 
-class MountVfs(Operation[operations.MountVfs]):
-    takes = operations.MountVfs
-
-    def _mount(self) -> Mount:
-        call = self.call
-        asked = Mount(call.mount_name, call.volume, call.host_path, call.mode, call.target, call.as_host_root)
-        return mounting.complete(self.capsule.services, self.capsule.record, self.record.caller, asked)
+class MountOperation(Operation[operations.MountVfs]):
+    def _new_mount(self) -> Mounted:
+        asked = msgspec.convert(self.call, Mount, from_attributes=True)
+        return self.parts.mounter.new_mount(self.capsule.record, self.record.caller, asked, self.record.id)
 
     def check(self) -> None:
-        self._mount()
+        self._new_mount()
 
     async def act(self) -> None:
-        capsule = self.capsule
-        record = self.capsule.record
+        capsule, record = self.capsule, self.capsule.record
         name = self.call.mount_name
         for other in record.mounts:
             if other.key == self.record.id:
                 return
             if other.mount.mount_name == name:
                 raise Conflict(f"there is already a mount named {name!r}")
-        await changes.free_name(capsule, name)
-        sandbox = capsule.live_sandbox()
-        mounted = None
-        if self.recovered:
-            # Mounting an overlay's folders a second time would break the first mount.
-            found = await sandbox.channel.call("attached", key=self.record.id)
-            mounted = msgspec.json.decode(found.value, type=Mounted | None)
-        if mounted is None:
-            mounted = mounting.new_mount(self._mount(), self.record.caller, self.record.id)
-            tree = await mounting.build(capsule.services, record, mounted)
-            self.commit()
-            await mounting.attach(sandbox, mounted, tree).get()
+        await self.parts.review.free_name(capsule, name)
+        mounted = await self._find_attached() or await self._mount()
         record.mounts.append(mounted)
         capsule.save()
 
+    async def _find_attached(self) -> Mounted | None:
+        """Find the mount if an earlier daemon attached it. Mounting an overlay's folders again would break it."""
+        if not self.recovered:
+            return None
+        found = await self.capsule.live_sandbox().channel.call(init_messages.FIND_MOUNT, {"key": self.record.id})
+        return None if found.value is None else msgspec.convert(found.value, Mounted)
 
-class UnmountVfs(Operation[operations.UnmountVfs]):
-    takes = operations.UnmountVfs
+    async def _mount(self) -> Mounted:
+        sandbox, mounted = self.capsule.live_sandbox(), self._new_mount()
+        tree = await self.parts.mounter.build(self.capsule.record, mounted)
+        self.commit()
+        await attach(sandbox, mounted, tree).get()
+        return mounted
 
+
+class UnmountOperation(Operation[operations.UnmountVfs]):
     async def act(self) -> None:
         self.commit()
-        record = self.capsule.record
+        capsule, record = self.capsule, self.capsule.record
         name = self.call.mount_name
         found = [mounted for mounted in record.mounts if mounted.mount.mount_name == name]
         if not (found or self.recovered):
             raise NotFound(f"there is no mount named {name!r}")
-        overlays = [mounted for mounted in found if mounted.mount.mode == "overlay"]
+        overlays = [mounted for mounted in found if mounted.is_overlay]
         for mounted in overlays:
-            async with self.capsule.copying:
-                await changes.copy_renamed(self.capsule, mounted)
-        await self.capsule.live_sandbox().channel.call("detach", name=name)
+            async with capsule.copying:
+                await self.parts.review.copy_renamed(capsule, mounted)
+        await capsule.live_sandbox().channel.call(init_messages.DETACH, {"name": name})
         record.mounts = [mounted for mounted in record.mounts if mounted not in found]
         record.unmounted += overlays
-        self.capsule.save()
+        capsule.save()
         for mounted in overlays:
             if mounted.volume:
                 # Only a host folder's changes can still be applied.
-                await changes.discard_overlay(self.capsule, mounted)
+                await self.parts.review.discard_overlay(capsule, mounted)

@@ -1,4 +1,4 @@
-"""InstallPackage and RemovePackage: a script in the capsule, with a network of its own."""
+"""Installing and removing packages: a script in the capsule, with a network of its own."""
 
 import contextlib
 import functools
@@ -6,15 +6,18 @@ import importlib.resources
 import re
 import shlex
 
-from capsule_client.wire.errors import RpcError, Unsupported
+from capsule_client.wire.errors import RpcError
 
+from ...commands.output.output import Output
 from ...commands.output.storage import STDERR
 from ...commands.process import Process
-from ...commands.record import Record
+from ...commands.record import EntryRecord
 from ...images.host import PATH
-from ...link.packets import Json
-from ...network.capsule_network import proxy_variables
+from ...link import init_messages
+from ...network.modes import proxy_variables
+from ...sandbox.sandbox import Sandbox
 from ..capsule import Capsule
+from .base import OperationParts
 
 SHOWN_CHARACTERS = 600
 
@@ -25,62 +28,63 @@ def _script() -> str:
 
 
 def _bare(package: str) -> str:
+    """Return a package's name without its version, release or repository."""
     return re.split(r"[=/@~]", package)[0]
 
 
 class PackageOperation(Process):
-    def __init__(self, capsule: Capsule, record: Record, number: int = 0) -> None:
-        super().__init__(capsule, record, number)
-        self.capsule = capsule
+    def __init__(self, record: EntryRecord, output: Output, capsule: Capsule, parts: OperationParts) -> None:
+        super().__init__(record, output, None, deny_root=False)
+        self._capsule = capsule
+        self._parts = parts
         self._installs = record.operation == "InstallPackage"
         # A service that an install script starts would keep the package network.
         record.options.kill_leftovers = True
 
     def check(self) -> None:
-        if self.capsule.is_on_a_read_only_host() or self.capsule.services.ids.mode == "single":
-            raise Unsupported(
-                "without root, packages need an imported image and a subordinate id range; or use the system service"
-            )
+        self._parts.ids.require_packages(on_host=self._capsule.record.base.on_host)
 
-    def spawn_fields(self) -> Json:
+    def spawn_fields(self, sandbox: Sandbox) -> init_messages.Spawn:
         action = "install" if self._installs else "remove"
-        return super().spawn_fields() | {
+        return super().spawn_fields(sandbox) | {
             "text": f"action={action} package={shlex.quote(self.record.command)}\n{_script()}",
             "user": "0",
-            "deny_root": False,
             "directory": "/",
             "variables": {"PATH": PATH, "LC_ALL": "C.UTF-8", **proxy_variables(direct="")},
             "apart": True,
         }
 
-    def begin(self) -> None:
-        """The proxy comes first, and that takes a wait."""
+    def begin(self, sandbox: Sandbox) -> None:
+        """Leave the spawn to `perform`, since the proxy must be up first."""
+        self._sandbox = sandbox
+
+    async def _sources(self) -> list[str]:
+        """List the hosts that it may reach. They never come from the capsule's files, which it may have written."""
+        record = self._capsule.record
+        if not record.policy.allow_package_network:
+            return []
+        if record.base.on_host:
+            await self._parts.host_layer.current()
+            return self._parts.host_layer.package_sources
+        return record.base.package_sources
 
     async def perform(self) -> None:
-        record = self.capsule.record
-        # Never from the capsule's own files, which it may have written.
-        host = self.capsule.services.images.host_layer
-        if record.base.on_host:
-            await host.current()
-        recorded = host.package_sources if record.base.on_host else record.base.package_sources
-        sources = recorded if record.policy.allow_package_network else []
+        sources = await self._sources()
         async with contextlib.AsyncExitStack() as stack:
             with contextlib.suppress(RpcError):
-                await stack.enter_async_context(self.capsule.wiring.package_proxy(sources))
-            if self.stopping and not self.spawned:
-                self.conclude(*self.stopping)
-                return
-            super().begin()
+                await stack.enter_async_context(self._capsule.live_network().package_proxy(sources))
             await super().perform()
-        await self._account_for_it()
+        if self.spawned:
+            await self._record_outcome()
 
-    async def _account_for_it(self) -> None:
+    async def _record_outcome(self) -> None:
+        """Update the capsule's list of packages, or add the package manager's last words to the failure."""
         record = self.record
-        capsule = self.capsule.record
+        capsule = self._capsule.record
         if record.exit_code == 0:
             others = [name for name in capsule.packages if _bare(name) != _bare(record.command)]
             capsule.packages = [*others, record.command] if self._installs else others
-            self.capsule.save_if_possible()
+            self._capsule.save(is_required=False)
             return
         await self.output.settle()
         said = self.output.files.tail(self.output.summary, STDERR, SHOWN_CHARACTERS, final=True).strip()

@@ -1,53 +1,55 @@
-"""MountSecret and UnmountSecret."""
+"""Showing a secret in a capsule, and taking it away."""
+
+import msgspec
 
 from capsule_client.wire import operations
 from capsule_client.wire.errors import Conflict, NotFound
 from capsule_client.wire.settings import SecretMount
 
 from ...commands.process import Process
-from ...sandbox.sandbox import Sandbox
+from ...link import init_messages
 from ..capsule import Capsule
 from .base import Operation
 
 
 async def start_masking(capsule: Capsule) -> None:
-    capsule.record.masking = True
+    """Pass all output through the init from now on, also that of the commands that are running."""
+    capsule.record.masking = capsule.live_sandbox().masking = True
     capsule.save()
-    for entry in list(capsule.entries.values()):
+    for entry in list(capsule.queue.entries.values()):
         if isinstance(entry, Process):
             await entry.start_masking()
 
 
-async def mount_secret(capsule: Capsule, sandbox: Sandbox, mount: SecretMount, value: bytes) -> None:
+async def mount_secret(capsule: Capsule, mount: SecretMount, value: bytes) -> None:
     if any(other.mount_name == mount.mount_name for other in capsule.record.secrets):
         raise Conflict(f"a secret is already mounted as {mount.mount_name!r}")
     if mount.redact:
         await start_masking(capsule)
-    fields = {"name": mount.mount_name, "user": mount.user, "variable": mount.variable, "redact": mount.redact}
-    await sandbox.channel.call("secret", value, (), **fields)
+    fields: init_messages.AddSecret = {
+        "name": mount.mount_name,
+        "user": mount.user,
+        "variable": mount.variable,
+        "redact": mount.redact,
+    }
+    await capsule.live_sandbox().channel.call(init_messages.ADD_SECRET, fields, value)
     capsule.record.secrets.append(mount)
 
 
-class MountSecret(Operation[operations.MountSecret]):
-    takes = operations.MountSecret
-
+class MountSecretOperation(Operation[operations.MountSecret]):
     def check(self) -> None:
-        self.capsule.services.secrets.path(self.record.caller, self.call.secret_name)
+        self.parts.secrets.path(self.record.caller, self.call.secret_name)
 
     async def act(self) -> None:
         self.commit()
-        call = self.call
-        capsule = self.capsule
-        mount = SecretMount(call.mount_name, call.secret_name, call.user, call.variable, call.redact)
-        if not (self.recovered and mount in capsule.record.secrets):
-            value = capsule.services.secrets.path(self.record.caller, call.secret_name).read_bytes()
-            await mount_secret(capsule, capsule.live_sandbox(), mount, value)
-            capsule.save()
+        mount = msgspec.convert(self.call, SecretMount, from_attributes=True)
+        if not (self.recovered and mount in self.capsule.record.secrets):
+            value = self.parts.secrets.path(self.record.caller, mount.secret_name).read_bytes()
+            await mount_secret(self.capsule, mount, value)
+            self.capsule.save()
 
 
-class UnmountSecret(Operation[operations.UnmountSecret]):
-    takes = operations.UnmountSecret
-
+class UnmountSecretOperation(Operation[operations.UnmountSecret]):
     async def act(self) -> None:
         self.commit()
         record = self.capsule.record
@@ -55,6 +57,6 @@ class UnmountSecret(Operation[operations.UnmountSecret]):
         others = [mounted for mounted in record.secrets if mounted.mount_name != name]
         if others == record.secrets and not self.recovered:
             raise NotFound(f"no secret is mounted as {name!r}")
-        await self.capsule.live_sandbox().channel.call("forget", name=name)
+        await self.capsule.live_sandbox().channel.call(init_messages.REMOVE_SECRET, {"name": name})
         record.secrets = others
         self.capsule.save()

@@ -1,31 +1,29 @@
-"""The Terminate operation."""
+"""Ending a capsule through its queue."""
 
 from capsule_client.wire.operations import Terminate
 
-from ...commands.record import Record
-from ..capsule import Capsule
+from ...sandbox.sandbox import Sandbox
 from .base import Operation
 
+WHY = "it was terminated"
 
-class Termination(Operation[Terminate]):
-    takes = Terminate
 
-    def __init__(self, capsule: Capsule, record: Record, number: int = 0) -> None:
-        super().__init__(capsule, record, number)
-        record.schedule = "sequential" if self.call.drain else "immediate"
+class TerminateOperation(Operation[Terminate]):
+    def check(self) -> None:
+        self.record.schedule = "sequential" if self.call.drain else "immediate"
 
     def deadline(self) -> float:
-        """A drain waits for entries that have limits of their own, unless it was given one."""
+        """Return no deadline unless it was given one, since a drain waits for entries that have their own."""
         return super().deadline() if self.call.maximum_duration else float("inf")
 
-    def begin(self) -> None:
+    def begin(self, sandbox: Sandbox) -> None:
         if not self.call.drain:
-            self.capsule.end("Finished", "it was terminated")
+            self.capsule.end("Finished", WHY)
 
     async def act(self) -> None:
         if self.call.drain:
-            for entry in [entry for entry in self.capsule.entries.values() if entry.number < self.number]:
+            for entry in [entry for entry in self.capsule.queue.entries.values() if entry.number < self.number]:
                 await entry.wait()
         self.commit()
-        self.capsule.end("Finished", "it was terminated")
+        self.capsule.end("Finished", WHY)
         await self.capsule.wait()

@@ -1,50 +1,42 @@
-"""AddUser and RemoveUser."""
+"""Adding and removing a capsule's users."""
 
 from capsule_client.wire import operations
-from capsule_client.wire.errors import Conflict, Denied, InvalidParams, RpcError, Unsupported
+from capsule_client.wire.errors import Conflict, Denied, InvalidParams, RpcError
 
 from ...commands.output.storage import STDERR
-from ...link.conventions import MORE_IDS
+from ...link import helper_messages, init_messages
 from ..capsule import Capsule
 from .base import Operation
 
 NO_SUDO = b"the image has no sudo; the rule takes effect once that package is installed\n"
 
 
-def _require_ids(capsule: Capsule) -> None:
-    if capsule.services.ids.mode == "single":
-        raise Unsupported(f"this daemon has one user id; {MORE_IDS}")
-
-
 async def add_user(capsule: Capsule, name: str, sudo_as: list[str], *, may_exist: bool) -> bool:
-    """Says whether the capsule has sudo."""
-    answer = await capsule.files.call(
-        "users.add",
-        name=name,
-        sudo_as=sudo_as,
-        may_exist=may_exist,
-        deny_root=not capsule.policy.allow_elevated,
-        reserved=capsule.record.account[0],
-    )
-    is_new, has_sudo = answer.decode(tuple[bool, bool])
+    """Add a user, or set whom it may act as, and say whether the capsule has sudo."""
+    fields: helper_messages.NewUser = {
+        "name": name,
+        "sudo_as": sudo_as,
+        "may_exist": may_exist,
+        "deny_root": not capsule.record.policy.allow_elevated,
+        "reserved": capsule.record.account[0],
+    }
+    is_new, has_sudo = (await capsule.files.call(helper_messages.ADD_USER, fields)).value
     if (is_new or may_exist) and name not in capsule.record.users:
         capsule.record.users.append(name)
         capsule.save()
     return has_sudo
 
 
-class AddUser(Operation[operations.AddUser]):
-    takes = operations.AddUser
-
+class AddUserOperation(Operation[operations.AddUser]):
     def check(self) -> None:
         targets = self.call.sudo_as_users
-        if "root" in targets and not self.capsule.policy.allow_elevated:
+        if "root" in targets and not self.capsule.record.policy.allow_elevated:
             raise Denied("the policy has allowElevated false, and sudoAsUsers names root")
         if "ALL" in (self.call.username, *targets):
             raise InvalidParams("ALL is a keyword of sudo, so neither `username` nor `sudoAsUsers` may be that")
-        _require_ids(self.capsule)
-        if targets and self.capsule.is_on_a_read_only_host():
-            raise Unsupported("without root, the host's sudo cannot work in a capsule; use an imported image")
+        self.parts.ids.require_users()
+        if targets:
+            self.parts.ids.require_sudo(on_host=self.capsule.record.base.on_host)
 
     async def act(self) -> None:
         self.commit()
@@ -56,17 +48,15 @@ class AddUser(Operation[operations.AddUser]):
             self.output.write(STDERR, NO_SUDO)
 
 
-class RemoveUser(Operation[operations.RemoveUser]):
-    takes = operations.RemoveUser
-
+class RemoveUserOperation(Operation[operations.RemoveUser]):
     def check(self) -> None:
-        _require_ids(self.capsule)
+        self.parts.ids.require_users()
 
     async def act(self) -> None:
         capsule = self.capsule
         name = self.call.username
         try:
-            uid = (await capsule.files.call("users.find", name=name)).decode(int)
+            uid = (await capsule.files.call(helper_messages.FIND_UID, {"name": name})).value
         except RpcError:
             if not self.recovered:
                 raise
@@ -74,7 +64,7 @@ class RemoveUser(Operation[operations.RemoveUser]):
             if uid in (0, capsule.record.account[0]):
                 raise Conflict("root and the default user cannot be removed")
             self.commit()
-            await capsule.live_sandbox().channel.call("evict", user=name)
-            await capsule.files.call("users.remove", name=name)
+            await capsule.live_sandbox().channel.call(init_messages.EVICT, {"user": name})
+            await capsule.files.call(helper_messages.REMOVE_USER, {"name": name})
         capsule.record.users = [user for user in capsule.record.users if user != name]
         capsule.save()

@@ -1,12 +1,13 @@
 """When each entry of a capsule's queue starts. It does no I/O and never waits."""
 
 import collections
+from collections.abc import Callable
 from typing import Protocol
 
 from capsule_client.wire.commands import Schedule
 
 
-class Job(Protocol):
+class Schedulable(Protocol):
     @property
     def schedule(self) -> Schedule: ...
     @property
@@ -17,23 +18,27 @@ class Job(Protocol):
     def active(self) -> bool:
         """Whether it has started, or is ending without having started."""
 
-    def start(self) -> None:
-        """Must not call back into the scheduler."""
 
-
-class Scheduler:
+class Scheduler[Job: Schedulable]:
     """First in, first out. It starts nothing until it is opened."""
 
-    def __init__(self) -> None:
+    def __init__(self, start: Callable[[Job], None]) -> None:
+        """`start` must make the job active, and must not call back into the scheduler."""
+        self._start = start
         self._open = False
         self._waiting: collections.deque[Job] = collections.deque()
+        # The sequential job that holds up the others.
         self._holder: Job | None = None
+        # Jobs that need not wait their turn, and came while it was closed.
         self._due: list[Job] = []
         # The first job of each lane is the one that runs.
         self._lanes: dict[str, collections.deque[Job]] = {}
 
     def open(self) -> None:
         self._open = True
+        for lane in self._lanes.values():
+            if not lane[0].active:
+                self._start(lane[0])
         while self._due:
             self._release(self._due.pop(0))
         self._advance()
@@ -42,6 +47,7 @@ class Scheduler:
         self._open = False
 
     def submit(self, job: Job, *, had_its_turn: bool = False) -> None:
+        """Add a job. One that `had_its_turn` under an earlier scheduler waits only for its lane."""
         if job.schedule == "immediate" or had_its_turn:
             if self._open:
                 self._release(job)
@@ -59,7 +65,7 @@ class Scheduler:
             self._lanes[job.lane] = collections.deque([job])
 
     def finished(self, job: Job) -> None:
-        """Call for every job that ends, whether or not it started."""
+        """Start what was waiting for a job. Call it for every job that ends, whether or not it started."""
         lane = self._lanes.get(job.lane) if job.lane is not None else None
         if job.lane is not None and lane and lane[0] is job:
             while lane and lane[0].active:
@@ -67,7 +73,7 @@ class Scheduler:
             if not lane:
                 del self._lanes[job.lane]
             elif self._open:
-                lane[0].start()
+                self._start(lane[0])
         if self._holder is job:
             self._holder = None
         self._advance()
@@ -77,6 +83,7 @@ class Scheduler:
             self._release(self._waiting.popleft())
 
     def _release(self, job: Job) -> None:
+        """Start a job whose turn has come, or put it in its lane."""
         if job.active:
             return
         if job.schedule == "sequential":
@@ -86,4 +93,4 @@ class Scheduler:
             lane.append(job)
             if len(lane) > 1:
                 return
-        job.start()
+        self._start(job)

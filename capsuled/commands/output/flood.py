@@ -16,7 +16,7 @@ from ...linux.pipes import LARGE_PIPE, enlarge
 
 # A stream that has this much waiting is a flood.
 FLOOD_BYTES = 128 * 1024
-SPELL_SECONDS = 0.02
+STRETCH_SECONDS = 0.02
 # Longer than a busy scheduler keeps the writer waiting.
 LULL_MS = 10
 PAUSE_SECONDS = 0.0002
@@ -24,13 +24,13 @@ MOSTLY = 0.8
 
 
 def splice(pipe: int, file: int, offset: int | None, count: int) -> int:
-    """This leaves each byte either in the pipe or in the file, whenever we are killed."""
+    """Move bytes out of a pipe. Each is either in the pipe or in the file, whenever we are killed."""
     return os.splice(pipe, file, count, offset_dst=offset, flags=os.SPLICE_F_NONBLOCK)
 
 
 @contextlib.contextmanager
 def _on_half_of_the_cores() -> Iterator[None]:
-    """The scheduler would keep this thread on the core of the command that wakes it, and the two would take turns."""
+    """Keep this thread to half of the cores. It would otherwise take turns on one core with the command."""
     cores = sorted(os.sched_getaffinity(0))
     os.sched_setaffinity(0, cores[len(cores) // 2 :])
     try:
@@ -39,37 +39,39 @@ def _on_half_of_the_cores() -> Iterator[None]:
         os.sched_setaffinity(0, cores)
 
 
-class Spell(NamedTuple):
+class Stretch(NamedTuple):
+    """What one turn of the thread did."""
+
     moved: int
     # Whether it ended so that the other stream gets its turn.
     yielded: bool
     failure: OSError | None = None
 
 
-class Sluice:
-    """The pipe in between. It is empty after each spell that did not fail."""
+class BufferPipe:
+    """The pipe between a command's and its file. It is empty after each stretch that did not fail."""
 
     def __init__(self) -> None:
         self.outlet, self._inlet = os.pipe()
         enlarge(self.outlet)
-        # In the last spell. If most steps ended in a pause, the command is what limits the flood.
+        # In the last stretch. If most steps ended in a pause, the command is what limits the flood.
         self._pauses = self._steps = 0
 
     def close(self) -> None:
         close_all([self.outlet, self._inlet])
 
-    def pass_flood(self, pipe: int, pipes: list[int], file: int, start: int, limit: int, give_way: bool) -> Spell:
-        """Goes on for a spell, or until anything but more of the same happens."""
+    def pass_flood(self, pipe: int, pipes: list[int], file: int, start: int, limit: int, give_way: bool) -> Stretch:
+        """Store a flood for a short stretch, or until it pauses or the other stream has something."""
         is_ahead = self._pauses > MOSTLY * self._steps
         self._pauses = 0
         self._steps = 0
         with _on_half_of_the_cores() if is_ahead and not give_way else contextlib.nullcontext():
             return self._pass(pipe, pipes, file, start, limit, give_way)
 
-    def _pass(self, pipe: int, pipes: list[int], file: int, start: int, limit: int, give_way: bool) -> Spell:
+    def _pass(self, pipe: int, pipes: list[int], file: int, start: int, limit: int, give_way: bool) -> Stretch:
         poll = select.poll()
         end = start
-        until = time.monotonic() + SPELL_SECONDS
+        until = time.monotonic() + STRETCH_SECONDS
         for each in pipes:
             poll.register(each, select.POLLIN)
         ready = poll.poll(0)
@@ -85,7 +87,7 @@ class Sluice:
                     while end < stop:
                         end += splice(self.outlet, file, end, stop - end)
                 except OSError as error:
-                    return Spell(end - start, yielded, error)
+                    return Stretch(end - start, yielded, error)
                 if yielded or end == limit or time.monotonic() > until:
                     break
                 self._steps += 1
@@ -94,4 +96,4 @@ class Sluice:
                     # Large steps cost less, and small ones hold back a writer that would take the other core.
                     time.sleep(PAUSE_SECONDS)
                 ready = poll.poll(LULL_MS)
-        return Spell(end - start, yielded)
+        return Stretch(end - start, yielded)

@@ -12,9 +12,9 @@ from capsule_client.wire.base import MIB
 from capsule_client.wire.descriptors import closing
 from capsule_client.wire.errors import RpcError
 
-from ...base.concurrency import Pulse, Tasks
+from ...base.concurrency import Notifier, Tasks
 from ...base.digest import Digest
-from ...link.helper_messages import Figures
+from ...link.helper_messages import DIGEST
 from ...sandbox.launcher import Helper, Launcher
 from ..record import Summary
 from .storage import STDERR, STDOUT, OutputFiles
@@ -29,7 +29,7 @@ HELPER_ATTEMPTS = 3
 
 class Follower:
     def __init__(
-        self, tasks: Tasks, launcher: Launcher, files: OutputFiles, switches: array.array[int], changed: Pulse
+        self, tasks: Tasks, launcher: Launcher, files: OutputFiles, switches: array.array[int], changed: Notifier
     ) -> None:
         self._tasks = tasks
         self._launcher = launcher
@@ -48,9 +48,11 @@ class Follower:
         self.delegated = False
 
     def covers(self, size: int, split: bool) -> bool:
+        """Say whether the summary has reached this size and, with `split`, each stream has its own file."""
         return not self.delegated or (self.summary.size >= size and self.summary.split >= split)
 
     def follow(self, fd: int, end: int, split: bool) -> None:
+        """Bring the summary up to `end`, here or in the background."""
         self._end = end
         self._split = split
         if self._digest is None:
@@ -97,7 +99,7 @@ class Follower:
 
     def _finish(self) -> None:
         self.delegated = False
-        self._changed.fire()
+        self._changed.notify()
 
     async def _keep_up(self, helper: Helper, fd: int) -> None:
         told = seen = 0
@@ -116,8 +118,8 @@ class Follower:
                 targets = self._open_streams(stack) if split and not self.failure else []
                 async with self._tasks.bulk.turn() as is_busy:
                     give_way = is_busy or is_growing
-                    found = await helper.call("digesting.advance", news, [fd, *targets], end=end, give_way=give_way)
-            figures, number = found.decode(tuple[Figures, int | None])
+                    found = await helper.call(DIGEST, {"end": end, "give_way": give_way}, news, [fd, *targets])
+            figures, number = found.value
             self.summary = Summary(*figures, split)
             self.failure = OSError(number, os.strerror(number)) if number else self.failure
-            self._changed.fire()
+            self._changed.notify()

@@ -4,7 +4,7 @@ import array
 import os
 from collections.abc import Iterator
 
-from ...base.concurrency import Pulse, Tasks
+from ...base.concurrency import Notifier, Tasks
 from ...base.digest import segments
 from ...sandbox.launcher import Launcher
 from ..record import Summary
@@ -14,18 +14,20 @@ from .storage import STDOUT, OutputFiles, read_range
 NOTHING = Summary()
 
 
-def unstored(error: OSError) -> str:
+def explain_unstored(error: OSError) -> str:
     return f"its output could not be stored: {error.strerror}"
 
 
 class Output:
+    """A command's stored output and its summary. With `final`, it is that of a command that has ended."""
+
     def __init__(self, tasks: Tasks, launcher: Launcher, files: OutputFiles, final: Summary | None = None) -> None:
-        self._tasks = tasks
+        self.tasks = tasks
         self._launcher = launcher
         self.files = files
         self._final = final
         self.size = final.size if final else 0
-        self.changed = Pulse()
+        self.changed = Notifier()
         self.failure: OSError | None = None
         self._switches = None if final else array.array("Q")
         self._fd: int | None = None
@@ -38,11 +40,12 @@ class Output:
 
     @property
     def summary(self) -> Summary:
-        """It trails `size` while a helper is at work."""
+        """The counts and the hash so far. They trail `size` while a helper is at work."""
         return self._final or (self._follower.summary if self._follower else NOTHING)
 
     @property
     def switches(self) -> array.array[int]:
+        """The offsets at which the stream changes."""
         if self._switches is None:
             self._switches = self.files.load_switches()
         return self._switches
@@ -61,7 +64,10 @@ class Output:
         return self._fd
 
     def switch_to(self, stream: int) -> int:
-        """Gives the file. The change is stored before the bytes, so a crash between leaves only an empty run."""
+        """Record that the next bytes are this stream's, and return the file to write them to.
+
+        The change is stored before the bytes, so a crash in between leaves only an empty run.
+        """
         fd = self._open()
         switches = self.switches
         self._in_use = True
@@ -72,6 +78,7 @@ class Output:
         return fd
 
     def grew(self, count: int) -> None:
+        """Take note of bytes that were added to the file."""
         self.size += count
         self._follow()
 
@@ -93,9 +100,9 @@ class Output:
 
     def _follow(self) -> None:
         if self._follower is None:
-            self._follower = Follower(self._tasks, self._launcher, self.files, self.switches, self.changed)
+            self._follower = Follower(self.tasks, self._launcher, self.files, self.switches, self.changed)
         self._follower.follow(self._open(), self.size, self._split)
-        self.changed.fire()
+        self.changed.notify()
 
     async def settle(self) -> None:
         """Wait until the summary covers all that has arrived by now."""
@@ -109,19 +116,20 @@ class Output:
         return not (self._follower and self._follower.delegated)
 
     async def finish(self) -> None:
-        """No more will come."""
+        """Wait until the summary covers all of it, now that no more will come."""
         if self._follower:
             self._follower.closing = True
-            self.changed.fire()
+            self.changed.notify()
             await self.changed.until(lambda: self.is_digested)
 
     def close(self) -> Summary:
+        """Make the summary final, and return it."""
         if self._follower:
             self.failure = self.failure or self._follower.failure
         self._release()
         self._final = self.summary
         self._follower = None
-        self.changed.fire()
+        self.changed.notify()
         return self._final
 
     def _release(self) -> None:
@@ -130,7 +138,7 @@ class Output:
             self._fd = None
 
     def chunks(self, offset: int, length: int) -> Iterator[tuple[int, int, bytes]]:
-        """The (stream, offset, bytes) runs of a range of what has arrived."""
+        """Yield a range of what has arrived, as runs of (stream, offset, bytes)."""
         data = read_range(self.files.combined, offset, min(length, self.size - offset))
         for stream, start, stop in segments(self.switches, offset, offset + len(data)):
             yield stream, start, data[start - offset : stop - offset]

@@ -1,6 +1,5 @@
 """The pipes that a command writes to, read as fast as they fill."""
 
-import contextlib
 import fcntl
 import functools
 import os
@@ -10,38 +9,24 @@ from collections.abc import Awaitable, Callable, Sequence
 
 import trio
 
-from ...base.concurrency import HANGUP, READABLE, Pulse, Tasks
+from ...base.concurrency import HANGUP, READABLE, Notifier
+from ...linux.descriptors import close_all
 from ...linux.pipes import enlarge, open_pipe
-from .flood import FLOOD_BYTES, Sluice, Spell, splice
-from .output import Output, unstored
+from .flood import FLOOD_BYTES, BufferPipe, Stretch, splice
+from .output import Output, explain_unstored
 
 SMALL_PIPE = 64 * 1024
 _THREADS = trio.CapacityLimiter(16)
 
 
-class Stock:
-    """The next command's pipes are made while this one runs."""
-
-    def __init__(self) -> None:
-        self._fds: list[int] = []
-
-    def take(self) -> list[int]:
-        """Reading and writing ends for stdout, then for stderr."""
-        self._fill()
-        fds = self._fds
-        self._fds = []
-        return fds
-
-    def refill(self) -> None:
-        with contextlib.suppress(OSError):
-            self._fill()
-
-    def _fill(self) -> None:
-        while len(self._fds) < 4:
-            self._fds += open_pipe()
-
-
-STOCK = Stock()
+def open_pipes() -> list[int]:
+    """Open a command's pipes: the reading and the writing end for stdout, and then for stderr."""
+    stdout = open_pipe()
+    try:
+        return [*stdout, *open_pipe()]
+    except OSError:
+        close_all(stdout)
+        raise
 
 
 def _available(pipe: int) -> int:
@@ -49,45 +34,45 @@ def _available(pipe: int) -> int:
 
 
 class Pipes:
-    """`hold` must see to it that a descriptor outlasts the daemon."""
+    """Stores what a command writes, up to a limit."""
 
     def __init__(
         self,
-        tasks: Tasks,
         output: Output,
         limit: int,
         changed: Callable[[], None],
         hold: Callable[[int], Awaitable[None]],
     ) -> None:
-        self._tasks = tasks
+        """`changed` hears of the end of the output, and of an overflow. `hold` has the init keep a descriptor."""
+        self._tasks = output.tasks
         self._output = output
         self._limit = limit
         self._changed = changed
         self._hold = hold
-        self._sluice: Sluice | None = None
+        self._buffer: BufferPipe | None = None
         self.open: dict[int, int] = {}
         self._enlarged: set[int] = set()
-        # While a thread has the pipes, what it fires when it is done.
-        self._lent: Pulse | None = None
+        # While a thread has the pipes, what it notifies when it is done.
+        self._lent: Notifier | None = None
         self._may_lend = True
         # Why output is being dropped, if it is.
         self.overflow: str | None = None
 
     def read_from(self, pipes: Sequence[int]) -> None:
-        """Takes over the descriptors."""
+        """Start reading the pipes of stdout and stderr, whose descriptors are now ours."""
         self.open = dict(enumerate(pipes))
         self._enlarged = set()
         self._may_lend = True
         self._watch(list(self.open))
 
     def recover(self, outlet: int) -> None:
-        """Store what an earlier daemon left in its sluice. It belongs to the stream that was stored last."""
+        """Store what an earlier daemon left in its buffer pipe. It belongs to the stream that was stored last."""
         try:
             while (count := _available(outlet)) and not self.overflow:
                 file = self._output.switch_to(len(self._output.switches) % 2)
                 self._output.grew(splice(outlet, file, self._output.size, count))
         except OSError as error:
-            self.overflow = unstored(error)
+            self.overflow = explain_unstored(error)
 
     def _watch(self, streams: list[int]) -> None:
         for stream in streams:
@@ -100,7 +85,7 @@ class Pipes:
                 self._changed()
 
     def _take(self, stream: int) -> bool:
-        """Says whether the pipe was emptied."""
+        """Store what is in one pipe, and say whether that emptied it."""
         pipe = self.open[stream]
         count = _available(pipe)
         if count == 0:
@@ -128,44 +113,45 @@ class Pipes:
         except BlockingIOError:
             return
         except OSError as error:
-            self.overflow = unstored(error)
+            self.overflow = explain_unstored(error)
         self._changed()
 
     def _lend(self, stream: int, file: int) -> None:
+        """Hand the pipes to a thread, which stores a flood faster than the event loop could."""
         for pipe in self.open.values():
             self._tasks.watcher.forget(pipe)
-        self._lent = Pulse()
+        self._lent = Notifier()
         self._tasks.start(self._take_in_thread, stream, file, self._lent)
 
-    async def _take_in_thread(self, stream: int, file: int, returned: Pulse) -> None:
-        spell = Spell(0, yielded=False)
+    async def _take_in_thread(self, stream: int, file: int, returned: Notifier) -> None:
+        stretch = Stretch(0, yielded=False)
         try:
-            if self._sluice is None:
-                self._sluice = Sluice()
-                await self._hold(self._sluice.outlet)
+            if self._buffer is None:
+                self._buffer = BufferPipe()
+                await self._hold(self._buffer.outlet)
             arguments = self.open[stream], list(self.open.values()), file, self._output.size, self._limit
             async with self._tasks.bulk.turn() as give_way:
-                spell = await trio.to_thread.run_sync(self._sluice.pass_flood, *arguments, give_way, limiter=_THREADS)
-            self._output.grew(spell.moved)
+                stretch = await trio.to_thread.run_sync(self._buffer.pass_flood, *arguments, give_way, limiter=_THREADS)
+            self._output.grew(stretch.moved)
         finally:
             self._lent = None
-            self._may_lend = self._may_lend and spell.moved > 0
-            self._watch(sorted(self.open, key=lambda each: (each == stream) == spell.yielded))
-            returned.fire()
-        if spell.failure:
-            self.overflow = unstored(spell.failure)
+            self._may_lend = self._may_lend and stretch.moved > 0
+            self._watch(sorted(self.open, key=lambda each: (each == stream) == stretch.yielded))
+            returned.notify()
+        if stretch.failure:
+            self.overflow = explain_unstored(stretch.failure)
             self._changed()
 
     def _close(self, stream: int) -> None:
         pipe = self.open.pop(stream)
         self._tasks.watcher.forget(pipe)
         os.close(pipe)
-        if self._sluice and not self.open:
-            self._sluice.close()
-            self._sluice = None
+        if self._buffer and not self.open:
+            self._buffer.close()
+            self._buffer = None
 
     async def recall(self) -> None:
-        """Call before `close`."""
+        """Wait until no thread is using the pipes, and lend them to none again. Call it before `close`."""
         self._may_lend = False
         if self._lent:
             await self._lent.wait()

@@ -32,7 +32,9 @@ def read_range(path: str, offset: int, length: int) -> bytes:
 
 
 class OutputFiles(NamedTuple):
+    # Their paths, without the ending.
     base: str
+    # A shared file that stands for any empty one.
     empty: str
     mode: int
 
@@ -78,7 +80,7 @@ class OutputFiles(NamedTuple):
         return self.combined if summary.sizes[stream] else self.empty
 
     def tail(self, summary: Summary, stream: int, characters: int, *, final: bool) -> str:
-        """Until the end, a character of which only a part has come is left out."""
+        """Return a stream's last characters. Unless it is `final`, one of which only a part has come is left out."""
         size = summary.sizes[stream]
         if not (size and characters):
             return ""

@@ -1,5 +1,3 @@
-"""One module for each family of methods."""
+"""One module for each family of methods. Importing a module registers its handlers."""
 
-from . import audit, capsules, commands, daemon, files, images, network, storage
-
-__all__ = ["audit", "capsules", "commands", "daemon", "files", "images", "network", "storage"]
+from . import audit, capsules, changes, commands, daemon, files, images, network, storage  # noqa: F401

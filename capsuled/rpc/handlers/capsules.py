@@ -1,4 +1,4 @@
-"""`capsuleRuns.*`: a capsule's life and its queue."""
+"""The `capsuleRuns.*` methods about a capsule's life and its queue."""
 
 from capsule_client.wire import capsules as wire
 from capsule_client.wire import operations
@@ -6,39 +6,37 @@ from capsule_client.wire.base import Page
 from capsule_client.wire.results import CapsuleProcessCommand
 
 from ...base.concurrency import within
-from ...capsules import admission, views
+from ...capsules import views
 from ...capsules.capsule import Capsule
-from ...capsules.start import start
+from ...capsules.operations.table import OPERATIONS
 from ...capsules.stats import stats
 from ...commands.requests import from_queued
 from ...commands.views import queue_entry
-from ..methods import Context, method
+from ..context import Context
+from ..methods import method
 from ..paging import page, position
-
-AnyQueued = (
-    operations.Exec | operations.Terminate | operations.AddUser | operations.RemoveUser
-    | operations.InstallPackage | operations.RemovePackage | operations.MountSecret | operations.UnmountSecret
-    | operations.MountVfs | operations.UnmountVfs
-)  # fmt: skip
 
 
 @method()
 async def start_capsule(context: Context, call: wire.Start) -> wire.CapsuleProcess:
-    return views.process(await start(context.registry, context.caller, call))
+    return context.show(await context.parts.starter.start(context.caller, call))
 
 
 @method()
 async def get(context: Context, call: wire.Get) -> wire.CapsuleProcess:
-    return views.process(context.capsule(call.capsule_id))
+    return context.show(context.capsule(call.capsule_id))
 
 
 @method(only_waits=True)
 async def list_capsules(context: Context, call: wire.ListCapsules) -> Page[wire.CapsuleSummary]:
     def shown(capsule: Capsule) -> wire.CapsuleSummary | None:
-        matches = call.status in (None, capsule.record.status) and call.labels.items() <= capsule.record.labels.items()
+        matches = (
+            call.status in (None, capsule.record.status)
+            and call.labels.items() <= capsule.record.options.labels.items()
+        )
         return views.summary(capsule) if matches else None
 
-    found = context.registry.after(context.caller.scope, position(call))
+    found = context.parts.registry.after(context.caller.scope, position(call))
     return await page(call, ((capsule.number, shown(capsule)) for capsule in found))
 
 
@@ -47,12 +45,12 @@ async def wait(context: Context, call: wire.WaitCapsule) -> wire.CapsuleProcess:
     capsule = context.capsule(call.capsule_id)
     with within(call.wait_ms):
         await capsule.settled()
-    return views.process(capsule)
+    return context.show(capsule)
 
 
 @method(stops_with_caller=True)
 async def get_stats(context: Context, call: wire.GetStats) -> wire.Stats:
-    return await stats(context.capsule(call.capsule_id))
+    return await stats(context.capsule(call.capsule_id), context.parts.factory.launcher)
 
 
 @method()
@@ -60,25 +58,25 @@ async def kill(context: Context, call: wire.Kill) -> wire.CapsuleProcess:
     capsule = context.capsule(call.capsule_id)
     capsule.end("Killed", "it was killed")
     await capsule.settled()
-    return views.process(capsule)
+    return context.show(capsule)
 
 
 @method()
 async def delete(context: Context, call: wire.Delete) -> None:
-    await context.registry.delete(context.capsule(call.capsule_id))
+    await context.parts.closer.delete(context.capsule(call.capsule_id))
 
 
-@method(only_waits=True)
-async def queue(context: Context, call: AnyQueued) -> CapsuleProcessCommand:
+@method(only_waits=True, calls=[operations.Exec, *OPERATIONS])
+async def queue(context: Context, call: operations.Queued) -> CapsuleProcessCommand:
     capsule = context.capsule(call.capsule_id)
-    entry = admission.admit(capsule, from_queued(call, context.caller))
+    entry = context.parts.admission.admit(capsule, from_queued(call, context.caller))
     await capsule.acknowledged()
     return queue_entry(entry)
 
 
 @method(only_waits=True)
 async def get_command(context: Context, call: wire.GetCommand) -> CapsuleProcessCommand:
-    _, entry = context.registry.find_entry(context.caller, call.command_id, context.capsule(call.capsule_id))
+    _, entry = context.parts.registry.find_entry(context.caller, call.command_id, context.capsule(call.capsule_id))
     with within(call.wait_ms):
         await entry.wait()
     return queue_entry(entry)

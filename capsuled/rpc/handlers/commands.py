@@ -1,4 +1,4 @@
-"""`commands.*`."""
+"""The `commands.*` methods."""
 
 import contextlib
 import signal
@@ -12,14 +12,15 @@ from capsule_client.wire.errors import InvalidParams
 from capsule_client.wire.results import CapsuleProcessCommand, Description, RunResult
 
 from ...base.concurrency import within
-from ...capsules import admission
 from ...commands.entry import Entry
 from ...commands.output.storage import read_range
 from ...commands.process import CANCELLED, Process
 from ...commands.requests import from_run
 from ...commands.views import description, queue_entry, run_result
+from ...link import init_messages
 from ...sandbox.channel import LinkClosed
-from ..methods import Context, method
+from ..context import Context
+from ..methods import method
 from ..paging import page, position, rows_after
 
 CHANNELS: tuple[wire.Channel, wire.Channel] = ("stdout", "stderr")
@@ -27,7 +28,7 @@ NOTIFICATION_BYTES = 128 * 1024
 
 
 def _entry(context: Context, id: str) -> Entry:
-    return context.registry.find_entry(context.caller, id)[1]
+    return context.parts.registry.find_entry(context.caller, id)[1]
 
 
 class Observer:
@@ -66,7 +67,7 @@ _encode_lines = msgspec.json.Encoder().encode_lines
 @method(only_waits=True)
 async def run(context: Context, call: wire.Run) -> RunResult:
     capsule = context.capsule(call.capsule_id)
-    entry = admission.admit(capsule, *from_run(call, context.caller))
+    entry = context.parts.admission.admit(capsule, *from_run(call, context.caller))
     if call.wait_ms is None and not call.observe:
         await entry.wait()
         return await run_result(entry)
@@ -100,14 +101,14 @@ async def attach(context: Context, call: wire.Attach) -> RunResult:
 
 @method(only_waits=True)
 async def cancel(context: Context, call: wire.Cancel) -> RunResult:
-    capsule, entry = context.registry.find_entry(context.caller, call.command_id)
-    entry.stop("cancelled", CANCELLED)
+    capsule, entry = context.parts.registry.find_entry(context.caller, call.command_id)
+    capsule.queue.stop(entry, "cancelled", CANCELLED)
     with trio.CancelScope(shield=True):
         await entry.wait()
         # One that ended by itself may have left processes behind.
         if entry.record.pid and not entry.record.cleanup and capsule.sandbox:
             with contextlib.suppress(LinkClosed):
-                await capsule.sandbox.channel.call("stop", id=entry.record.id, reason=None)
+                await capsule.sandbox.channel.call(init_messages.STOP, {"id": entry.record.id, "reason": None})
     return await run_result(entry)
 
 
@@ -117,7 +118,8 @@ async def write(context: Context, call: wire.Write) -> None:
     if not entry.record.options.input and call.data and not entry.done:
         raise InvalidParams("the command takes no input; run it with `input` or `interactive`")
     if isinstance(entry, Process):
-        await entry.control("write", call.data, close=call.close, write_id=call.id)
+        fields: init_messages.WriteInput = {"id": entry.record.id, "close": call.close, "write_id": call.id}
+        await entry.control(init_messages.WRITE, fields, call.data)
 
 
 @method()
@@ -126,7 +128,7 @@ async def resize(context: Context, call: wire.Resize) -> None:
     if not entry.record.options.terminal:
         raise InvalidParams("the command has no terminal; run it with `interactive`")
     if isinstance(entry, Process):
-        await entry.control("resize", rows=call.rows, columns=call.columns)
+        await entry.control(init_messages.RESIZE, {"id": entry.record.id, "rows": call.rows, "columns": call.columns})
 
 
 @method()
@@ -136,7 +138,7 @@ async def send_signal(context: Context, call: wire.Signal) -> None:
         raise InvalidParams(f"`signal` must be a name such as SIGINT, not {call.signal!r}")
     entry = _entry(context, call.command_id)
     if isinstance(entry, Process):
-        await entry.control("signal", number=number.value)
+        await entry.control(init_messages.SIGNAL, {"id": entry.record.id, "number": number.value})
 
 
 @method(only_waits=True)
@@ -164,6 +166,6 @@ async def describe(context: Context, call: wire.Describe) -> Description:
 @method(only_waits=True)
 async def list_commands(context: Context, call: wire.ListCommands) -> Page[CapsuleProcessCommand]:
     capsule = context.capsule(call.capsule_id)
-    table = context.services.entry_table
-    rows = rows_after(lambda number: [] if capsule.deleted else table.after(capsule.number, number), position(call))
-    return await page(call, ((row.number, queue_entry(capsule.load_entry(*row))) for row in rows))
+    table = context.parts.entry_table
+    rows = rows_after(lambda number: table.after(capsule.number, number), position(call))
+    return await page(call, ((row.number, queue_entry(capsule.queue.load(*row))) for row in rows))

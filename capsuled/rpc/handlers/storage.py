@@ -1,32 +1,33 @@
-"""`secrets.*` and `volumes.*`."""
+"""The `secrets.*` and `volumes.*` methods."""
 
 from capsule_client.wire import storage as wire
 from capsule_client.wire.base import Page
 from capsule_client.wire.errors import Conflict
 from capsule_client.wire.times import format_date
 
-from ..methods import Context, method
+from ..context import Context
+from ..methods import method
 from ..paging import page_by_name
 
 
 @method()
 async def set_secret(context: Context, call: wire.SetSecret) -> None:
-    context.services.secrets.set(context.caller, call.name, call.data)
+    context.parts.secrets.set(context.caller, call.name, call.data)
 
 
 @method()
 async def list_secrets(context: Context, call: wire.ListSecrets) -> Page[str]:
-    return await page_by_name(call, {name: name for name in context.services.secrets.names(context.caller)})
+    return await page_by_name(call, {name: name for name in context.parts.secrets.names(context.caller)})
 
 
 @method()
 async def delete_secret(context: Context, call: wire.DeleteSecret) -> None:
-    context.services.secrets.path(context.caller, call.name, call.owner).unlink()
+    context.parts.secrets.path(context.caller, call.name, call.owner).unlink()
 
 
 @method()
 async def list_volumes(context: Context, call: wire.ListVolumes) -> Page[wire.VolumeInfo]:
-    found = context.services.volumes.all(context.caller.scope)
+    found = context.parts.volumes.all(context.caller.scope)
     return await page_by_name(
         call, {f"{v.name} {v.owner}": wire.VolumeInfo(v.name, format_date(v.created), v.owner) for v in found}
     )
@@ -34,10 +35,10 @@ async def list_volumes(context: Context, call: wire.ListVolumes) -> Page[wire.Vo
 
 @method()
 async def delete_volume(context: Context, call: wire.DeleteVolume) -> None:
-    volume = context.services.volumes.find(context.caller, call.name, call.owner)
-    for capsule in context.registry.live.values():
+    volume = context.parts.volumes.find(context.caller, call.name, call.owner)
+    for capsule in context.parts.registry.live.values():
         if any(mounted.volume == volume.key for mounted in capsule.record.mounts):
             raise Conflict(
                 f"capsule {capsule.record.id} has the volume {call.name!r} mounted; unmount it or end the capsule"
             )
-    context.services.volumes.delete(volume)
+    context.parts.volumes.delete(volume)

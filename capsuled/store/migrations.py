@@ -1,0 +1,74 @@
+"""The store's formats. Each migration makes the next one, and an empty store goes through them all.
+
+A migration that has been released never changes, and uses no type that may. To change what is stored, add one.
+"""
+
+import json
+import sqlite3
+from collections.abc import Callable
+from typing import Any
+
+from capsule_client.wire.times import format_timespan
+
+FIRST_SCHEMA = """
+CREATE TABLE meta (name TEXT PRIMARY KEY, value NOT NULL) WITHOUT ROWID;
+-- A deleted capsule keeps its row, with no record, for as long as its audit entries last.
+CREATE TABLE capsules (
+    number INTEGER PRIMARY KEY, owner INTEGER NOT NULL, id TEXT NOT NULL, name TEXT,
+    ended INTEGER, record BLOB
+);
+CREATE INDEX capsules_by_id ON capsules (id);
+CREATE INDEX capsules_by_name ON capsules (name) WHERE name IS NOT NULL;
+CREATE TABLE entries (
+    number INTEGER PRIMARY KEY, capsule INTEGER NOT NULL, id TEXT NOT NULL,
+    finished INTEGER NOT NULL, size INTEGER NOT NULL, audit BLOB NOT NULL, record BLOB
+);
+CREATE INDEX entries_by_id ON entries (id);
+CREATE INDEX entries_by_capsule ON entries (capsule);
+CREATE TABLE named (
+    kind TEXT NOT NULL, owner INTEGER NOT NULL, name TEXT NOT NULL, record BLOB NOT NULL,
+    PRIMARY KEY (kind, name, owner)
+) WITHOUT ROWID;
+"""
+
+
+def _create_tables(connection: sqlite3.Connection) -> None:
+    for statement in FIRST_SCHEMA.split(";"):
+        connection.execute(statement)
+
+
+def _state_of(record: dict[str, Any]) -> str:
+    if record.get("ended"):
+        return "discarded" if record.get("discarded") else "ended"
+    if record.get("ending"):
+        return "ending"
+    return "running" if record.get("status") == "Running" else "starting"
+
+
+def _add_state_and_options(connection: sqlite3.Connection) -> None:
+    """Replace a capsule's flags by its state, and gather what its forks inherit under `options`."""
+    numbers = connection.execute("SELECT number FROM capsules WHERE record IS NOT NULL").fetchall()
+    for (number,) in numbers:
+        record = json.loads(connection.execute("SELECT record FROM capsules WHERE number = ?", [number]).fetchone()[0])
+        record["state"] = _state_of(record)
+        options = {name: record.pop(name) for name in ("image", "labels", "ephemeral") if name in record}
+        for old, new in (("maximum_duration", "maximumDuration"), ("idle_timeout", "idleTimeout")):
+            if old in record:
+                options[new] = format_timespan(record.pop(old))
+        record["options"] = options | {"endsWithClient": "client" in record}
+        record.pop("status", None)
+        record.pop("discarded", None)
+        connection.execute("UPDATE capsules SET record = ? WHERE number = ?", [json.dumps(record).encode(), number])
+
+
+MIGRATIONS: list[Callable[[sqlite3.Connection], None]] = [_create_tables, _add_state_and_options]
+FORMAT = len(MIGRATIONS)
+
+
+def migrate(connection: sqlite3.Connection, found: int) -> None:
+    """Bring a store from the format `found` to the newest. Each step happens whole or not at all."""
+    for number, migration in enumerate(MIGRATIONS[found:], found + 1):
+        with connection:
+            connection.execute("BEGIN")
+            migration(connection)
+            connection.execute(f"PRAGMA user_version = {number}")
