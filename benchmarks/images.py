@@ -9,7 +9,7 @@ import statistics
 import tarfile
 
 from capsule_client import Client
-from capsuled.workers.helpers.formats import ARCHITECTURE
+from capsuled.workers.helpers.as_caller.formats import ARCHITECTURE
 
 from .harness import Row, benchmark, call, medians, p99, seconds
 from .operations import MIB, small_files

@@ -8,7 +8,7 @@ import shutil
 import tarfile
 from pathlib import Path
 
-from capsuled.workers.helpers.formats import ARCHITECTURE
+from capsuled.workers.helpers.as_caller.formats import ARCHITECTURE
 from support import need
 
 PROGRAMS = "sh cat chmod find id ln ls mkdir mv readlink rm sort stat touch wc true".split()

@@ -1,7 +1,6 @@
 """Following a command's combined output: counting, hashing, and copying each stream to a file of its own.
 
 The daemon runs this itself for a little output, and a helper does for a lot. It can always start over
-from ..link.helper_messages import Figures
 from the file, so neither a restart nor that handover needs any of its state.
 """
 

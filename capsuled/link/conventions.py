@@ -9,6 +9,8 @@ HOST_UID = 1000
 SECRETS = "/mnt/secrets"
 # Away from the ports that servers usually take, and below those that the kernel hands out.
 PROXY = ("127.0.0.1", 15128)
+# With `full` networking, pasta answers name queries at this address.
+RESOLVER = "169.254.53.53"
 # Where `mke2fs` and `mount` are looked for.
 TOOLS_PATH = "/usr/sbin:/usr/bin:/sbin:/bin"
 

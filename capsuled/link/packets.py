@@ -10,9 +10,7 @@ import socket
 from collections.abc import Sequence
 from typing import Any
 
-from capsule_client.wire.descriptors import closing
-
-from ..linux.descriptors import memfd_create
+from ..linux.descriptors import closing, memfd_create
 
 # An init outlives the daemon that made it, so any change to its packets needs a new version.
 VERSION = 1

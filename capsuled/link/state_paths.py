@@ -7,6 +7,8 @@ VOLUMES = "volumes"
 PULLS = "pulls"
 # The launcher's own mounts.
 STAGE = "stage"
+# Held by the launcher and its helpers for as long as any of them lives.
+LAUNCHER_LOCK = "launcher.lock"
 
 
 def capsule_folder(key: str) -> str:
@@ -16,6 +18,16 @@ def capsule_folder(key: str) -> str:
 def upper_folder(key: str, part: str = "") -> str:
     """Return where a capsule's changes to one overlay of its root lie, or to all of them."""
     return f"{capsule_folder(key)}/files/{part}".rstrip("/")
+
+
+def part_folders(folder: str, part: str) -> tuple[str, str]:
+    """Return the upper and the work folder of one overlay of a root, given the capsule's folder."""
+    return f"{folder}/files/{part}", f"{folder}/work/{part}"
+
+
+def overlay_folders(folder: str) -> tuple[str, str]:
+    """Return the upper and the work folder of an overlay mount, given its `mount_folder`."""
+    return f"{folder}/upper", f"{folder}/work"
 
 
 def mount_folder(key: str, mount_key: str = "") -> str:

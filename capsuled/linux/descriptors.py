@@ -1,9 +1,10 @@
 """Calls that `os` lacks in a Python that was built for an old C library, such as conda's."""
 
+import contextlib
 import ctypes
 import os
 import signal
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from .libc import check, libc, syscall
 
@@ -30,4 +31,13 @@ def copy_file_range(source: int, target: int, count: int, source_offset: int, ta
 
 def close_all(fds: Iterable[int]) -> None:
     for fd in fds:
+        os.close(fd)
+
+
+@contextlib.contextmanager
+def closing(fd: int) -> Iterator[int]:
+    """Close a descriptor at the end of the block."""
+    try:
+        yield fd
+    finally:
         os.close(fd)

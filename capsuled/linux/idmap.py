@@ -3,8 +3,7 @@
 import os
 from collections.abc import Iterable, Sequence
 
-from capsule_client.wire.descriptors import closing
-
+from .descriptors import closing
 from .paths import write_setting
 from .process import CLONE_NEWUSER, clone
 

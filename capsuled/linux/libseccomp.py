@@ -5,9 +5,7 @@ import functools
 import os
 import struct
 
-from capsule_client.wire.descriptors import closing
-
-from .descriptors import memfd_create
+from .descriptors import closing, memfd_create
 from .libc import check
 
 ALLOW = 0x7FFF0000

@@ -5,7 +5,7 @@ import re
 from typing import NamedTuple
 
 
-class Mount(NamedTuple):
+class MountEntry(NamedTuple):
     id: int
     parent: int
     root: str
@@ -20,10 +20,10 @@ def _unescape(field: bytes) -> str:
     )
 
 
-def mount_table() -> list[Mount]:
+def mount_table() -> list[MountEntry]:
     with open("/proc/self/mountinfo", "rb") as file:
         rows = [[_unescape(field) for field in line.rstrip(b"\n").split(b" ")] for line in file]
-    return [Mount(int(row[0]), int(row[1]), row[3], row[4], row[-3], row[-1].split(",")) for row in rows]
+    return [MountEntry(int(row[0]), int(row[1]), row[3], row[4], row[-3], row[-1].split(",")) for row in rows]
 
 
 def mount_id(fd: int) -> int:

@@ -5,8 +5,7 @@ import os
 import stat
 import struct
 
-from capsule_client.wire.descriptors import closing
-
+from .descriptors import closing
 from .libc import check, libc, syscall
 from .mounts import AT_FDCWD
 

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator
 
 from .keyed import keyed_syscall
 from .libc import check, libc, syscall
+from .process_stat import read_stat
 
 CLONE_PIDFD = 0x1000
 CLONE_NEWNS = 0x20000
@@ -110,10 +111,11 @@ class Title:
     """This process's command line in `/proc`, which forks inherit and may rewrite."""
 
     def __init__(self) -> None:
-        with open("/proc/self/stat", "rb") as file:
-            fields = file.read().rpartition(b")")[2].split()
-        self._start = int(fields[45])
-        self._end = int(fields[46])
+        own = read_stat(os.getpid())
+        if own is None:
+            raise OSError("/proc does not show this process")
+        self._start = own.arguments_start
+        self._end = own.arguments_end
 
     def set(self, name: str) -> None:
         # A last byte that is not NUL makes the kernel show the text up to the first NUL alone.

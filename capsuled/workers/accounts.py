@@ -55,14 +55,14 @@ def resolve(user: str, passwd: Rows, group: Rows) -> Account:
         gid = int(name)
         home = "/"
     else:
-        raise Failure(f"no user {name!r} in the capsule; add it with addUser", "notFound")
+        raise Failure(f"no user {name!r} in the capsule; add it with addUser", "notFound", field="user")
     if not group_name:
         joined = {int(row[2]) for row in group if name in row[3].strip().split(",")}
         return Account(name, uid, gid, sorted({gid, *joined}), home)
     row = _find(group, group_name)
     chosen = number(row[2] if row else group_name)
     if chosen is None:
-        raise Failure(f"no group {group_name!r} in the capsule")
+        raise Failure(f"no group {group_name!r} in the capsule", field="user")
     return Account(name, uid, chosen, [chosen], home)
 
 

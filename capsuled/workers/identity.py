@@ -7,6 +7,10 @@ from ..link.failures import Failure
 from ..linux.idmap import IdMap
 from .accounts import Account, Accounts
 
+# CHOWN, DAC_OVERRIDE, FOWNER, FSETID, KILL, SETGID, SETUID, SETPCAP, NET_BIND_SERVICE, NET_RAW,
+# SYS_CHROOT, AUDIT_WRITE and SETFCAP.
+COMMAND_CAPABILITIES = {0, 1, 3, 4, 5, 6, 7, 8, 10, 13, 18, 29, 31}
+
 
 class Identities:
     def __init__(self, ids: IdMap) -> None:
@@ -25,10 +29,12 @@ class Identities:
         account = self._accounts.find(user)
         if self.ids.single:
             if account.uid not in self.ids:
-                raise Failure(f"cannot act as {user!r}: this daemon has one user id; {MORE_IDS}", "unsupported")
+                raise Failure(
+                    f"cannot act as {user!r}: this daemon has one user id; {MORE_IDS}", "unsupported", field="user"
+                )
             return account._replace(gid=account.uid)
         if account.uid not in self.ids or account.gid not in self.ids:
-            raise Failure(f"cannot act as {user!r}: a capsule's ids end at 65535")
+            raise Failure(f"cannot act as {user!r}: a capsule's ids end at 65535", field="user")
         return account
 
     def enter(self, account: Account) -> None:

@@ -4,6 +4,7 @@ import os
 from collections.abc import Sequence
 
 from ..linux.mounts import MS_NODEV, mount
+from .privilege import Privilege
 
 
 def make_upper(upper: str, work: str, uid: int, gid: int, mode: int = 0o755) -> None:
@@ -20,7 +21,7 @@ def make_upper(upper: str, work: str, uid: int, gid: int, mode: int = 0o755) -> 
         os.rmdir(marker)
 
 
-def mount_overlay(target: str, lower: Sequence[str], upper: str, work: str, *, rootless: bool) -> None:
+def mount_overlay(target: str, lower: Sequence[str], upper: str, work: str, privilege: Privilege) -> None:
     # Without `volatile`, unmounting syncs the whole disk.
     options = f"lowerdir={':'.join(lower)},upperdir={upper},workdir={work},volatile,index=off,metacopy=off,"
-    mount("overlay", target, "overlay", MS_NODEV, options + ("userxattr" if rootless else "redirect_dir=on"))
+    mount("overlay", target, "overlay", MS_NODEV, options + privilege.overlay_option)

@@ -14,7 +14,7 @@ import pytest
 from archives import Layout, busybox, docker_archive, link, member, oci, tar
 from capsule_client import Conflict, Denied, InvalidParams, Mount, NotFound
 from capsule_client.wire.images import ImportImage
-from capsuled.workers.helpers.formats import ARCHITECTURE, zstd
+from capsuled.workers.helpers.as_caller.formats import ARCHITECTURE, zstd
 from support import USER_ID, eventually, make_tree, need, needs_root, out
 
 

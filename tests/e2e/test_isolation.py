@@ -8,7 +8,7 @@ import pytest
 
 from capsule_client import Client, StartFailed, Unsupported
 from capsuled.linux.libseccomp import call_number
-from capsuled.workers.helpers.host_layer import without_credentials
+from capsuled.workers.helpers.as_root.host_layer import without_credentials
 from support import USER_ID, Daemon, daemon_after, make_tree, needs_root, out
 
 

@@ -1,31 +1,142 @@
-"""A helper's life: it runs the functions that the daemon names, until the daemon hangs up."""
+"""A helper's main loop, and the tables of what it serves. It starts with the launcher's privileges.
 
-import importlib
+The modules that are imported at the top are loaded once, in the launcher, so that the common requests start at once.
+The others are imported on first use, since every capsule shares the launcher's memory.
+"""
+
 import os
 import signal
 import sys
-from typing import NoReturn
+from typing import Any, NoReturn
 
+from ...link import helper_messages as ops
 from ...linux.process import die_with_parent
 from ..disks import enter_disk
-from ..serving import Link, Request
+from ..identity import Identities
+from ..privilege import Privilege
+from ..serving import Handlers, Link, Request
+from .as_capsule import entering, file_calls
+from .as_root import copying, diffing, mounting, removal
 
 
-def _handle(request: Request) -> None:
-    for folder, size in request.fields.get("disks", ()):
-        enter_disk(folder, size)
-    module, _, function = request["op"].partition(".")
-    module = "file_calls" if module == "files" else module
-    getattr(importlib.import_module(f"{__package__}.{module}"), function)(request)
+class HelperSession:
+    """One helper's handlers, which hold all that it remembers between requests."""
+
+    def __init__(self, privilege: Privilege) -> None:
+        self.handlers = Handlers()
+        self._privilege = privilege
+        prefix = privilege.overlay_prefix
+        add = self.handlers.add
+        add(ops.ENTER, self._enter)
+        add(ops.MAKE_VOLUME, mounting.make_volume)
+        add(ops.BUILD_MOUNT, lambda request: mounting.build(request, privilege))
+        add(ops.DIFF, lambda request: diffing.diff(request, prefix))
+        add(ops.FIND_RENAMED, lambda request: diffing.find_renamed(request, prefix))
+        add(ops.WRITE_LAYER, lambda request: copying.write_layer(request, prefix))
+        add(ops.COPY_OVERLAY, copying.copy_overlay)
+        add(ops.DELETE_FOLDERS, removal.remove)
+
+    def handle(self, request: Request[ops.OnDisks, Any]) -> None:
+        """Mount the disks that a request names, and run its handler."""
+        for folder, size in request.fields.get("disks", ()):
+            enter_disk(folder, size)
+        if request.op not in self.handlers.by_name:
+            self.load_group(request.op.partition(".")[0])
+        self.handlers.find(request.op)(request)
+
+    def load_group(self, group: str) -> None:
+        """Import and add the handlers of the ops whose names begin with `group` and a dot."""
+        prefix = self._privilege.overlay_prefix
+        add = self.handlers.add
+        match group:
+            case "applying":
+                from .as_caller import applying
+
+                add(ops.APPLY, lambda request: applying.apply(request, prefix))
+                add(ops.RECOVER_APPLY, lambda request: applying.recover(request, prefix))
+            case "digesting":
+                from .as_root import digesting
+
+                add(ops.DIGEST, digesting.Digester().advance)
+            case "host_layer":
+                from .as_root import host_layer
+
+                add(ops.BUILD_HOST_LAYER, host_layer.build)
+            case "layers":
+                from .as_root import layers
+
+                add(ops.MARK_FOLDERS, lambda request: layers.mark_folders(request, prefix))
+                add(ops.FIND_IMAGE_USER, lambda request: layers.find_user(request, prefix))
+                add(ops.MAKE_RUNTIME_LAYER, lambda request: layers.make_runtime_layer(request, prefix))
+                add(ops.HASH_LAYER, layers.measure)
+                add(ops.PUBLISH, layers.publish)
+            case "package_lists":
+                from .as_root import package_lists
+
+                add(ops.READ_PACKAGE_LISTS, lambda request: package_lists.read(request, prefix))
+            case "pasta":
+                from .as_capsule import pasta
+
+                add(ops.START_PASTA, lambda request: pasta.start(request, self._privilege))
+            case "sources":
+                from .as_caller import sources
+
+                reader = sources.SourceReader()
+                add(ops.OPEN_SOURCE, reader.open)
+                add(ops.COPY_LAYER, reader.copy_layer)
+            case "unpacking":
+                from .as_capsule import unpacking
+
+                add(ops.UNPACK_LAYER, unpacking.unpack)
+            case "usage":
+                from .as_root import usage
+
+                add(ops.MEASURE, usage.Measurer().measure)
+                add(ops.SET_OOM_SCORES, usage.set_oom_scores)
+
+    def _enter(self, request: Request[ops.Enter, None]) -> None:
+        """Move into a capsule. Its handlers are added only then, so none can ever run on the host's files."""
+        # Nothing can be imported afterwards.
+        from .as_capsule import renames, users  # noqa: F401
+
+        self.handlers = capsule_handlers(entering.enter(request))
+        request.reply()
 
 
-def serve_helper(fd: int) -> NoReturn:
+def capsule_handlers(identities: Identities) -> Handlers:
+    """Build the table of a helper that has entered a capsule."""
+    from .as_capsule import renames, users
+
+    handlers = Handlers()
+    add = handlers.add
+    as_user = entering.AsUser(identities)
+    add(ops.READ, as_user(file_calls.read))
+    add(ops.WRITE, as_user(file_calls.write))
+    add(ops.STAT, as_user(file_calls.status))
+    add(ops.LIST, as_user(file_calls.FolderLister().list_page))
+    add(ops.MKDIR, as_user(file_calls.mkdir))
+    add(ops.REMOVE, as_user(file_calls.remove))
+    add(ops.MOVE, as_user(file_calls.move))
+    add(ops.SYMLINK, as_user(file_calls.symlink))
+    add(ops.UPLOAD, as_user(file_calls.upload))
+    add(ops.DOWNLOAD, as_user(file_calls.download))
+    add(ops.WRITE_STREAM, as_user(file_calls.write_stream))
+    add(ops.COPY_RENAMED, as_user(renames.copy_up))
+    add(ops.ADD_USER, users.add)
+    add(ops.FIND_UID, lambda request: users.find(request, identities))
+    add(ops.REMOVE_USER, users.remove)
+    return handlers
+
+
+def serve_helper(fd: int, privilege: Privilege) -> NoReturn:
+    """Serve requests until the daemon closes the link, and then exit."""
     try:
         die_with_parent()
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         link = Link(fd)
+        session = HelperSession(privilege)
         while request := link.receive():
-            request.serve(_handle)
+            request.serve(session.handle)
     except BaseException:
         # Unlike `traceback`, this still prints once imports are forbidden.
         sys.__excepthook__(*sys.exc_info())

@@ -4,14 +4,15 @@ import contextlib
 import os
 from typing import NamedTuple
 
-from capsule_client.wire.descriptors import closing
-
+from ...link import init_messages as ops
 from ...link.conventions import SECRETS
 from ...link.failures import Failure
+from ...link.ops import NoFields
 from ...linux import mounts
+from ...linux.descriptors import closing
 from ...linux.mountinfo import mount_id, mount_table
 from ...linux.paths import make_folders, openat2
-from ..serving import Handler, Request
+from ..serving import Handlers, Request
 from .masking import Masks
 from .spawner import Spawner
 
@@ -37,16 +38,16 @@ class Attachments:
         self._attached: dict[str, Attached] = {}
         self._secrets: int | None = None
         self._values: dict[str, bytes] = {}
-        self.handlers: dict[str, Handler] = {
-            "directory": self._make_directory,
-            "attach": self._attach,
-            "detach": self._detach,
-            "secret": self._add_secret,
-            "secrets": self._list_secrets,
-            "mask": lambda request: self._masks.add(request.data),
-            "attached": self._find_attached,
-            "forget": self._remove_secret,
-        }
+
+    def add_handlers(self, handlers: Handlers) -> None:
+        handlers.add(ops.MAKE_DIRECTORY, self._make_directory)
+        handlers.add(ops.ATTACH, self._attach)
+        handlers.add(ops.DETACH, self._detach)
+        handlers.add(ops.FIND_MOUNT, self._find_attached)
+        handlers.add(ops.ADD_SECRET, self._add_secret)
+        handlers.add(ops.REMOVE_SECRET, self._remove_secret)
+        handlers.add(ops.GET_SECRETS, self._list_secrets)
+        handlers.add(ops.MASK, lambda request: self._masks.add(request.data))
 
     def make_for_default_user(self, path: str) -> None:
         identities = self._spawner.identities
@@ -61,25 +62,27 @@ class Attachments:
             finally:
                 identities.leave()
 
-    def _make_directory(self, request: Request) -> None:
+    def _make_directory(self, request: Request[NoFields, None]) -> None:
         self.make_for_default_user(self._spawner.directory)
         request.reply()
 
-    def _attach(self, request: Request) -> None:
-        name = request["name"]
-        target = request["target"]
+    def _attach(self, request: Request[ops.AttachMount, None]) -> None:
+        name = request.fields["name"]
+        target = request.fields["target"]
         with closing(request.fds[0]) as tree:
-            if name not in self._attached or self._attached[name].key != request["key"]:
+            if name not in self._attached or self._attached[name].key != request.fields["key"]:
                 made = not os.path.lexists(target)
                 real = self._check_target(os.path.realpath(target))
                 self.make_for_default_user(real)
                 with closing(openat2(real, os.O_PATH | os.O_DIRECTORY, links=False)) as point:
                     mounts.move_mount(tree, point)
-                self._attached[name] = Attached(request["key"], mount_id(tree), os.dup(tree), made, request["note"])
+                self._attached[name] = Attached(
+                    request.fields["key"], mount_id(tree), os.dup(tree), made, request.fields["note"]
+                )
         request.reply()
 
-    def _find_attached(self, request: Request) -> None:
-        request.reply(next((each.note for each in self._attached.values() if each.key == request["key"]), None))
+    def _find_attached(self, request: Request[ops.ByKey, object]) -> None:
+        request.reply(next((each.note for each in self._attached.values() if each.key == request.fields["key"]), None))
 
     def _check_target(self, real: str) -> str:
         if f"{real}/".startswith(RESERVED) or f"{SECRETS}/".startswith(f"{real.rstrip('/')}/"):
@@ -90,8 +93,8 @@ class Attachments:
                 raise Failure(f"a mount on {real} would cover the one on {mount.point}; unmount that first", "conflict")
         return real
 
-    def _detach(self, request: Request) -> None:
-        if attached := self._attached.get(request["name"]):
+    def _detach(self, request: Request[ops.ByName, None]) -> None:
+        if attached := self._attached.get(request.fields["name"]):
             table = mount_table()
             ours = {other.mount_id for other in self._attached.values()}
             if inner := [mount.point for mount in table if mount.parent == attached.mount_id and mount.id in ours]:
@@ -102,7 +105,7 @@ class Attachments:
                 if attached.made_point:
                     with contextlib.suppress(OSError):
                         os.rmdir(point)
-            os.close(self._attached.pop(request["name"]).tree)
+            os.close(self._attached.pop(request.fields["name"]).tree)
         request.reply()
 
     def _secrets_folder(self) -> int:
@@ -113,14 +116,14 @@ class Attachments:
             self._secrets = os.open(SECRETS, os.O_PATH)
         return self._secrets
 
-    def _add_secret(self, request: Request) -> None:
-        name = request["name"]
-        variable = request["variable"]
+    def _add_secret(self, request: Request[ops.AddSecret, None]) -> None:
+        name = request.fields["name"]
+        variable = request.fields["variable"]
         value = request.data
-        account = self._spawner.identities.find(request["user"] or self._spawner.user)
+        account = self._spawner.identities.find(request.fields["user"] or self._spawner.user)
         if variable and (b"\0" in value or len(value) > LONGEST_VARIABLE):
             raise Failure("a variable cannot hold a NUL byte or more than 128,000 bytes; mount it as a file alone")
-        if request["redact"]:
+        if request.fields["redact"]:
             self._masks.add(value)
         folder = self._secrets_folder()
         with contextlib.suppress(FileNotFoundError):
@@ -133,13 +136,13 @@ class Attachments:
             self._spawner.secrets[name] = account.uid, variable, os.fsdecode(value)
         request.reply()
 
-    def _list_secrets(self, request: Request) -> None:
+    def _list_secrets(self, request: Request[NoFields, dict[str, str]]) -> None:
         """For a fork: the values that are mounted, and all that is masked."""
-        request.reply({name: value.hex() for name, value in self._values.items()}, b"\n".join(self._masks.lines))
+        request.reply({name: value.hex() for name, value in self._values.items()}, data=b"\n".join(self._masks.lines))
 
-    def _remove_secret(self, request: Request) -> None:
-        self._values.pop(request["name"], None)
-        self._spawner.secrets.pop(request["name"], None)
+    def _remove_secret(self, request: Request[ops.ByName, None]) -> None:
+        self._values.pop(request.fields["name"], None)
+        self._spawner.secrets.pop(request.fields["name"], None)
         with contextlib.suppress(FileNotFoundError):
-            os.unlink(request["name"], dir_fd=self._secrets_folder())
+            os.unlink(request.fields["name"], dir_fd=self._secrets_folder())
         request.reply()

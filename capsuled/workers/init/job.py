@@ -8,13 +8,14 @@ import signal
 import time
 from collections.abc import Callable
 
-from ...link.packets import Json
+from ...link.events import EndedEvent, WorkerEvent
+from ...link.init_messages import Spawn, StopReason
 from ...linux.descriptors import close_all
 from ...linux.pipes import open_pipe
 from ..serving import Request
 from .loop import Callback, Loop
 from .masking import Masks
-from .spawner import Launch, Spawner, SpawnFailure
+from .spawner import Launch, Spawner, SpawnError
 from .streams import Input, Relay, Writer, drain
 from .terminal import Terminal
 from .tree import Stop
@@ -30,7 +31,7 @@ def _check_room(pipes: list[int]) -> None:
 
 
 class Job:
-    def __init__(self, id: str, loop: Loop, masks: Masks, announce: Callable[[Json], None]) -> None:
+    def __init__(self, id: str, loop: Loop, masks: Masks, announce: Callable[[WorkerEvent], None]) -> None:
         self.id = id
         self._loop = loop
         self._masks = masks
@@ -47,111 +48,120 @@ class Job:
         self.mark = 0
         self.stop: Stop | None = None
         self.grace = 0.0
-        self.end: Json | None = None
+        self.end: EndedEvent | None = None
         self._launch: Launch | None = None
-        self._reason: str | None = None
-        self._exit: Json | None = None
+        self._reason: StopReason | None = None
+        # Whether its first process has been reaped, or never started.
+        self._exited = False
+        # Filled in step by step, until it becomes `end`.
+        self._result: EndedEvent = {"op": "ended", "id": id, "time": 0, "pid": None}
         self._kill_leftovers = False
         self._sinks: list[int] = []
 
-    def spawn(self, spawner: Spawner, request: Request) -> None:
+    def spawn(self, spawner: Spawner, request: Request[Spawn, None]) -> None:
         self.outputs = request.fds[::2]
         sinks = request.fds[1::2]
-        self.grace = request["grace"]
-        self._kill_leftovers = request["kill_leftovers"]
+        self.grace = request.fields["grace"]
+        self._kill_leftovers = request.fields["kill_leftovers"]
         # What only the child needs once it has started.
         lent = list(sinks)
         try:
             _check_room(request.fds)
             self._launch = Launch(spawner, request.fields)
             self.uid = self._launch.account.uid
-            if request["terminal"]:
-                self.terminal = Terminal(self._launch.account, *request["terminal"])
-            streams = self._plumb_terminal(self.terminal, lent) if self.terminal else self._plumb(request, lent)
+            if request.fields["terminal"]:
+                self.terminal = Terminal(self._launch.account, *request.fields["terminal"])
+            streams = (
+                self._connect_terminal(self.terminal, lent) if self.terminal else self._connect_pipes(request, lent)
+            )
             self.mark_fd = spawner.take_mark()
-            self.pid = spawner.spawn(self._launch, streams, apart=request["apart"])
+            self.pid = spawner.spawn(self._launch, streams, for_packages=request.fields["apart"])
             self.mark = os.fstat(self.mark_fd).st_ino
-        except SpawnFailure as failure:
+        except SpawnError as failure:
             self._fail(failure)
         except OSError as error:
-            self._fail(SpawnFailure("program", "cannot start the command: ", error))
+            self._fail(SpawnError("program", "cannot start the command: ", error))
         finally:
             # Were the child the last to close the output, its exit would wake the daemon before we had anything to say.
             self._sinks = [] if self.end or self.relays else lent[:2]
             close_all(lent[len(self._sinks) :])
         if self.input:
-            self.input.write(request.payload, close=not request["input"])
+            self.input.write(request.payload, close=not request.fields["input"])
 
-    def _plumb(self, request: Request, lent: list[int]) -> tuple[int, ...]:
-        if request["masked"]:
+    def _connect_pipes(self, request: Request[Spawn, None], lent: list[int]) -> tuple[int, ...]:
+        if request.fields["masked"]:
             for index, sink in enumerate(lent):
                 source, lent[index] = open_pipe()
                 self.relays.append(Relay(self._loop, source, sink, self._masks))
-        if not (request["stdin"] or request["input"]):
+        if not (request.fields["stdin"] or request.fields["input"]):
             return NULL, *lent
         reading, writing = open_pipe()
         lent.append(reading)
         self.input = Input(Writer(self._loop, writing))
         return reading, *lent[:2]
 
-    def _plumb_terminal(self, terminal: Terminal, lent: list[int]) -> str:
+    def _connect_terminal(self, terminal: Terminal, lent: list[int]) -> str:
         self.relays.append(Relay(self._loop, os.dup(terminal.master), lent.pop(0), self._masks))
         self.input = Input(Writer(self._loop, os.dup(terminal.master)), terminal.end_of_file)
         return terminal.path
 
-    def interpose(self, fds: list[int]) -> None:
+    def start_masking(self, fds: list[int]) -> None:
         """Put masking between a running command and the daemon, which now reads these new pipes."""
         pairs = zip(self.outputs, fds[1::2], strict=True)
         self.relays += [Relay(self._loop, source, sink, self._masks) for source, sink in pairs]
         self.outputs = fds[::2]
 
-    def _fail(self, failure: SpawnFailure) -> None:
-        self._exit = {"failure": failure.report}
+    def _fail(self, failure: SpawnError) -> None:
+        self._exited = True
+        self._result["failure"] = failure.report
         self._finish()
 
     def reaped(self, status: int, usage: resource.struct_rusage) -> None:
         # A child starts with our own peak, so a smaller one cannot be told.
         measured = usage.ru_maxrss > resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-        self._exit = {
-            "status": os.waitstatus_to_exitcode(status),
-            "cpu_ms": round(1000 * (usage.ru_utime + usage.ru_stime)),
-            "peak_bytes": usage.ru_maxrss * 1024 if measured else None,
-        }
+        self._exited = True
+        self._result["status"] = os.waitstatus_to_exitcode(status)
+        self._result["cpu_ms"] = round(1000 * (usage.ru_utime + usage.ru_stime))
+        self._result["peak_bytes"] = usage.ru_maxrss * 1024 if measured else None
         if self.stop is None and self._kill_leftovers:
             self.begin_stop(None, self.grace, lambda: None)
         elif self.stop is None:
             self._finish()
 
-    def begin_stop(self, reason: str | None, grace: float | None, stopped: Callback) -> None:
+    def begin_stop(self, reason: StopReason | None, grace: float | None, stopped: Callback) -> None:
         if self.stop and not self.stop.done:
             self.stop.waiting.append(stopped)
             if grace is None:
                 self.stop.kill()
             return
         self.stop = Stop(self._loop, lambda mark: mark == self.mark, self.pid)
-        if self._exit is None:
+        if not self._exited:
             self._reason = reason
             self.stop.await_root()
         self.stop.waiting += [self._finish, stopped]
         self.stop.begin(grace)
 
     def signal(self, number: int) -> None:
-        if self.pid and self._exit is None:
+        if self.pid and not self._exited:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(self.pid, number)
 
     def _finish(self) -> None:
         if self.end is not None:
             return
-        self.end = {"op": "ended", "id": self.id, "time": time.time_ns(), "pid": self.pid, **(self._exit or {})}
+        self.end = end = self._result
+        end["time"] = time.time_ns()
+        end["pid"] = self.pid
         if self.stop:
             cleanup = self.stop.report()
-            if self._exit and not self.stop.last_signal:
+            if self._exited and not self.stop.last_signal:
+                # It exited by itself before any signal reached it.
                 self._reason = None
             if self._reason or cleanup["children"]:
-                self.end["cleanup"] = cleanup
+                end["cleanup"] = cleanup
             if self._reason:
-                self.end |= {"stopped": self._reason, "last_signal": self.stop.last_signal or signal.SIGKILL.name}
+                end["stopped"] = self._reason
+                end["last_signal"] = self.stop.last_signal or signal.SIGKILL.name
         if self._launch:
             self._launch.finish(keep_state=self.end.get("status", -1) >= 0 and not self._reason)
             self._launch = None

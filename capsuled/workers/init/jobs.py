@@ -5,12 +5,14 @@ import os
 import signal
 from collections.abc import Callable
 
-from ...link.packets import Json
+from ...link import init_messages as ops
+from ...link.events import FoundEvent, WorkerEvent
+from ...link.ops import NoFields
 from ...linux.descriptors import close_all
 from ...linux.paths import open_regular
 from ...linux.pipes import open_pipe
 from ...linux.process import ptrace_detach, signalfd
-from ..serving import Handler, Link, Request
+from ..serving import Handlers, Link, Request
 from . import tree
 from .job import Job
 from .loop import Callback, Loop
@@ -18,15 +20,17 @@ from .masking import Masks
 from .spawner import Spawner
 
 SWEEP_AFTER = 64
-REHEARSAL: Json = dict.fromkeys(["text", "user", "directory", "terminal", "shell", "stdin", "input", "masked"]) | {
-    "argv": ["/dev/null"], "variables": {}, "deny_root": False, "grace": 0, "kill_leftovers": False, "apart": False,
+REHEARSAL: ops.Spawn = {
+    "id": "", "release": [], "argv": ["/dev/null"], "text": None, "user": None, "deny_root": False, "directory": None,
+    "variables": {}, "stdin": False, "input": False, "terminal": None, "shell": None, "grace": 0,
+    "kill_leftovers": False, "masked": False, "apart": False,
 }  # fmt: skip
 _LIBRARIES = f"/lib/{os.uname().machine}-linux-gnu"
 USUAL_FILES = ["/bin/bash", "/etc/ld.so.cache", "/etc/ld.so.preload", "/lib64/ld-linux-x86-64.so.2"]
 USUAL_FILES += [f"{_LIBRARIES}/libc.so.6", f"{_LIBRARIES}/libtinfo.so.6"]
 
 
-def _let_go(pid: int, number: int) -> None:
+def _stop_tracing(pid: int, number: int) -> None:
     """A process can make us its tracer, and then stops at each signal. SIGTRAP is the tracing's own."""
     with contextlib.suppress(OSError):
         ptrace_detach(pid, 0 if number == signal.SIGTRAP else number)
@@ -39,7 +43,7 @@ def _after(count: int, then: Callback) -> Callback:
 
 
 class Jobs:
-    def __init__(self, loop: Loop, spawner: Spawner, announce: Callable[[Json], None]) -> None:
+    def __init__(self, loop: Loop, spawner: Spawner, announce: Callable[[WorkerEvent], None]) -> None:
         self._loop = loop
         self._spawner = spawner
         self._announce = announce
@@ -53,41 +57,48 @@ class Jobs:
         self._stops: list[tree.Stop] = []
         self._children = signalfd(signal.SIGCHLD)
         loop.watch(self._children, self._reap)
-        self.handlers: dict[str, Handler] = {
-            "spawn": self.spawn,
-            "pid": self._tell_pid,
-            "write": self._write,
-            "resize": self._resize,
-            "signal": self._signal,
-            "interpose": self._interpose,
-            "stop": self._stop,
-            "release": self._release,
-            "shutdown": self._shut_down,
-            "evict": self._evict,
-            "pause": self._pause,
-            "resume": lambda _: self.resume(),
-        }
+
+    def add_handlers(self, handlers: Handlers) -> None:
+        handlers.add(ops.SPAWN, self.spawn)
+        handlers.add(ops.TELL_PID, self._tell_pid)
+        handlers.add(ops.WRITE, self._write)
+        handlers.add(ops.RESIZE, self._resize)
+        handlers.add(ops.SIGNAL, self._signal)
+        handlers.add(ops.START_MASKING, self._start_masking)
+        handlers.add(ops.STOP, self._stop)
+        handlers.add(ops.RELEASE, lambda request: self._release(request.fields["release"]))
+        handlers.add(ops.SHUT_DOWN, self._shut_down)
+        handlers.add(ops.EVICT, self._evict)
+        handlers.add(ops.PAUSE, self._pause)
+        handlers.add(ops.RESUME, lambda _: self.resume())
 
     def replay(self, link: Link) -> None:
         """Tell a new daemon of every command whose result the last one did not store."""
         for job in self._jobs.values():
-            found = {"op": "found", "id": job.id, "pid": job.pid, "time": job.started, "relayed": bool(job.relays)}
+            found: FoundEvent = {
+                "op": "found",
+                "id": job.id,
+                "pid": job.pid,
+                "time": job.started,
+                "relayed": bool(job.relays),
+            }
             link.send(found, fds=job.outputs)
             if job.end:
                 link.send(job.end)
 
-    def spawn(self, request: Request) -> None:
-        job = self._jobs[request["id"]] = Job(request["id"], self._loop, self.masks, self._announce)
+    def spawn(self, request: Request[ops.Spawn, None]) -> None:
+        job = Job(request.fields["id"], self._loop, self.masks, self._announce)
+        self._jobs[job.id] = job
         job.spawn(self._spawner, request)
         if job.pid:
             self._running[job.pid] = job
-        self._release(request)
+        self._release(request.fields["release"])
         with contextlib.suppress(OSError):
             self._spawner.renew_mark()
 
-    def _tell_pid(self, request: Request) -> None:
+    def _tell_pid(self, request: Request[ops.ByCommand, None]) -> None:
         """Only on request, since most commands end before anyone wants it."""
-        if (job := self._jobs.get(request["id"])) and job.pid:
+        if (job := self._jobs.get(request.fields["id"])) and job.pid:
             self._announce({"op": "started", "id": job.id, "pid": job.pid})
 
     def rehearse(self, link: Link, *, look_around: bool) -> None:
@@ -112,7 +123,7 @@ class Jobs:
         try:
             while (child := os.wait4(-1, os.WNOHANG))[0]:
                 if os.WIFSTOPPED(child[1]):
-                    _let_go(child[0], os.WSTOPSIG(child[1]))
+                    _stop_tracing(child[0], os.WSTOPSIG(child[1]))
                 elif job := self._running.pop(child[0], None):
                     job.reaped(*child[1:])
                     self._follow(job)
@@ -127,55 +138,55 @@ class Jobs:
         if job.stop and job.stop not in self._stops:
             self._stops.append(job.stop)
 
-    def _write(self, request: Request) -> None:
-        job = self._jobs.get(request["id"])
+    def _write(self, request: Request[ops.WriteInput, None]) -> None:
+        job = self._jobs.get(request.fields["id"])
         if job is None or job.input is None:
             request.reply()
             return
-        if job.input.is_repeat(request["write_id"], request.payload, request["close"]):
+        if job.input.is_repeat(request.fields["write_id"], request.payload, request.fields["close"]):
             job.input.write(b"", False, request.reply)
         else:
-            job.input.write(request.payload, request["close"], request.reply)
+            job.input.write(request.payload, request.fields["close"], request.reply)
 
-    def _resize(self, request: Request) -> None:
-        if (job := self._jobs.get(request["id"])) and job.terminal:
-            job.terminal.resize(request["rows"], request["columns"])
+    def _resize(self, request: Request[ops.ResizeTerminal, None]) -> None:
+        if (job := self._jobs.get(request.fields["id"])) and job.terminal:
+            job.terminal.resize(request.fields["rows"], request.fields["columns"])
         request.reply()
 
-    def _signal(self, request: Request) -> None:
-        if job := self._jobs.get(request["id"]):
-            job.signal(request["number"])
+    def _signal(self, request: Request[ops.SendSignal, None]) -> None:
+        if job := self._jobs.get(request.fields["id"]):
+            job.signal(request.fields["number"])
         request.reply()
 
-    def _interpose(self, request: Request) -> None:
-        self._jobs[request["id"]].interpose(request.fds)
+    def _start_masking(self, request: Request[ops.ByCommand, None]) -> None:
+        self._jobs[request.fields["id"]].start_masking(request.fds)
 
-    def _stop(self, request: Request) -> None:
+    def _stop(self, request: Request[ops.StopCommand, None]) -> None:
         # A command that has already exited keeps its own result.
         self._collect()
-        job = self._jobs.get(request["id"]) or self._released.get(request["id"])
+        job = self._jobs.get(request.fields["id"]) or self._released.get(request.fields["id"])
         if job is None or job.pid is None:
             request.reply()
             return
-        job.begin_stop(request["reason"], job.grace, request.reply)
+        job.begin_stop(request.fields["reason"], job.grace, request.reply)
         self._follow(job)
 
-    def _shut_down(self, request: Request) -> None:
+    def _shut_down(self, request: Request[ops.Shutdown, None]) -> None:
         self._collect()
         jobs = [job for job in self._jobs.values() if job.end is None]
         marks = {job.mark for job in jobs}
         rest = tree.Stop(self._loop, lambda mark: mark not in marks, None)
         stopped = _after(len(jobs) + 1, request.reply)
         for job in jobs:
-            job.begin_stop("capsuleEnded", None if request["grace"] is None else job.grace, stopped)
+            job.begin_stop("capsuleEnded", None if request.fields["grace"] is None else job.grace, stopped)
             self._follow(job)
         rest.waiting.append(stopped)
         self._stops.append(rest)
-        rest.begin(request["grace"])
+        rest.begin(request.fields["grace"])
 
-    def _evict(self, request: Request) -> None:
+    def _evict(self, request: Request[ops.Evict, None]) -> None:
         identities = self._spawner.identities
-        account = identities.find(request["user"])
+        account = identities.find(request.fields["user"])
         identities.enter(account)
         try:
             # As that user, this reaches its processes and no others.
@@ -191,7 +202,7 @@ class Jobs:
             self._follow(job)
         stopped()
 
-    def _pause(self, request: Request) -> None:
+    def _pause(self, request: Request[NoFields, None]) -> None:
         already = set(filter(tree.is_stopped, tree.pids()))
         self._paused |= tree.freeze(lambda: set(tree.pids()) - already)
         request.reply()
@@ -201,9 +212,9 @@ class Jobs:
             with contextlib.suppress(ProcessLookupError):
                 os.kill(self._paused.pop(), signal.SIGCONT)
 
-    def _release(self, request: Request) -> None:
+    def _release(self, ids: list[str]) -> None:
         """Forget the commands whose results the daemon has stored."""
-        for id in request["release"]:
+        for id in ids:
             if job := self._jobs.pop(id, None):
                 job.release()
                 self._released[id] = job

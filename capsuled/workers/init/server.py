@@ -5,13 +5,17 @@ import socket
 import time
 from typing import NoReturn
 
-from ...link.packets import VERSION, Json
+from ...link import init_messages as ops
+from ...link.events import WorkerEvent
+from ...link.ops import NoFields
+from ...link.packets import VERSION
 from ...linux.descriptors import close_all
 from ..identity import Identities
-from ..serving import Handler, Link, Request
+from ..serving import Handlers, Link, Request
 from .attachments import Attachments
 from .jobs import Jobs
 from .loop import Loop
+from .shells import dump_shells, load_shells
 from .spawner import Spawner
 
 COLD_SECONDS = 0.02
@@ -26,17 +30,18 @@ class Init:
         self._held: dict[str, list[int]] = {}
         self._claimed = False
         self._rehearsed = float("inf")
-        self._handlers: dict[str, Handler] = {
-            "claim": self._claim,
-            "prepare": self._prepare,
-            "variables": lambda request: request.reply(self._spawner.variables),
-            "proxy": self._set_proxy,
-            "hold": self._hold,
-            "drop": self._drop,
-            **self._jobs.handlers,
-            **self._attachments.handlers,
-            **self._spawner.sockets.handlers,
-        }
+        self._handlers = handlers = Handlers()
+        handlers.add(ops.PREPARE, self._prepare)
+        handlers.add(ops.CLAIM, self._claim)
+        handlers.add(ops.GET_VARIABLES, lambda request: request.reply(self._spawner.variables))
+        handlers.add(ops.SET_PROXY, self._set_proxy)
+        handlers.add(ops.GET_SHELLS, self._get_shells)
+        handlers.add(ops.SET_SHELLS, self._set_shells)
+        handlers.add(ops.HOLD, self._hold)
+        handlers.add(ops.DROP, self._drop)
+        self._jobs.add_handlers(handlers)
+        self._attachments.add_handlers(handlers)
+        self._spawner.sockets.add_handlers(handlers)
 
     def serve(self, link: Link, listener: socket.socket) -> NoReturn:
         # A later daemon learns our pid from the credentials of whoever last called `listen`.
@@ -45,12 +50,12 @@ class Init:
         self._greet(link)
         self._loop.run()
 
-    def _announce(self, event: Json) -> None:
+    def _announce(self, event: WorkerEvent) -> None:
         self._link.send(event)
 
     def _greet(self, link: Link) -> None:
         self._link = link
-        link.send({"op": "hello", "version": VERSION})
+        link.send({"op": "hello", "version": VERSION, "ops": list(self._handlers.by_name)})
         for key, fds in self._held.items():
             link.send({"op": "held", "key": key}, fds=fds)
         self._jobs.replay(link)
@@ -59,7 +64,7 @@ class Init:
 
     def _receive(self) -> None:
         if request := self._link.receive():
-            request.serve(self._handlers[request["op"]])
+            request.serve(self._handlers.find(request.op))
             return
         if not self._claimed:
             os._exit(0)
@@ -73,37 +78,45 @@ class Init:
         self._loop.forget(self._listener.fileno())
         self._greet(Link(self._listener.accept()[0].detach()))
 
-    def _prepare(self, request: Request) -> None:
-        account = self._spawner.identities.find(request["user"])
-        self._spawner.user = request["user"]
-        if request["directory"]:
-            self._attachments.make_for_default_user(request["directory"])
-        if request["warm"]:
+    def _prepare(self, request: Request[ops.PrepareUser, tuple[int, int]]) -> None:
+        account = self._spawner.identities.find(request.fields["user"])
+        self._spawner.user = request.fields["user"]
+        if request.fields["directory"]:
+            self._attachments.make_for_default_user(request.fields["directory"])
+        if request.fields["warm"]:
             self._jobs.rehearse(request.link, look_around=True)
             self._rehearsed = time.monotonic()
-        request.reply([account.uid, account.gid])
+        request.reply((account.uid, account.gid))
 
-    def _claim(self, request: Request) -> None:
+    def _claim(self, request: Request[ops.Claim, None]) -> None:
         """Become a capsule, and from now on outlive the daemon."""
-        self._spawner.directory = request["directory"]
-        self._spawner.variables = request["variables"]
+        self._spawner.directory = request.fields["directory"]
+        self._spawner.variables = request.fields["variables"]
         self._claimed = True
         if time.monotonic() - self._rehearsed > COLD_SECONDS:
             # The CPU's caches have forgotten us, and the first command is still on its way.
             self._jobs.rehearse(request.link, look_around=False)
 
-    def _set_proxy(self, request: Request) -> None:
+    def _set_proxy(self, request: Request[ops.ProxyVariables, None]) -> None:
         """These win over the capsule's own variables, but its own list of direct hosts is added to."""
         own = self._spawner.variables
-        self._spawner.proxy = request["variables"]
+        self._spawner.proxy = request.fields["variables"]
         direct = own.get("no_proxy") or own.get("NO_PROXY")
-        for name in self._spawner.proxy.keys() & {"no_proxy", "NO_PROXY"} if direct else ():
-            self._spawner.proxy[name] += f",{direct}"
+        if direct:
+            for name in self._spawner.proxy.keys() & {"no_proxy", "NO_PROXY"}:
+                self._spawner.proxy[name] += f",{direct}"
         request.reply()
 
-    def _hold(self, request: Request) -> None:
-        close_all(self._held.get(request["key"], ()))
-        self._held[request["key"]] = request.fds
+    def _get_shells(self, request: Request[NoFields, None]) -> None:
+        request.reply(data=dump_shells(self._spawner.shells))
 
-    def _drop(self, request: Request) -> None:
-        close_all(self._held.pop(request["key"], ()))
+    def _set_shells(self, request: Request[NoFields, None]) -> None:
+        self._spawner.shells = load_shells(request.data)
+        request.reply()
+
+    def _hold(self, request: Request[ops.ByKey, None]) -> None:
+        close_all(self._held.get(request.fields["key"], ()))
+        self._held[request.fields["key"]] = request.fds
+
+    def _drop(self, request: Request[ops.ByKey, None]) -> None:
+        close_all(self._held.pop(request.fields["key"], ()))

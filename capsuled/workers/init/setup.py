@@ -10,22 +10,21 @@ import signal
 import socket
 from typing import NamedTuple, NoReturn
 
-from capsule_client.wire.descriptors import closing
-
 from ...link.conventions import HOSTNAME, INIT_NAME
 from ...link.failures import Failure, explain, printable
-from ...link.packets import Json
-from ...link.state_paths import STAGE
+from ...link.launcher_messages import SandboxPlan
+from ...link.state_paths import LAYERS, STAGE, part_folders
 from ...linux import mounts, process
-from ...linux.descriptors import close_all
+from ...linux.descriptors import close_all, closing
 from ...linux.idmap import IdMap
 from ...linux.mounts import MS_NODEV, MS_NOEXEC, MS_NOSUID, MS_RDONLY, mount
 from ...linux.network import raise_loopback
 from ...linux.paths import openat2, write_setting
 from ...linux.seccomp import load_filter
 from ..disks import enter_disk
-from ..identity import Identities
+from ..identity import COMMAND_CAPABILITIES, Identities
 from ..overlay import make_upper, mount_overlay
+from ..privilege import Privilege
 from ..sealing import forbid_imports
 from ..serving import Link
 from . import kernel_files
@@ -34,9 +33,6 @@ from .server import Init
 # Of the inotify instances and watches of a rootless daemon's user.
 INOTIFY_SHARE = 0.5
 NAMESPACES = process.CLONE_NEWUSER | process.CLONE_NEWNS | process.CLONE_NEWNET | process.CLONE_NEWIPC
-# CHOWN, DAC_OVERRIDE, FOWNER, FSETID, KILL, SETGID, SETUID, SETPCAP, NET_BIND_SERVICE, NET_RAW,
-# SYS_CHROOT, AUDIT_WRITE and SETFCAP.
-COMMAND_CAPABILITIES = {0, 1, 3, 4, 5, 6, 7, 8, 10, 13, 18, 29, 31}
 CAP_SYS_ADMIN = 21
 # NET_ADMIN, SYS_PTRACE and SYS_ADMIN: to make namespaces, to read their marks and to attach mounts.
 INIT_CAPABILITIES = COMMAND_CAPABILITIES | {12, 19, CAP_SYS_ADMIN}
@@ -45,13 +41,14 @@ INIT_CAPABILITIES = COMMAND_CAPABILITIES | {12, 19, CAP_SYS_ADMIN}
 class Inheritance(NamedTuple):
     """What the launcher works out once for all inits."""
 
+    privilege: Privilege
     title: process.Title
     filter: list[bytes]
     mapped_parts: set[str]
     masked_paths: dict[str, str]
 
 
-def run_init(plan: Json, inherited: Inheritance, fd: int, listener: int, handshake: tuple[int, int]) -> NoReturn:
+def run_init(plan: SandboxPlan, inherited: Inheritance, fd: int, listener: int, handshake: tuple[int, int]) -> NoReturn:
     link = Link(fd)
     try:
         process.close_all_but(fd, listener, *handshake)
@@ -63,7 +60,7 @@ def run_init(plan: Json, inherited: Inheritance, fd: int, listener: int, handsha
         os._exit(1)
 
 
-def _enter(plan: Json, inherited: Inheritance, handshake: tuple[int, int]) -> Init:
+def _enter(plan: SandboxPlan, inherited: Inheritance, handshake: tuple[int, int]) -> Init:
     identities = Identities(IdMap(plan["ids"]))
     inherited.title.set(INIT_NAME)
     os.setsid()
@@ -73,11 +70,11 @@ def _enter(plan: Json, inherited: Inheritance, handshake: tuple[int, int]) -> In
     # Once the process is not dumpable, it may no longer open this.
     oom_score = os.open("/proc/self/oom_score_adj", os.O_RDWR)
     _mount_root(plan, identities.ids, inherited)
-    if not plan["rootless"]:
+    if not inherited.privilege.shares_user_limits:
         _choose_namespace_owner(identities.ids)
     _unshare(*handshake)
     identities.assume_root()
-    if plan["rootless"]:
+    if inherited.privilege.shares_user_limits:
         kernel_files.limit_inotify(INOTIFY_SHARE)
     _mount_kernel_filesystems(plan, identities.ids, inherited.masked_paths)
     _set_up_network(identities.ids)
@@ -87,22 +84,21 @@ def _enter(plan: Json, inherited: Inheritance, handshake: tuple[int, int]) -> In
     return Init(identities, oom_score)
 
 
-def _mount_root(plan: Json, ids: IdMap, inherited: Inheritance) -> None:
+def _mount_root(plan: SandboxPlan, ids: IdMap, inherited: Inheritance) -> None:
     """What needs the launcher's privileges. The next mount namespace locks these mounts in place."""
     mount("none", "/", flags=mounts.MS_REC | mounts.MS_PRIVATE)
     if plan["disk_bytes"]:
         enter_disk(plan["folder"], plan["disk_bytes"])
     # Mount options hold one page, so the layers' paths are kept short.
-    os.chdir("layers")
+    os.chdir(LAYERS)
     root = f"../{STAGE}/root"
     folder = f"../{plan['folder']}"
     _guard_host_folders([part["lower"][-1] for part in plan["parts"] if part["name"] in inherited.mapped_parts])
     for part in plan["parts"]:
-        upper = f"{folder}/files/{part['name']}"
-        work = f"{folder}/work/{part['name']}"
+        upper, work = part_folders(folder, part["name"])
         make_upper(upper, work, ids.outside(0), ids.outside(0))
         with closing(_open_mount_point(root, part["target"])) as point:
-            mount_overlay(f"/proc/self/fd/{point}", part["lower"], upper, work, rootless=plan["rootless"])
+            mount_overlay(f"/proc/self/fd/{point}", part["lower"], upper, work, inherited.privilege)
     for source, target in [*plan["binds"], (f"../{STAGE}/dev", "/dev")]:
         with closing(_open_mount_point(root, target)) as point:
             mounts.bind_read_only(source, point)
@@ -155,7 +151,7 @@ def _unshare(announce: int, await_maps: int) -> None:
     close_all([announce, await_maps])
 
 
-def _mount_kernel_filesystems(plan: Json, ids: IdMap, masked_paths: dict[str, str]) -> None:
+def _mount_kernel_filesystems(plan: SandboxPlan, ids: IdMap, masked_paths: dict[str, str]) -> None:
     """What must belong to the capsule's namespaces."""
     # pivot_root refuses a locked mount, and a copy of one is not locked.
     mount("root", "root", flags=mounts.MS_BIND | mounts.MS_REC)
@@ -187,7 +183,7 @@ def _pivot() -> None:
             os.dup2(null, fd)
 
 
-def _restrict(plan: Json, filter: list[bytes]) -> None:
+def _restrict(plan: SandboxPlan, filter: list[bytes]) -> None:
     if plan["processes"]:
         _, most = resource.getrlimit(resource.RLIMIT_NPROC)
         limit = plan["processes"] if most == resource.RLIM_INFINITY else min(plan["processes"], most)

@@ -3,9 +3,12 @@
 No process waits between commands, so there is nothing that a command could wedge.
 """
 
+import json
 import os
 import shlex
+from typing import Self
 
+from ...link.packets import Json
 from ...linux.paths import read_regular
 from . import shell_scripts, shell_state
 from .shell_state import Limits, State, Variable
@@ -25,6 +28,37 @@ class Shell:
         # Where the variables differ from those that a command is given.
         self._variables: dict[str, Variable] = {}
         self._default_limits: Limits | None = None
+
+    def to_json(self) -> Json:
+        """Describe the shell for another init. That may be of a later version, so no key may be renamed."""
+        return {
+            "directory": self.directory,
+            "status": self._state.status,
+            "umask": self._state.umask,
+            "arguments": self._state.arguments,
+            "definitions": self._state.definitions,
+            "tracing": self._state.tracing,
+            "variables": {
+                name: [each.declaration, each.exported, each.is_plain] for name, each in self._variables.items()
+            },
+            "default_limits": self._default_limits,
+        }
+
+    @classmethod
+    def from_json(cls, saved: Json) -> Self:
+        """Rebuild a shell from what `to_json` gave."""
+        shell = cls()
+        shell.directory = saved["directory"]
+        shell._state = shell._state._replace(
+            status=saved["status"],
+            umask=saved["umask"],
+            arguments=saved["arguments"],
+            definitions=saved["definitions"],
+            tracing=saved["tracing"],
+        )
+        shell._variables = {name: Variable(*each) for name, each in saved["variables"].items()}
+        shell._default_limits = saved["default_limits"]
+        return shell
 
     @property
     def umask(self) -> int:
@@ -89,3 +123,13 @@ class Shell:
             elif variable.declaration != NO_TERMINAL:
                 changes[name] = variable._replace(declaration=reset * (name in given) + variable.declaration)
         return changes
+
+
+def dump_shells(shells: dict[str, Shell]) -> bytes:
+    """Encode all named shells, as their last finished commands left them."""
+    return json.dumps({name: shell.to_json() for name, shell in shells.items()}).encode()
+
+
+def load_shells(data: bytes) -> dict[str, Shell]:
+    """Decode what `dump_shells` gave in another init."""
+    return {name: Shell.from_json(saved) for name, saved in json.loads(data).items()}

@@ -5,12 +5,12 @@ import os
 import socket
 from collections.abc import Iterator
 
-from capsule_client.wire.descriptors import closing
-
+from ...link import init_messages as ops
 from ...link.conventions import PROXY
+from ...linux.descriptors import closing
 from ...linux.network import raise_loopback
 from ...linux.process import CLONE_NEWNET, setns, unshare
-from ..serving import Handler, Request
+from ..serving import Handlers, Request
 
 
 def _own_namespace() -> int:
@@ -19,37 +19,41 @@ def _own_namespace() -> int:
 
 class Sockets:
     def __init__(self) -> None:
-        self._apart: int | None = None
+        self._package_namespace: int | None = None
         self._listeners: dict[bool, socket.socket] = {}
-        self.handlers: dict[str, Handler] = {"listen": self._listen, "unlisten": self._unlisten, "socket": self._socket}
+
+    def add_handlers(self, handlers: Handlers) -> None:
+        handlers.add(ops.LISTEN, self._listen)
+        handlers.add(ops.UNLISTEN, self._unlisten)
+        handlers.add(ops.MAKE_SOCKET, self._socket)
 
     @contextlib.contextmanager
-    def apart(self) -> Iterator[None]:
+    def package_network(self) -> Iterator[None]:
         """What is made in the block belongs to the package operations' namespace."""
-        with closing(_own_namespace()) as home:
+        with closing(_own_namespace()) as own:
             try:
-                if self._apart is None:
+                if self._package_namespace is None:
                     unshare(CLONE_NEWNET)
                     raise_loopback()
-                    self._apart = _own_namespace()
+                    self._package_namespace = _own_namespace()
                 else:
-                    setns(self._apart, CLONE_NEWNET)
+                    setns(self._package_namespace, CLONE_NEWNET)
                 yield
             finally:
-                setns(home, CLONE_NEWNET)
+                setns(own, CLONE_NEWNET)
 
-    def _listen(self, request: Request) -> None:
+    def _listen(self, request: Request[ops.Listen, None]) -> None:
         """The proxy's socket. We keep it, so that connections wait for a daemon that is restarting."""
-        apart = request["apart"]
-        if apart not in self._listeners:
-            with self.apart() if apart else contextlib.nullcontext():
-                self._listeners[apart] = socket.create_server(PROXY, backlog=1024)
-        request.reply(fds=[self._listeners[apart].fileno()])
+        for_packages = request.fields["apart"]
+        if for_packages not in self._listeners:
+            with self.package_network() if for_packages else contextlib.nullcontext():
+                self._listeners[for_packages] = socket.create_server(PROXY, backlog=1024)
+        request.reply(fds=[self._listeners[for_packages].fileno()])
 
-    def _unlisten(self, request: Request) -> None:
-        if listener := self._listeners.pop(request["apart"], None):
+    def _unlisten(self, request: Request[ops.Listen, None]) -> None:
+        if listener := self._listeners.pop(request.fields["apart"], None):
             listener.close()
 
-    def _socket(self, request: Request) -> None:
-        with socket.socket(request["family"]) as made:
+    def _socket(self, request: Request[ops.MakeSocket, None]) -> None:
+        with socket.socket(request.fields["family"]) as made:
             request.reply(fds=[made.fileno()])

@@ -3,8 +3,9 @@
 import errno
 import os
 
+from ...link.events import SpawnReport, SpawnStep
 from ...link.failures import Failure, errno_name, explain, printable
-from ...link.packets import Json
+from ...link.init_messages import Spawn
 from ...linux.process import CLONE_NEWCGROUP, unshare
 from ...linux.spawn import posix_spawn
 from ..accounts import Account
@@ -18,10 +19,14 @@ LONGEST_ARGUMENT = 32_000
 FIRST_FOR_THE_OOM_KILLER = b"1000"
 
 
-class SpawnFailure(Exception):
-    def __init__(self, step: str, context: str, cause: BaseException) -> None:
+class SpawnError(Exception):
+    def __init__(self, step: SpawnStep, context: str, cause: BaseException) -> None:
         reason = cause.strerror if isinstance(cause, OSError) and step != "user" else explain(cause)
-        self.report = {"step": step, "errno": errno_name(cause), "message": printable(f"{context}{reason}")}
+        self.report: SpawnReport = {
+            "step": step,
+            "errno": errno_name(cause),
+            "message": printable(f"{context}{reason}"),
+        }
 
 
 def _find_program(name: str, path: str) -> str:
@@ -69,10 +74,10 @@ class Spawner:
             unshare(CLONE_NEWCGROUP)
             self._mark = os.open("/proc/self/ns/cgroup", os.O_RDONLY)
 
-    def spawn(self, launch: Launch, streams: tuple[int, ...] | str, *, apart: bool) -> int:
-        if apart:
-            with self.sockets.apart():
-                return self.spawn(launch, streams, apart=False)
+    def spawn(self, launch: Launch, streams: tuple[int, ...] | str, *, for_packages: bool) -> int:
+        if for_packages:
+            with self.sockets.package_network():
+                return self.spawn(launch, streams, for_packages=False)
         os.write(self._oom_score, FIRST_FOR_THE_OOM_KILLER)
         try:
             self.identities.enter(launch.account)
@@ -86,7 +91,7 @@ class Spawner:
 class Launch:
     """One command, resolved against the capsule as it is when the command starts."""
 
-    def __init__(self, spawner: Spawner, request: Json) -> None:
+    def __init__(self, spawner: Spawner, request: Spawn) -> None:
         self._spawner = spawner
         self._request = request
         self.account = self._find_account(request["user"] or spawner.user)
@@ -106,9 +111,9 @@ class Launch:
         try:
             account = self._spawner.identities.find(user)
         except (Failure, OSError) as error:
-            raise SpawnFailure("user", "", error) from error
+            raise SpawnError("user", "", error) from error
         if account.uid == 0 and self._request["deny_root"]:
-            raise SpawnFailure("policy", "", Failure(f"user {user!r} is root"))
+            raise SpawnError("policy", "", Failure(f"user {user!r} is root"))
         return account
 
     def _build_environment(self) -> dict[str, str]:
@@ -130,7 +135,7 @@ class Launch:
     def _build_shell_line(self) -> tuple[str, list[str]]:
         program = next((path for path in SHELLS if os.access(path, os.X_OK)), "/bin/sh")
         name = program.rpartition("/")[2]
-        text = self._request["text"]
+        text = self._request["text"] or ""
         if self._shell:
             script = self._shell.script(text, self._request["variables"], self._keep(""), bash=name == "bash")
             dialect = shell_scripts.BASH if name == "bash" else shell_scripts.SH
@@ -150,7 +155,7 @@ class Launch:
         except OSError as error:
             if self._shell and self._request["directory"] is None:
                 self._shell.directory = None
-            raise SpawnFailure("directory", f"cannot enter directory {self._directory}: ", error) from error
+            raise SpawnError("directory", f"cannot enter directory {self._directory}: ", error) from error
         program = self._program
         if self._shell:
             os.umask(self._shell.umask)
@@ -164,7 +169,7 @@ class Launch:
                 error.strerror = "the image has no shell; give a program and its arguments"
             elif error.errno == errno.EAGAIN:
                 error.strerror = "the capsule has reached its limit of processes"
-            raise SpawnFailure("program", f"cannot run {self._argv[0]}: ", error) from error
+            raise SpawnError("program", f"cannot run {self._argv[0]}: ", error) from error
         finally:
             if self._shell:
                 os.umask(shells.UMASK)

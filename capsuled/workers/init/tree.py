@@ -7,9 +7,9 @@ import contextlib
 import os
 import signal
 from collections.abc import Callable, Iterable
-from typing import NamedTuple
 
-from ...link.packets import Json
+from ...link.events import ChildReport, CleanupReport
+from ...linux.process_stat import ProcessStat, read_stat
 from .loop import Callback, Loop
 
 # A process outlives SIGKILL this long only when it is stuck in the kernel.
@@ -17,15 +17,6 @@ KILL_SECONDS = 5.0
 FREEZE_ROUNDS = 100
 # Stands for the mark of a process that runs a program which nobody in the capsule may read.
 HIDDEN = -1
-
-
-class Process(NamedTuple):
-    pid: int
-    parent: int
-    name: str
-    started: int
-    state: bytes
-    session: int
 
 
 def pids() -> list[int]:
@@ -47,30 +38,13 @@ def mark_of(pid: int) -> int | None:
     return None
 
 
-def describe(pid: int) -> Process | None:
-    try:
-        with open(f"/proc/{pid}/stat", "rb", buffering=0) as file:
-            head, _, tail = file.read().rpartition(b")")
-        fields = tail.split()
-        return Process(
-            pid,
-            int(fields[1]),
-            head.partition(b"(")[2].decode(errors="replace"),
-            int(fields[19]),
-            fields[0],
-            int(fields[3]),
-        )
-    except OSError, IndexError:
-        return None
-
-
-def _exists(process: Process) -> bool:
-    now = describe(process.pid)
+def _exists(process: ProcessStat) -> bool:
+    now = read_stat(process.pid)
     return now is not None and now.started == process.started
 
 
 def is_stopped(pid: int) -> bool:
-    process = describe(pid)
+    process = read_stat(pid)
     return process is not None and process.state in b"Tt"
 
 
@@ -95,7 +69,7 @@ class Stop:
         self._loop = loop
         self._chosen = chosen
         self._root = root
-        self._seen: dict[int, Process] = {}
+        self._seen: dict[int, ProcessStat] = {}
         self._sent: dict[int, list[str]] = {}
         self._attempted: list[str] = []
         self._survivors: set[int] = set()
@@ -104,7 +78,7 @@ class Stop:
 
     def await_root(self) -> None:
         """A root that is already exiting shows no mark, and its status is yet to come."""
-        if self._root and (process := describe(self._root)):
+        if self._root and (process := read_stat(self._root)):
             self._seen[self._root] = process
 
     def begin(self, grace: float | None) -> None:
@@ -145,7 +119,7 @@ class Stop:
 
     def _is_chosen(self, pid: int) -> bool:
         while (mark := mark_of(pid)) == HIDDEN:
-            process = describe(pid)
+            process = read_stat(pid)
             if process is None or process.state == b"Z":
                 return False
             seen = self._seen.get(pid)
@@ -159,7 +133,7 @@ class Stop:
     def _find(self) -> list[int]:
         found = list(filter(self._is_chosen, pids()))
         for pid in found:
-            if pid not in self._seen and (process := describe(pid)):
+            if pid not in self._seen and (process := read_stat(pid)):
                 self._seen[pid] = process
         return found
 
@@ -177,9 +151,9 @@ class Stop:
         sent = self._sent.get(self._root or 0)
         return sent[-1] if sent else None
 
-    def report(self) -> Json:
+    def report(self) -> CleanupReport:
         depths = {self._root: 0}
-        children = []
+        children: list[ChildReport] = []
         for process in sorted(self._seen.values(), key=lambda process: (process.started, process.pid)):
             if process.pid != self._root:
                 depths[process.pid] = depths.get(process.parent, 0) + 1

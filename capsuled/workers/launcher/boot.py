@@ -8,20 +8,21 @@ import os
 import sys
 
 from ...link.failures import Failure
+from ...link.launcher_messages import RESTART, UNSHARE, Restart, Unshare
 from ...linux.mounts import MS_REC, MS_SLAVE, bind_read_only, mount
 from ...linux.process import CLONE_NEWNS, CLONE_NEWUSER, setns, unshare
-from ..serving import Link, Request
+from ..serving import Handlers, Link, Request
 
 
-def _unshare(request: Request) -> None:
+def _unshare(request: Request[Unshare, None]) -> None:
     for namespace in request.fds:
         setns(namespace, CLONE_NEWUSER)
         os.close(namespace)
-    unshare(CLONE_NEWNS | (CLONE_NEWUSER if request["new_user"] else 0))
+    unshare(CLONE_NEWNS | (CLONE_NEWUSER if request.fields["new_user"] else 0))
     request.reply()
 
 
-def _restart(request: Request) -> None:
+def _restart(request: Request[Restart, None]) -> None:
     # Mounts that the host makes later arrive here; ours never leave.
     mount("none", "/", flags=MS_REC | MS_SLAVE)
     program = os.path.realpath(sys.executable)
@@ -29,11 +30,19 @@ def _restart(request: Request) -> None:
     if not os.statvfs(program).f_flag & os.ST_RDONLY:
         raise Failure(f"{program} could not be made read-only")
     request.reply()
-    os.execv(sys.executable, request["argv"])
+    os.execv(sys.executable, request.fields["argv"])
+
+
+def boot_handlers() -> Handlers:
+    handlers = Handlers()
+    handlers.add(UNSHARE, _unshare)
+    handlers.add(RESTART, _restart)
+    return handlers
 
 
 def main(fd: int) -> None:
+    """Serve the link on this descriptor until the process restarts as the fork server."""
     link = Link(fd)
-    for step in (_unshare, _restart):
-        if request := link.receive():
-            request.serve(step)
+    handlers = boot_handlers()
+    while request := link.receive():
+        request.serve(handlers.find(request.op))

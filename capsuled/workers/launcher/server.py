@@ -11,19 +11,20 @@ import signal
 import sys
 from typing import NoReturn
 
-from capsule_client.wire.descriptors import closing
-
+from ...link.launcher_messages import PREPARE, START_HELPER, START_INIT, LauncherSettings, StartInit
+from ...link.ops import NoFields
+from ...link.state_paths import LAUNCHER_LOCK
 from ...linux import process
-from ...linux.descriptors import close_all, pidfd_open
+from ...linux.descriptors import close_all, closing, pidfd_open
 from ...linux.idmap import IdMap, write_maps
 from ...linux.mounts import umount
 from ...linux.seccomp import build_filter
-from ..helpers import changes, copying, entering, file_calls, mounting, removal  # noqa: F401 - so that no fork has to
 from ..helpers.serve import serve_helper
 from ..init.kernel_files import find_masked_paths, limit_inotify
 from ..init.loop import Loop
 from ..init.setup import Inheritance, run_init
-from ..serving import Link, Request
+from ..privilege import privilege_of
+from ..serving import Handlers, Link, Request
 from .sharing import share_with_forks
 from .stage import build_stage
 
@@ -32,12 +33,15 @@ OPEN_FILES = 65536
 INOTIFY_SHARE_OF_ALL = 0.75
 
 
-class Launcher:
+class ForkServer:
     def __init__(self, link: Link) -> None:
         self._link = link
         self._loop = Loop()
         self._title = process.Title()
-        self._handlers = {"prepare": self._prepare, "init": self._start_init, "helper": self._start_helper}
+        self.handlers = Handlers()
+        self.handlers.add(PREPARE, self._prepare)
+        self.handlers.add(START_INIT, self._start_init)
+        self.handlers.add(START_HELPER, self._start_helper)
 
     def serve(self) -> NoReturn:
         self._title.set("capsuled-launch")
@@ -48,23 +52,24 @@ class Launcher:
         request = self._link.receive()
         if request is None:
             os._exit(0)
-        request.serve(self._handlers[request["op"]])
+        request.serve(self.handlers.find(request.op))
         close_all(request.fds)
 
-    def _prepare(self, request: Request) -> None:
-        os.chdir(request["state"])
+    def _prepare(self, request: Request[LauncherSettings, None]) -> None:
+        self._privilege = privilege_of(request.fields)
+        os.chdir(request.fields["state"])
         # Helpers share this lock, so none from an earlier launcher is at work once we hold it.
-        self._lock = os.open("launcher.lock", os.O_RDWR | os.O_CREAT, 0o600)
+        self._lock = os.open(LAUNCHER_LOCK, os.O_RDWR | os.O_CREAT, 0o600)
         fcntl.flock(self._lock, fcntl.LOCK_EX)
         umount(os.path.realpath(sys.executable))
-        mapped_parts = build_stage(request["host_parts"], IdMap(request["ids"]))
-        self._inheritance = Inheritance(self._title, build_filter(), mapped_parts, find_masked_paths())
-        if request["rootless"]:
+        mapped_parts = build_stage(request.fields["host_parts"], IdMap(request.fields["ids"]))
+        self._inheritance = Inheritance(self._privilege, self._title, build_filter(), mapped_parts, find_masked_paths())
+        if self._privilege.shares_user_limits:
             limit_inotify(INOTIFY_SHARE_OF_ALL)
         share_with_forks()
         request.reply()
 
-    def _start_init(self, request: Request) -> None:
+    def _start_init(self, request: Request[StartInit, int]) -> None:
         link, listener, *cgroup = request.fds
         unshared, announce = os.pipe()
         await_maps, mapped = os.pipe()
@@ -74,9 +79,10 @@ class Launcher:
             close_all([unshared, announce, await_maps, mapped])
             raise
         if pid == 0:
-            run_init(request["plan"], self._inheritance, link, listener, (announce, await_maps))
+            run_init(request.fields["plan"], self._inheritance, link, listener, (announce, await_maps))
         close_all([announce, await_maps])
-        self._loop.watch(unshared, lambda: self._map_ids(pid, IdMap(request["plan"]["ids"]), unshared, mapped))
+        ids = IdMap(request.fields["plan"]["ids"])
+        self._loop.watch(unshared, lambda: self._map_ids(pid, ids, unshared, mapped))
         with closing(pidfd):
             request.reply(pid, fds=[pidfd])
 
@@ -89,12 +95,12 @@ class Launcher:
         self._loop.close(unshared)
         os.close(mapped)
 
-    def _start_helper(self, request: Request) -> None:
+    def _start_helper(self, request: Request[NoFields, int]) -> None:
         pid = os.fork()
         if pid == 0:
             process.close_all_but(request.fds[0], self._lock)
             self._title.set("capsuled-helper")
-            serve_helper(request.fds[0])
+            serve_helper(request.fds[0], self._privilege)
         with closing(pidfd_open(pid)) as pidfd:
             request.reply(pid, fds=[pidfd])
 
@@ -106,4 +112,4 @@ def main(fd: int) -> None:
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, OPEN_FILES), most))
-    Launcher(Link(fd)).serve()
+    ForkServer(Link(fd)).serve()

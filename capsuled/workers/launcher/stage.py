@@ -2,10 +2,9 @@
 
 import os
 
-from capsule_client.wire.descriptors import closing
-
 from ...link.state_paths import STAGE
 from ...linux import mounts
+from ...linux.descriptors import closing
 from ...linux.idmap import IdMap, open_user_namespace
 from ...linux.mountinfo import filesystem_of
 

@@ -1,0 +1,154 @@
+"""Copying a capsule's changes into a layer, or into a fork's upper layer. Runs with the launcher's privileges.
+
+A layer never holds a redirect, so that layers can be merged: a renamed folder is written out whole, as
+links to the stored files that it has.
+"""
+
+import contextlib
+import errno
+import fcntl
+import os
+import stat
+from collections.abc import Iterator
+
+from capsule_client.trees.holes import copy_runs
+
+from ....link.helper_messages import CopyOverlay, WriteLayer
+from ....link.state_paths import layer_folder, overlay_folders
+from ....linux.descriptors import closing
+from ....linux.paths import FOLDER
+from ...serving import Request
+from ..common import baseline
+from ..common.changes import split
+from ..common.stacks import Folder, Layer, Node, lower_layer, open_stack
+
+FICLONE = 0x40049409
+Path = tuple[str, ...]
+
+
+class Copier:
+    def __init__(self, top: int, dropped_attributes: str | None, omitted: set[Path]) -> None:
+        self._top = top
+        self._dropped = dropped_attributes
+        self._omitted = omitted
+        self._copies: dict[tuple[int, int], str] = {}
+        self._reflinks = True
+
+    def write_changes(self, new: Folder, old: Folder, target: int, path: Path) -> None:
+        """What makes `new` of `old`."""
+        continues = new.continues(old)
+        if not continues and old.levels:
+            os.setxattr(target, f"{new.prefix}opaque", b"y")
+        for name in new.names(changed_only=continues):
+            node = new.get(name)
+            if node is None:
+                if continues and old.get(name):
+                    os.mknod(name, stat.S_IFCHR, 0, dir_fd=target)
+            elif not node.is_folder:
+                self._copy(node, target, path)
+            else:
+                with contextlib.ExitStack() as stack:
+                    inner = new.enter(name, stack)
+                    was = (old if continues else Folder([], new.prefix)).enter(name, stack)
+                    # The place where something was mounted is no change.
+                    if (*path, name) not in self._omitted or was.levels or inner.names():
+                        with self._folder(node, target) as fd:
+                            self.write_changes(inner, was, fd, (*path, name))
+
+    def copy_verbatim(self, source: int, target: int, path: Path) -> None:
+        for name in os.listdir(source):
+            node = Node(Layer(changed=True), source, name, os.lstat(name, dir_fd=source))
+            if node.is_folder:
+                with self._folder(node, target) as fd, closing(os.open(name, FOLDER, dir_fd=source)) as inner:
+                    self.copy_verbatim(inner, fd, (*path, name))
+            else:
+                self._copy(node, target, path)
+
+    @contextlib.contextmanager
+    def _folder(self, node: Node, parent: int) -> Iterator[int]:
+        os.mkdir(node.name, 0o700, dir_fd=parent)
+        with closing(os.open(node.name, FOLDER, dir_fd=parent)) as fd, closing(node.open()) as source:
+            yield fd
+            self._copy_attributes(source, fd, node.stat)
+
+    def _copy(self, node: Node, parent: int, path: Path) -> None:
+        found = node.stat
+        name = node.name
+        with contextlib.suppress(OSError):
+            # Where a file has too many links, or too long a path, a copy will do.
+            if node.layer.stored:
+                os.link(name, name, src_dir_fd=node.parent, dst_dir_fd=parent, follow_symlinks=False)
+                return
+            if found.st_nlink > 1 and (first := self._copies.get((found.st_dev, found.st_ino))):
+                os.link(first, name, src_dir_fd=self._top, dst_dir_fd=parent, follow_symlinks=False)
+                return
+        if found.st_nlink > 1:
+            self._copies[found.st_dev, found.st_ino] = "/".join((*path, name))
+        if stat.S_ISREG(found.st_mode):
+            flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
+            with closing(node.open()) as source, closing(os.open(name, flags, 0o600, dir_fd=parent)) as fd:
+                self._copy_data(source, fd, found)
+                self._copy_attributes(source, fd, found)
+            return
+        if stat.S_ISLNK(found.st_mode):
+            os.symlink(node.target(), name, dir_fd=parent)
+        else:
+            # A FIFO, a socket or a whiteout. No device is ever made.
+            os.mknod(name, found.st_mode, 0, dir_fd=parent)
+            os.chmod(name, stat.S_IMODE(found.st_mode), dir_fd=parent)
+        os.chown(name, found.st_uid, found.st_gid, dir_fd=parent, follow_symlinks=False)
+        os.utime(name, ns=(found.st_atime_ns, found.st_mtime_ns), dir_fd=parent, follow_symlinks=False)
+
+    def _copy_data(self, source: int, target: int, found: os.stat_result) -> None:
+        if self._reflinks:
+            try:
+                fcntl.ioctl(target, FICLONE, source)
+                return
+            except OSError as error:
+                self._reflinks = error.errno == errno.EXDEV
+        copy_runs(source, target, found)
+
+    def _copy_attributes(self, source: int, target: int, found: os.stat_result) -> None:
+        """The owner comes first, since changing it clears set-id bits and capabilities."""
+        os.fchown(target, found.st_uid, found.st_gid)
+        os.fchmod(target, stat.S_IMODE(found.st_mode))
+        for key in os.listxattr(source):
+            if key != "security.selinux" and not (self._dropped and key.startswith(self._dropped)):
+                os.setxattr(target, key, os.getxattr(source, key))
+        os.utime(target, ns=(found.st_atime_ns, found.st_mtime_ns))
+
+
+def write_layer(request: Request[WriteLayer, None], prefix: str) -> None:
+    """One layer that stands for a capsule's upper layers and for the stored layers in `merged`."""
+    scratch = layer_folder(request.fields["scratch"])
+    merged = tuple(f"{layer_folder(name)}/" for name in request.fields["merged"])
+    os.mkdir(scratch)
+    for part in request.fields["parts"]:
+        layers: list[tuple[Layer, str | int]] = [(Layer(changed=True), part["upper"])]
+        layers += [lower_layer(path, changed=path.startswith(merged)) for path in part["lower"]]
+        with contextlib.ExitStack() as stack:
+            folder = open_stack(layers, prefix, stack)
+            if folder.names(changed_only=True):
+                target = f"{scratch}/{part['name']}"
+                os.mkdir(target)
+                top = stack.enter_context(closing(os.open(target, FOLDER)))
+                depth = len(split(part["target"]))
+                omitted = {split(path)[depth:] for path in request.fields["omitted"] if path.startswith(part["target"])}
+                Copier(top, prefix, omitted).write_changes(folder, folder.unchanged(), top, ())
+                os.utime(top, (0, 0))
+    request.reply()
+
+
+def copy_overlay(request: Request[CopyOverlay, None]) -> None:
+    """An overlay mount's changes, as they are, for another mount of the same folder."""
+    source = request.fields["source"]
+    target = request.fields["target"]
+    old_upper, _ = overlay_folders(source)
+    new_upper, _ = overlay_folders(target)
+    os.makedirs(new_upper)
+    with closing(os.open(old_upper, FOLDER)) as old, closing(os.open(new_upper, FOLDER)) as new:
+        Copier(new, None, set()).copy_verbatim(old, new, ())
+        os.fchown(new, os.fstat(old).st_uid, os.fstat(old).st_gid)
+        os.fchmod(new, os.fstat(old).st_mode)
+    baseline.copy(source, target)
+    request.reply()

@@ -1,0 +1,53 @@
+"""Finding a path in an image's layers, with its links followed inside the image. Runs in a helper."""
+
+import contextlib
+import stat
+from typing import NamedTuple
+
+from ....link.state_paths import layer_folder
+from ....linux.descriptors import closing
+from ..common.stacks import Folder, Layer, Node, open_stack
+
+LARGEST = 256 * 1024
+MOST_LINKS = 40
+
+
+class Place(NamedTuple):
+    # With no link in it; the root's is empty.
+    path: str
+    node: Node | None
+    folder: Folder
+
+
+def open_image(names: list[str], prefix: str, stack: contextlib.ExitStack) -> Folder:
+    layers: list[tuple[Layer, str | int]] = [(Layer(changed=False), f"{layer_folder(name)}/root") for name in names]
+    return open_stack(layers, prefix, stack)
+
+
+def locate(top: Folder, path: str, stack: contextlib.ExitStack) -> Place:
+    trail = [Place("", None, top)]
+    pending = path.split("/")[::-1]
+    links = 0
+    while pending:
+        name = pending.pop()
+        here = trail[-1]
+        if name == "..":
+            trail = trail[:-1] or trail
+        elif name not in ("", "."):
+            node = here.folder.get(name)
+            if node and stat.S_ISLNK(node.stat.st_mode) and (links := links + 1) <= MOST_LINKS:
+                trail = trail[:1] if node.target().startswith("/") else trail
+                pending += node.target().split("/")[::-1]
+            else:
+                trail.append(Place(f"{here.path}/{name}", node, here.folder.enter(name, stack)))
+    return trail[-1]
+
+
+def read_file(top: Folder, path: str) -> str:
+    """Empty if there is no such file."""
+    with contextlib.ExitStack() as stack:
+        node = locate(top, path, stack).node
+        if node is None or not stat.S_ISREG(node.stat.st_mode):
+            return ""
+        with closing(node.open()) as fd, open(fd, "rb", closefd=False) as file:
+            return file.read(LARGEST).decode(errors="replace")

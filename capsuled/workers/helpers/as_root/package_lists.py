@@ -1,0 +1,24 @@
+"""Reading the files in which an image names its package sources. Runs in a helper."""
+
+import contextlib
+
+from ....link.helper_messages import OnLayers
+from ...serving import Request
+from .lookup import locate, open_image, read_file
+
+FILES = {
+    "etc/apt": ("sources.list",),
+    "etc/apt/sources.list.d": (".list", ".sources"),
+    "etc/apk": ("repositories",),
+    "etc/yum.repos.d": (".repo",),
+}
+
+
+def read(request: Request[OnLayers, list[str]], prefix: str) -> None:
+    texts = []
+    with contextlib.ExitStack() as stack:
+        top = open_image(request.fields["layers"], prefix, stack)
+        for path, endings in FILES.items():
+            names = sorted(locate(top, path, stack).folder.names())
+            texts += [read_file(top, f"{path}/{name}") for name in names if name.endswith(endings)]
+    request.reply(texts)

@@ -1,0 +1,15 @@
+"""Deleting folders of the state directory, whatever a capsule made in them."""
+
+import contextlib
+
+from capsule_client.trees.removal import remove_tree
+
+from ....link.helper_messages import DeleteFolders
+from ...serving import Request
+
+
+def remove(request: Request[DeleteFolders, None]) -> None:
+    for path in request.fields["paths"]:
+        with contextlib.suppress(FileNotFoundError):
+            remove_tree(path)
+    request.reply()

@@ -1,0 +1,1 @@
+"""What helpers of several kinds share: reading overlays, and taking the rights of a caller."""

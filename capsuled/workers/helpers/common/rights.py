@@ -1,0 +1,79 @@
+"""Using the host's files with a caller's rights, never the daemon's. Runs in a helper."""
+
+import contextlib
+import errno
+import os
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from ....link.failures import Failure
+from ....link.helper_messages import CallerIds
+from ....linux.descriptors import closing
+from ....linux.paths import openat2
+
+
+class Rights(NamedTuple):
+    uid: int
+    gid: int
+    groups: Sequence[int]
+
+    @contextlib.contextmanager
+    def assumed(self) -> Iterator[None]:
+        """An effective uid other than 0 also sets the capabilities aside."""
+        if self.uid == 0:
+            yield
+            return
+        os.setgroups(self.groups)
+        os.setegid(self.gid)
+        os.seteuid(self.uid)
+        try:
+            yield
+        finally:
+            os.seteuid(0)
+            os.setegid(0)
+
+    def become(self) -> None:
+        if self.uid != 0:
+            os.setgroups(self.groups)
+            os.setresgid(self.gid, self.gid, self.gid)
+            os.setresuid(self.uid, self.uid, self.uid)
+
+
+# A rootless daemon's only caller is the launcher's root.
+OWN = Rights(0, 0, ())
+
+
+def rights_of(caller: CallerIds) -> Rights:
+    return Rights(*caller) if caller else OWN
+
+
+def _is_in_the_state_folder(fd: int) -> bool:
+    state = os.stat(".")
+    real = os.readlink(f"/proc/self/fd/{fd}")
+    with contextlib.suppress(OSError):
+        while not os.path.samestat(os.stat(real), state):
+            if real == "/":
+                return False
+            real = os.path.dirname(real)
+    return True
+
+
+def open_as(rights: Rights, path: str, flags: int = os.O_RDONLY | os.O_DIRECTORY) -> int:
+    try:
+        with rights.assumed():
+            fd = openat2(path, flags)
+    except OSError as error:
+        kind = {errno.EACCES: "denied", errno.ENOENT: "notFound"}.get(error.errno or 0, "fileError")
+        raise Failure(f"cannot open {path} on the host: {error.strerror}", kind, error.errno) from error
+    if _is_in_the_state_folder(fd):
+        with closing(fd):
+            raise Failure(f"{path} is in the daemon's own folder", "denied")
+    return fd
+
+
+def acting_in(folder: int, rights: Rights) -> Rights:
+    """Whom the default user stands for in a host folder: the caller or, for root, the folder's owner."""
+    if rights is OWN or rights.uid != 0:
+        return rights
+    found = os.fstat(folder)
+    return Rights(found.st_uid, found.st_gid, [found.st_gid])

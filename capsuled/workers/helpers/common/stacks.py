@@ -1,0 +1,156 @@
+"""Reading the layers of an overlay as the kernel would, without mounting them. Runs in a helper.
+
+A capsule may be changing its upper layer meanwhile, so everything goes by descriptor and no link is followed.
+"""
+
+import contextlib
+import errno
+import os
+import stat
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from capsule_client.trees.records import DEEPEST
+
+from ....link.failures import Failure
+from ....linux.paths import FOLDER, openat2
+from .rights import OWN, Rights
+
+
+def is_whiteout(found: os.stat_result) -> bool:
+    return stat.S_ISCHR(found.st_mode) and found.st_rdev == 0
+
+
+def is_public(mode: int) -> bool:
+    if stat.S_ISDIR(mode):
+        return mode & 0o005 == 0o005
+    return stat.S_ISLNK(mode) or (stat.S_ISREG(mode) and bool(mode & 0o004))
+
+
+class Layer(NamedTuple):
+    # Whether it holds changes, or what they are compared with.
+    changed: bool
+    # Whether it never changes and lies in the state folder, so that its files can be linked to.
+    stored: bool = False
+    rights: Rights = OWN
+    # Whether it is one of the host's system folders, of which only what everyone may read counts.
+    system: bool = False
+
+
+def lower_layer(path: str, *, changed: bool = False) -> tuple[Layer, str]:
+    system = "/../" in path
+    return Layer(changed, stored=not system, system=system), path
+
+
+class Node(NamedTuple):
+    layer: Layer
+    parent: int
+    name: str
+    stat: os.stat_result
+
+    @property
+    def is_folder(self) -> bool:
+        return stat.S_ISDIR(self.stat.st_mode)
+
+    def open(self) -> int:
+        with self.layer.rights.assumed():
+            return os.open(self.name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=self.parent)
+
+    def target(self) -> str:
+        return os.readlink(self.name, dir_fd=self.parent)
+
+
+def read_attribute(fd: int, name: str) -> bytes | None:
+    try:
+        return os.getxattr(fd, name)
+    except OSError as error:
+        if error.errno in (errno.ENODATA, errno.ENOTSUP):
+            return None
+        raise
+
+
+class Folder:
+    """One folder, merged from its counterparts in each layer, top first."""
+
+    def __init__(self, levels: list[tuple[Layer, int]], prefix: str, top: Folder | None = None, depth: int = 0) -> None:
+        self.levels = levels
+        self.prefix = prefix
+        self.top = top or self
+        self.depth = depth
+        # Once it has been renamed, its old name or path.
+        self.source: str | None = None
+        if depth > DEEPEST:
+            raise Failure(f"a tree is more than {DEEPEST} folders deep", "limitExceeded")
+
+    def unchanged(self) -> Folder:
+        """As it is in the layers that hold no changes."""
+        levels = [level for level in self.levels if not level[0].changed]
+        return Folder(levels, self.prefix, None if self.top is self else self.top.unchanged(), self.depth)
+
+    def continues(self, old: Folder) -> bool:
+        """Whether it is `old` with changes on top, rather than a replacement of it."""
+        mine = self.unchanged().levels
+        same = (os.path.sameopenfile(a[1], b[1]) for a, b in zip(mine, old.levels, strict=True))
+        return len(mine) == len(old.levels) and all(same)
+
+    def names(self, *, changed_only: bool = False) -> set[str]:
+        """Whiteouts are among them."""
+        return {name for layer, fd in self.levels if layer.changed or not changed_only for name in os.listdir(fd)}
+
+    def _nodes(self, name: str) -> Iterator[Node]:
+        for layer, fd in self.levels:
+            with contextlib.suppress(FileNotFoundError):
+                found = os.lstat(name, dir_fd=fd)
+                if not layer.system or is_public(found.st_mode):
+                    yield Node(layer, fd, name, found)
+
+    def get(self, name: str) -> Node | None:
+        node = next(self._nodes(name), None)
+        return None if node is None or is_whiteout(node.stat) else node
+
+    def lacks(self, name: str) -> bool:
+        """Whether it has not even a whiteout of this name."""
+        return next(self._nodes(name), None) is None
+
+    def enter(self, name: str, stack: contextlib.ExitStack) -> Folder:
+        """Empty if there is no such folder. Its descriptors close with the stack."""
+        child = Folder([], self.prefix, self.top, self.depth + 1)
+        for node in self._nodes(name):
+            if not node.is_folder:
+                break
+            try:
+                with node.layer.rights.assumed():
+                    fd = openat2(name, FOLDER, root=node.parent, mounts=False)
+            except OSError as error:
+                if error.errno != errno.EXDEV:
+                    raise
+                # An overlay does not show what is mounted within a layer.
+                continue
+            stack.callback(os.close, fd)
+            child.levels.append((node.layer, fd))
+            if read_attribute(fd, f"{self.prefix}opaque") == b"y":
+                break
+            # Only an upper layer has these: the folder was renamed, and the rest of it lies under its old name.
+            if node.layer.changed and (source := read_attribute(fd, "trusted.overlay.redirect")):
+                child.source = os.fsdecode(source)
+                child.levels += self._beneath_upper(child.source, stack).levels
+                break
+        return child
+
+    def _beneath_upper(self, path: str, stack: contextlib.ExitStack) -> Folder:
+        start = self.top if path.startswith("/") else self
+        folder = Folder(start.levels[1:], self.prefix)
+        for name in filter(None, path.split("/")):
+            folder = folder.enter(name, stack)
+        return folder
+
+
+def open_stack(layers: list[tuple[Layer, str | int]], prefix: str, stack: contextlib.ExitStack) -> Folder:
+    """A layer that is missing is empty."""
+    levels = []
+    for layer, source in layers:
+        with contextlib.suppress(FileNotFoundError):
+            fd = source if isinstance(source, int) else os.open(source, FOLDER)
+            stack.callback(os.close, fd)
+            levels.append((layer, fd))
+    return Folder(levels, prefix)
