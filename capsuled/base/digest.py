@@ -1,7 +1,7 @@
-"""Following a command's combined output: counting, hashing, and copying each stream to a file of its own.
+"""Counting and hashing a command's combined output, and copying each stream to a file of its own.
 
-The daemon runs this itself for a little output, and a helper does for a lot. It can always start over
-from the file, so neither a restart nor that handover needs any of its state.
+The daemon runs this itself for a little output, and a helper does for a lot. It can always start over from the file, so
+neither a restart nor that handover needs any of its state.
 """
 
 import bisect
@@ -20,7 +20,10 @@ NEWLINES = bytes(byte == ord("\n") for byte in range(256))
 
 
 def segments(switches: Sequence[int], start: int, end: int) -> Iterator[tuple[int, int, int]]:
-    """The (stream, start, end) runs within a range of the combined output, which begins with stdout."""
+    """Yield the stream, start and end of each piece of a range of the combined output.
+
+    The output begins with stdout (0), and changes to the other stream at each offset in `switches`.
+    """
     while start < end:
         index = bisect.bisect_right(switches, start)
         stop = min(end, switches[index]) if index < len(switches) else end
@@ -29,6 +32,8 @@ def segments(switches: Sequence[int], start: int, end: int) -> Iterator[tuple[in
 
 
 class _Characters:
+    """Counts the bytes and the UTF-8 characters of a stream, whose pieces may end within a character."""
+
     def __init__(self) -> None:
         self.bytes = 0
         self._whole = 0
@@ -50,7 +55,10 @@ class _Characters:
 
 
 def _blocks(fd: int, start: int, end: int) -> Iterator[tuple[int, bytearray]]:
-    """One buffer serves for all, since the allocator would map and clear each new one."""
+    """Yield a range of a file in blocks, each with its offset.
+
+    One buffer serves for all, since the allocator would map and clear each new one.
+    """
     block = bytearray(max(0, min(BLOCK, end - start)))
     while start < end:
         del block[end - start :]
@@ -61,6 +69,8 @@ def _blocks(fd: int, start: int, end: int) -> Iterator[tuple[int, bytearray]]:
 
 
 class Digest:
+    """The running counts and hash of one command's output."""
+
     def __init__(self, switches: Sequence[int]) -> None:
         self._switches = switches
         self._hash = hashlib.sha256()
@@ -71,6 +81,7 @@ class Digest:
         self._copy_sizes = [0, 0]
 
     def count(self, fd: int, end: int) -> None:
+        """Count and hash the output from where the last call stopped up to `end`."""
         for offset, block in _blocks(fd, self.counted, end):
             self._hash.update(block)
             # This is ten times as fast as `bytes.count`.
@@ -81,6 +92,7 @@ class Digest:
             self.counted += len(block)
 
     def copy(self, fd: int, end: int, targets: Sequence[int]) -> None:
+        """Copy the output up to `end` into two files, one for stdout and one for stderr."""
         for stream, _, stop in segments(self._switches, self.copied, end):
             while self.copied < stop:
                 count = copy_file_range(fd, targets[stream], stop - self.copied, self.copied, self._copy_sizes[stream])
@@ -90,6 +102,7 @@ class Digest:
                 self._copy_sizes[stream] += count
 
     def figures(self) -> Figures:
+        """Return the totals of all that has been counted."""
         out, error = self._streams
         lines = self._newlines + self._line_open
         return self.counted, lines, self._hash.hexdigest(), (out.bytes, error.bytes), (out.count, error.count)

@@ -1,4 +1,4 @@
-"""Failures as they cross a link, and errors as text."""
+"""The exception for a request that a worker refuses, and ways to put any error into text."""
 
 import errno
 import os
@@ -20,15 +20,17 @@ class Failure(Exception):
 
 
 def explain(error: BaseException) -> str:
+    """Describe an error in one line, for a message to the caller."""
     if not isinstance(error, OSError) or error.strerror is None:
         return str(error) if isinstance(error, Failure | OSError) else repr(error)
     return f"{error.filename}: {error.strerror}" if error.filename else error.strerror
 
 
 def printable(text: str) -> str:
-    """JSON cannot carry the bytes of a file name that is not UTF-8."""
+    """Replace the bytes of a file name that are not UTF-8, which JSON cannot carry."""
     return os.fsencode(text).decode(errors="replace")
 
 
 def errno_name(error: BaseException) -> str | None:
+    """Return the symbol of an error's number, such as `ENOENT`, if it has one."""
     return errno.errorcode.get(getattr(error, "errno", None) or 0)

@@ -17,6 +17,8 @@ Unit = Literal["bytes", "inodes"]
 
 
 class OnDisks(TypedDict):
+    """The field of each request that reads a capsule's folder from outside."""
+
     # What the helper must mount first, to see the files of capsules that have a disk limit.
     disks: NotRequired[Disks]
 
@@ -25,50 +27,70 @@ class OnDisks(TypedDict):
 
 
 class Enter(TypedDict):
+    """A capsule's user ids and cgroups, for a helper that takes its rights."""
+
     ids: IdRows
     # Files to which the helper writes 0, to be charged to the capsule.
     cgroups: list[str]
 
 
 class FileCall(TypedDict):
+    """A path in the capsule, and the user to act as. With `deny_root`, root is refused."""
+
     user: str
     deny_root: bool
     path: str
 
 
 class ReadRange(FileCall):
+    """The part of a file to read."""
+
     offset: int
     length: int
 
 
 class WriteContent(FileCall):
+    """Says whether to add to a file or replace it, and the mode that it gets."""
+
     append: bool
     mode: int | None
 
 
 class WriteRange(WriteContent):
+    """Says where in a file to write. With no offset, it is replaced or added to."""
+
     offset: int | None
 
 
 class ListFolder(FileCall):
+    """The page of a folder to list."""
+
     # The last name of the page before, in hex.
     after: str
     limit: int
 
 
 class RemovePath(FileCall):
+    """Says whether a folder is removed with all that it holds."""
+
     recursive: bool
 
 
 class MovePath(FileCall):
+    """The place to move a file or folder to."""
+
     destination: str
 
 
 class LinkPath(FileCall):
+    """The target of a new symbolic link."""
+
     target: str
 
 
 class FileFacts(TypedDict):
+    """Describes one entry of a folder."""
+
     name: str
     kind: Literal["file", "directory", "symlink", "other"]
     size: int
@@ -80,15 +102,21 @@ class FileFacts(TypedDict):
 
 
 class FolderPage(TypedDict):
+    """Some entries of a folder, and the `after` of the next page if there is one."""
+
     items: list[FileFacts]
     next: str | None
 
 
 class NamedUser(TypedDict):
+    """Names one of the capsule's users."""
+
     name: str
 
 
 class NewUser(NamedUser):
+    """A user to add, and the users as whom it may run `sudo`."""
+
     sudo_as: list[str]
     may_exist: bool
     deny_root: bool
@@ -122,16 +150,22 @@ REMOVE_USER = Op[NamedUser, None]("users.remove")
 
 
 class ForAccount(TypedDict):
+    """Says who is to own a mount's files."""
+
     ids: IdRows
     # The uid and gid of the capsule's default user.
     account: tuple[int, int]
 
 
 class MakeVolume(ForAccount):
+    """The folder of a new volume."""
+
     volume: str
 
 
 class BuildMount(ForAccount, OnDisks):
+    """What to mount, how, and with whose rights."""
+
     # Either a volume's folder, or a path on the host.
     volume: str | None
     path: str | None
@@ -147,6 +181,8 @@ class BuildMount(ForAccount, OnDisks):
 
 
 class StartPasta(Enter):
+    """The capsule to give the `full` network, and the paths of `pasta` and `nft`."""
+
     # The init's, whose pidfd comes with the request.
     pid: int
     programs: dict[str, str]
@@ -183,6 +219,8 @@ class Overlay(TypedDict):
 
 
 class ListChanges(OnDisks):
+    """The overlays whose changes to list, and which page of them."""
+
     parts: list[Overlay]
     # Paths inside that something is mounted on.
     covered: list[str]
@@ -193,30 +231,42 @@ class ListChanges(OnDisks):
 
 
 class ChangedPath(TypedDict):
+    """One path that a capsule has changed."""
+
     path: str
     change: Literal["added", "modified", "deleted"]
 
 
 class ChangesPage(TypedDict):
+    """Some changes, and the `after` of the next page if there is one."""
+
     items: list[ChangedPath]
     next: str | None
 
 
 class OnOverlay(OnDisks):
+    """Names an overlay of a host folder."""
+
     part: Overlay
 
 
 class ChangeCounts(TypedDict):
+    """How many changes of each kind were applied."""
+
     added: int
     modified: int
     deleted: int
 
 
 class FindRenamed(OnDisks):
+    """The upper layer in which to look for renamed folders."""
+
     upper: str
 
 
 class CopyOverlay(OnDisks):
+    """The folders of two overlay mounts: one that has changes, and a new one that gets them."""
+
     source: str
     target: str
 
@@ -234,15 +284,21 @@ COPY_OVERLAY = Op[CopyOverlay, None]("copying.copy_overlay")
 
 
 class OnScratch(TypedDict):
+    """Names a layer that is not yet published."""
+
     scratch: str
 
 
 class OnLayers(TypedDict):
+    """Names the layers of an image."""
+
     # Top first.
     layers: list[str]
 
 
 class WriteLayer(OnScratch, OnDisks):
+    """The changes to write into a new layer."""
+
     parts: list[Overlay]
     # Stored layers that the new one replaces.
     merged: list[str]
@@ -251,6 +307,8 @@ class WriteLayer(OnScratch, OnDisks):
 
 
 class BuildHostLayer(TypedDict):
+    """What the layer of the `host` image is made from."""
+
     boot: str
     # The host's system folders, and the paths that may be links to them.
     folders: list[str]
@@ -262,6 +320,8 @@ class BuildHostLayer(TypedDict):
 
 
 class OpenSource(TypedDict):
+    """Says where an image comes from, and with whose rights to read it."""
+
     caller: CallerIds
     # `root`, `oci`, `oci-archive` or `docker-archive`, with a path; or `docker`, with the rest.
     kind: str
@@ -274,6 +334,8 @@ class OpenSource(TypedDict):
 
 
 class SourceContents(TypedDict):
+    """An image's digest and config, and the digest of each layer's plain tar where that is known."""
+
     digest: str
     # The image's config, as it is.
     settings: Any
@@ -281,10 +343,14 @@ class SourceContents(TypedDict):
 
 
 class CopyLayer(TypedDict):
+    """Names a layer of the open source, counting from the bottom."""
+
     index: int
 
 
 class UnpackLayer(OnScratch):
+    """Says where to unpack a tar, and who is to own its files."""
+
     ids: IdRows
     # Whether a digest will show that the tar is whole.
     vouched: bool
@@ -293,18 +359,26 @@ class UnpackLayer(OnScratch):
 
 
 class MarkFolders(OnScratch):
+    """The overlay attributes to set in an unpacked layer, as `UNPACK_LAYER` gave them."""
+
     marks: list[tuple[str, str]]
 
 
 class FindImageUser(OnLayers):
+    """The user that an image's config names."""
+
     user: str
 
 
 class MakeRuntimeLayer(OnScratch, OnLayers):
+    """The image for which to make the top layer, and the ids of its files."""
+
     ids: IdRows
 
 
 class Publish(TypedDict):
+    """The layers to give their final names, and whether to sync the disk first."""
+
     # From each scratch name to the layer's own.
     names: dict[str, str]
     sync: bool
@@ -335,16 +409,22 @@ PUBLISH = Op[Publish, None]("layers.publish")
 
 
 class DigestOutput(TypedDict):
+    """Says how far to count a command's output."""
+
     end: int
     # Whether to offer the core to others between small steps.
     give_way: bool
 
 
 class DeleteFolders(OnDisks):
+    """The folders to delete, with all that they hold."""
+
     paths: list[str]
 
 
 class Measure(OnDisks):
+    """Groups whose use of the disk to measure. What has changed after `since` counts as recent."""
+
     groups: list[Group]
     unit: Unit
     since: int
@@ -353,6 +433,8 @@ class Measure(OnDisks):
 
 
 class OomScores(TypedDict):
+    """New values for the `oom_score_adj` of some processes."""
+
     # Pairs of a pid and its score.
     scores: list[tuple[int, int]]
 

@@ -20,6 +20,8 @@ FIRST_OPS = frozenset(
 
 
 class PrepareUser(TypedDict):
+    """The capsule's default user, and what to make ready for it."""
+
     user: str
     # To make for that user.
     directory: str | None
@@ -28,32 +30,46 @@ class PrepareUser(TypedDict):
 
 
 class Claim(TypedDict):
+    """The working directory and the variables of a capsule's commands."""
+
     directory: str
     variables: dict[str, str]
 
 
 class ProxyVariables(TypedDict):
+    """The variables that point commands to the network proxy."""
+
     variables: dict[str, str]
 
 
 class ByKey(TypedDict):
+    """Names held descriptors or a mount, by a key that the daemon chose."""
+
     key: str
 
 
 class ByName(TypedDict):
+    """Names a mount or a secret."""
+
     name: str
 
 
 class ByCommand(TypedDict):
+    """Names a command."""
+
     id: str
 
 
 class Release(TypedDict):
+    """The commands that the init may forget."""
+
     # The ids of commands whose results are stored.
     release: list[str]
 
 
 class Spawn(ByCommand, Release):
+    """A command to start."""
+
     # Either a program with its arguments, or shell text.
     argv: list[str] | None
     text: str | None
@@ -77,34 +93,48 @@ class Spawn(ByCommand, Release):
 
 
 class WriteInput(ByCommand):
+    """Names the command whose input gets the packet's bytes. `write_id` tells a repeated write from a new one."""
+
     close: bool
     write_id: str | None
 
 
 class ResizeTerminal(ByCommand):
+    """A new size for a command's terminal."""
+
     rows: int
     columns: int
 
 
 class SendSignal(ByCommand):
+    """A signal for a command's process group."""
+
     number: int
 
 
 class StopCommand(ByCommand):
+    """Names a command to stop, with all of its processes."""
+
     # None stops only what a command that has ended left behind.
     reason: StopReason | None
 
 
 class Shutdown(TypedDict):
+    """Says how to stop all of the capsule's processes."""
+
     # Seconds between SIGTERM and SIGKILL, or None for SIGKILL at once.
     grace: float | None
 
 
 class Evict(TypedDict):
+    """Names a user whose processes are to be killed."""
+
     user: str
 
 
 class AttachMount(TypedDict):
+    """Says where to attach a mount, and under what name."""
+
     name: str
     target: str
     # Tells a repeated request from a new mount under the same name.
@@ -114,17 +144,23 @@ class AttachMount(TypedDict):
 
 
 class AddSecret(ByName):
+    """Says who may read a secret, which variable holds it, and whether to mask it in output."""
+
     user: str | None
     variable: str | None
     redact: bool
 
 
 class Listen(TypedDict):
+    """Says which of the proxy's two sockets is meant."""
+
     # Whether in the network namespace of package operations.
     apart: bool
 
 
 class MakeSocket(TypedDict):
+    """The address family of a new TCP socket."""
+
     family: int
 
 

@@ -7,15 +7,19 @@ from .ops import IdRows, NoFields, Op
 
 
 class Unshare(TypedDict):
+    """Asks for a mount namespace and, if `new_user`, a user namespace."""
+
     new_user: bool
 
 
 class Restart(TypedDict):
+    """The command line with which the launcher replaces itself."""
+
     argv: list[str]
 
 
 class LauncherSettings(TypedDict):
-    """What holds for the launcher and for all of its forks."""
+    """The settings of the launcher, which its inits and helpers inherit."""
 
     state: str
     # The host's system folders that capsules get as overlays, by the name of each part.
@@ -55,6 +59,8 @@ class SandboxPlan(TypedDict):
 
 
 class StartInit(TypedDict):
+    """Asks for a new sandbox."""
+
     plan: SandboxPlan
 
 

@@ -1,4 +1,4 @@
-"""What ties a request's name to the types of its fields and of its reply."""
+"""`Op`, which ties a request's name to the types of its fields and of its reply."""
 
 from collections.abc import Mapping, Sequence
 from typing import TypedDict

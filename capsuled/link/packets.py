@@ -12,11 +12,12 @@ from typing import Any
 
 from ..linux.descriptors import closing, memfd_create
 
-# An init outlives the daemon that made it, so any change to its packets needs a new version.
+# An init outlives the daemon that made it. A new request needs no new version, since an init lists those that it has.
 VERSION = 1
 INLINE_BYTES = 32 * 1024
 PACKET_BYTES = 128 * 1024 * 1024
 MOST_DESCRIPTORS = 8
+# The whole body of a packet whose real one is in its last descriptor.
 SPILLED = b"+"
 _CONTROL_BYTES = socket.CMSG_SPACE(4 * MOST_DESCRIPTORS)
 _CLOEXEC = int(socket.MSG_CMSG_CLOEXEC)
@@ -25,6 +26,7 @@ Json = dict[str, Any]
 
 
 def memfd_with(data: bytes) -> int:
+    """Make a file in memory that holds these bytes, and return its descriptor."""
     fd = memfd_create("capsuled")
     with open(fd, "wb", closefd=False) as file:
         file.write(data)
@@ -32,6 +34,7 @@ def memfd_with(data: bytes) -> int:
 
 
 def read_memfd(fd: int) -> bytes:
+    """Read a file in memory from its start, up to the size of the largest packet."""
     return os.pread(fd, min(os.fstat(fd).st_size, PACKET_BYTES), 0)
 
 
@@ -61,6 +64,7 @@ class Spill:
 
 
 def _open_spill(fd: int) -> tuple[bytes, bytes | Spill]:
+    """Split a large packet's memfd into its header and its bytes, and close the descriptor."""
     with closing(fd), open(fd, "rb", closefd=False) as file:
         file.seek(0)
         line = file.readline(PACKET_BYTES - 1)
@@ -68,6 +72,7 @@ def _open_spill(fd: int) -> tuple[bytes, bytes | Spill]:
 
 
 def send_packet(link: socket.socket, body: bytes, fds: Sequence[int] = ()) -> None:
+    """Send one packet. One that is too large for the socket travels as a memfd."""
     if len(body) > INLINE_BYTES:
         spilled = memfd_with(body)
         try:
@@ -81,7 +86,7 @@ def send_packet(link: socket.socket, body: bytes, fds: Sequence[int] = ()) -> No
 
 
 def receive_packet(link: socket.socket) -> tuple[bytes, bytes | Spill, list[int]]:
-    """The header, the bytes and the descriptors. The header is empty once the peer has gone."""
+    """Receive one packet's header, bytes and descriptors. The header is empty once the peer has gone."""
     try:
         body, control, _, _ = link.recvmsg(INLINE_BYTES, _CONTROL_BYTES, _CLOEXEC)
     except ConnectionResetError:

@@ -1,4 +1,4 @@
-"""Calls that `os` lacks in a Python that was built for an old C library, such as conda's."""
+"""Calls on file descriptors. Some are in `os` too, but not in a Python built for an old C library, as conda's is."""
 
 import contextlib
 import ctypes

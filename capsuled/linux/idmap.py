@@ -1,4 +1,4 @@
-"""How a capsule's user and group ids lie among the launcher's."""
+"""Mapping the user and group ids of a user namespace to those outside it."""
 
 import os
 from collections.abc import Iterable, Sequence
@@ -11,7 +11,7 @@ NOBODY = 65534
 
 
 class IdMap:
-    """Rows of (first id inside, first id outside, count), the same for users and groups."""
+    """A map of ids, as rows of (first id inside, first id outside, count)."""
 
     def __init__(self, rows: Iterable[Sequence[int]]) -> None:
         self.rows = [(row[0], row[1], row[2]) for row in rows if row[2]]
@@ -24,16 +24,18 @@ class IdMap:
 
     @property
     def single(self) -> bool:
+        """Whether it maps just one id, as for a daemon that has no subordinate ids."""
         return self.rows[0][2] == len(self.rows) == 1
 
     def outside(self, id: int) -> int:
-        """An id with no place of its own shares nobody's, or the only one there is."""
+        """Translate an id to the outside. One that is not mapped becomes nobody's, or else the first there is."""
         for inside, outside, count in self.rows:
             if inside <= id < inside + count:
                 return outside + id - inside
         return self.outside(NOBODY) if NOBODY in self else self.rows[0][1]
 
     def inside(self, id: int) -> int:
+        """Translate an id to the inside. One that is not mapped becomes nobody's."""
         for inside, outside, count in self.rows:
             if outside <= id < outside + count:
                 return inside + id - outside
@@ -41,12 +43,13 @@ class IdMap:
 
 
 def write_maps(pid: int, users: IdMap, groups: IdMap) -> None:
+    """Give a process's new user namespace its ids."""
     write_setting(f"/proc/{pid}/uid_map", str(users))
     write_setting(f"/proc/{pid}/gid_map", str(groups))
 
 
 def open_user_namespace(users: IdMap, groups: IdMap) -> int:
-    """A namespace with no process in it, to describe an id-mapped mount."""
+    """Make a user namespace with these maps and no process in it, and return its descriptor."""
     reading, writing = os.pipe()
     pid, pidfd = clone(CLONE_NEWUSER)
     if pid == 0:

@@ -8,6 +8,7 @@ libc.syscall.restype = ctypes.c_long
 
 
 def check(result: int, what: str | None = None) -> int:
+    """Return a C function's result, or raise its `errno` if that is negative. The error names `what`."""
     if result < 0:
         number = ctypes.get_errno()
         raise OSError(number, os.strerror(number), what)

@@ -20,6 +20,7 @@ UNKNOWN_CALL = -1
 
 @functools.cache
 def _library() -> ctypes.CDLL:
+    """Load libseccomp, once."""
     try:
         library = ctypes.CDLL("libseccomp.so.2")
     except OSError as error:

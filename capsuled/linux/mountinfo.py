@@ -1,4 +1,4 @@
-"""This process's mount table."""
+"""Reading this process's mount table."""
 
 import os
 import re
@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 
 class MountEntry(NamedTuple):
+    """One line of `/proc/self/mountinfo`."""
+
     id: int
     parent: int
     root: str
@@ -15,9 +17,10 @@ class MountEntry(NamedTuple):
 
 
 def _unescape(field: bytes) -> str:
-    return os.fsdecode(
-        re.sub(rb"\\([0-7]{3})", lambda match: bytes([int(match[1], 8)]), field) if b"\\" in field else field
-    )
+    """Decode a field, in which the kernel writes spaces and the like as octal escapes."""
+    if b"\\" in field:
+        field = re.sub(rb"\\([0-7]{3})", lambda match: bytes([int(match[1], 8)]), field)
+    return os.fsdecode(field)
 
 
 def mount_table() -> list[MountEntry]:
@@ -27,6 +30,7 @@ def mount_table() -> list[MountEntry]:
 
 
 def mount_id(fd: int) -> int:
+    """Return the id of the mount that holds an open file."""
     with open(f"/proc/self/fdinfo/{fd}", "rb") as file:
         return int(file.read().partition(b"mnt_id:")[2].split()[0])
 

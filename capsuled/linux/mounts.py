@@ -42,6 +42,7 @@ def unshare_mounts() -> None:
 
 
 def umount(target: str) -> None:
+    """Detach a mount at once, even if it is in use."""
     keyed_syscall("umount2", target, os.fsencode(target), MNT_DETACH)
 
 
@@ -50,7 +51,7 @@ def pivot_root(new: str, old: str) -> None:
 
 
 def open_tree(source: str | int, *, recursive: bool = False) -> int:
-    """A detached copy of the mount at a path or descriptor."""
+    """Make a detached copy of the mount at a path or descriptor, and return its descriptor."""
     flags = OPEN_TREE_CLONE | os.O_CLOEXEC | (AT_RECURSIVE if recursive else 0)
     if isinstance(source, int):
         return syscall(428, "open_tree", source, b"", flags | AT_EMPTY_PATH)
@@ -58,6 +59,7 @@ def open_tree(source: str | int, *, recursive: bool = False) -> int:
 
 
 def move_mount(tree: int, target: str | int) -> None:
+    """Attach a detached mount at a path or descriptor."""
     flags = MOVE_MOUNT_F_EMPTY_PATH
     if isinstance(target, int):
         keyed_syscall("move_mount", "move_mount", tree, b"", target, b"", flags | MOVE_MOUNT_T_EMPTY_PATH)
@@ -72,6 +74,7 @@ def mount_setattr(tree: int, attributes: int, user_namespace: int = 0) -> None:
 
 
 def bind_read_only(source: str | int, target: str | int) -> None:
+    """Show a file or tree at another place, read-only and with its set-id bits ignored."""
     tree = open_tree(source, recursive=True)
     try:
         mount_setattr(tree, MOUNT_ATTR_RDONLY | MOUNT_ATTR_NOSUID)

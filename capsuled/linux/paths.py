@@ -34,6 +34,7 @@ def openat2(
 
 
 def require_regular(mode: int, path: str) -> None:
+    """Raise unless a mode is that of a regular file."""
     if stat.S_ISDIR(mode):
         raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), path)
     if not stat.S_ISREG(mode):
@@ -52,6 +53,7 @@ def open_regular(path: str, flags: int, mode: int = 0) -> int:
 
 
 def read_regular(path: str, limit: int) -> bytes:
+    """Read a regular file whole. One of more than `limit` bytes is refused."""
     with open(open_regular(path, os.O_RDONLY), "rb") as file:
         if os.fstat(file.fileno()).st_size > limit:
             raise OSError(errno.EFBIG, f"Larger than {limit} bytes", path)
@@ -65,11 +67,12 @@ def write_setting(path: str, text: str) -> None:
 
 
 def renameat2(one: str, other: str, flags: int, folder: int = AT_FDCWD) -> None:
+    """Rename within a folder, with `RENAME_NOREPLACE` or `RENAME_EXCHANGE` as flags."""
     check(libc.renameat2(folder, os.fsencode(one), folder, os.fsencode(other), flags), other)
 
 
 def make_folders(path: str, uid: int, gid: int) -> None:
-    """As `mkdir -p`, giving the folders that it makes to this owner."""
+    """Make a folder and its missing parents, and give the new ones to this owner."""
     if os.path.isdir(path):
         return
     make_folders(os.path.dirname(path.rstrip("/")) or "/", uid, gid)

@@ -33,7 +33,7 @@ _CAPABILITY_HEADER = ctypes.create_string_buffer(struct.pack("Ii", CAPABILITY_VE
 
 
 def clone(flags: int, cgroup: int | None = None) -> tuple[int, int]:
-    """Fork into new namespaces; gives the pid and a pidfd. The caller must have one thread."""
+    """Fork into new namespaces, and return the pid (0 in the child) and a pidfd. The caller must have one thread."""
     pidfd = ctypes.c_int(-1)
     flags |= CLONE_PIDFD | (0 if cgroup is None else CLONE_INTO_CGROUP)
     fields = (flags, ctypes.addressof(pidfd), 0, 0, signal.SIGCHLD, 0, 0, 0, 0, 0, cgroup or 0)
@@ -56,7 +56,7 @@ def prctl(option: int, *arguments: int | bytes) -> None:
 
 
 def die_with_parent() -> None:
-    """A change of ids undoes this."""
+    """Have the kernel kill this process when its parent exits. A later change of ids undoes this."""
     prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
@@ -68,7 +68,7 @@ def capset(capabilities: Iterable[int]) -> None:
 
 @contextlib.contextmanager
 def using_only(capability: int) -> Iterator[None]:
-    """For one of the first 32."""
+    """Leave only one capability in effect during the block. Its number must be below 32."""
     sets = (ctypes.c_uint32 * 6)()
     check(libc.capget(_CAPABILITY_HEADER, sets), "capget")
     narrowed = struct.pack("6I", 1 << capability, sets[1], sets[2], 0, sets[4], sets[5])
@@ -88,6 +88,7 @@ def set_effective_uid(uid: int) -> None:
 
 
 def ptrace_detach(pid: int, signal_number: int) -> None:
+    """Stop tracing a process, and deliver a signal to it unless that is 0."""
     check(libc.ptrace(PTRACE_DETACH, pid, None, ctypes.c_long(signal_number)), "ptrace")
 
 
@@ -118,6 +119,7 @@ class Title:
         self._end = own.arguments_end
 
     def set(self, name: str) -> None:
+        """Change the name that `ps` shows for this process."""
         # A last byte that is not NUL makes the kernel show the text up to the first NUL alone.
         text = (name.encode() + b"\0").ljust(self._end - self._start, b" ")
         ctypes.memmove(self._start, text, self._end - self._start)

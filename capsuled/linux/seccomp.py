@@ -38,11 +38,13 @@ COMPATIBLE = {"x86_64": ["x86"], "aarch64": ["arm"]}
 
 
 def _add_compatible(program: Program) -> None:
+    """Let the rules that follow cover this machine's 32-bit programs too."""
     for architecture in COMPATIBLE.get(os.uname().machine, []):
         program.add_architecture(architecture)
 
 
 def _build_allowlist() -> bytes:
+    """Build the program that answers ENOSYS to each call that is not listed."""
     program = Program(ERRNO | errno.ENOSYS)
     # These come first, so that they hold only where an argument has room for the whole key.
     for name in FOR_THE_INIT:
@@ -58,6 +60,7 @@ def _build_allowlist() -> bytes:
 
 
 def _build_refusals() -> bytes:
+    """Build the program that answers EPERM to certain calls and arguments."""
     program = Program(ALLOW)
     for name in FOR_THE_INIT:
         program.add(ERRNO | errno.EPERM, name, argument(KEY_INDEX, CMP_NE, KEY))

@@ -22,16 +22,20 @@ libc.posix_spawnattr_setflags(_attributes, POSIX_SPAWN_SETSIGDEF | POSIX_SPAWN_S
 
 
 def _strings(values: Iterable[str]) -> ctypes.Array[ctypes.c_char_p]:
+    """Build a C array of strings that ends with NULL."""
     encoded = [value.encode(errors="surrogateescape") for value in values]
     return (ctypes.c_char_p * (len(encoded) + 1))(*encoded)
 
 
 @functools.lru_cache(maxsize=1)
 def _environment(variables: tuple[tuple[str, str], ...]) -> ctypes.Array[ctypes.c_char_p]:
+    """Build an `envp`. The last one is kept, since most commands have the same variables."""
     return _strings(f"{name}={value}" for name, value in variables)
 
 
 class _Actions:
+    """The C library's list of steps that give a child its standard streams."""
+
     def __init__(self, streams: tuple[int, ...] | str) -> None:
         self.value = (ctypes.c_long * OPAQUE_WORDS)()
         libc.posix_spawn_file_actions_init(self.value)
@@ -46,7 +50,7 @@ class _Actions:
         libc.posix_spawn_file_actions_destroy(self.value)
 
 
-# Descriptors get the same few numbers again and again.
+# These are cached, since descriptors get the same few numbers again and again.
 _actions = functools.lru_cache(maxsize=16)(_Actions)
 
 

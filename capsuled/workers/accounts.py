@@ -1,4 +1,7 @@
-"""Users and groups, read from the capsule's own files. The C library would load the capsule's NSS modules."""
+"""Looking up users and groups in a capsule's own files, which are untrusted. Runs in the init and in helpers.
+
+The C library is not asked, since it would load the capsule's NSS modules.
+"""
 
 import os
 from typing import NamedTuple
@@ -11,6 +14,8 @@ FILE_BYTES = 8 * 1024 * 1024
 
 
 class Account(NamedTuple):
+    """A user, with the groups and the home that its commands get."""
+
     name: str
     uid: int
     gid: int
@@ -19,6 +24,7 @@ class Account(NamedTuple):
 
 
 def read_rows(path: str) -> Rows:
+    """Read an account file. One that is missing has no rows."""
     try:
         return parse_rows(read_regular(path, FILE_BYTES))
     except FileNotFoundError, NotADirectoryError:
@@ -26,11 +32,13 @@ def read_rows(path: str) -> Rows:
 
 
 def _find(rows: Rows, name: str) -> list[str] | None:
+    """Return the first row with this name or, if the name is a number, with this id."""
     wanted = number(name)
     return next((row for row in rows if (row[0] == name if wanted is None else number(row[2]) == wanted)), None)
 
 
 def _usable(rows: Rows, columns: int, numeric: slice) -> Rows:
+    """Drop the rows that are too short, hold a NUL, or have something other than ids in the `numeric` columns."""
     whole = (row for row in rows if len(row) >= columns and "\0" not in "".join(row))
     return [row for row in whole if None not in map(number, row[numeric])]
 
@@ -67,6 +75,7 @@ def resolve(user: str, passwd: Rows, group: Rows) -> Account:
 
 
 def _version(path: str) -> tuple[int, ...]:
+    """Return a value that changes whenever a file does."""
     try:
         found = os.stat(path)
     except OSError:
@@ -75,7 +84,7 @@ def _version(path: str) -> tuple[int, ...]:
 
 
 class Accounts:
-    """Remembers look-ups until an account file changes."""
+    """Looks up users, and remembers the answers until an account file changes."""
 
     def __init__(self) -> None:
         self._versions: object = None

@@ -1,7 +1,7 @@
-"""A filesystem of its own for a capsule with a disk limit: ext4 in a sparse file. Runs as the host's root.
+"""Giving a capsule with a disk limit a filesystem of its own: ext4 in a sparse file.
 
-Each process that needs it mounts it over the capsule's folder, in a mount namespace of its own, so
-every path stays the same and the last process to go takes the loop device with it.
+Runs in the init and in helpers, as the host's root. Each process that needs the filesystem mounts it over the capsule's
+folder, in a mount namespace of its own. So every path stays the same, and the loop device goes with the last process.
 """
 
 import fcntl
@@ -25,6 +25,7 @@ def _run(*argv: str) -> None:
 
 
 def enter_disk(folder: str, size: int) -> None:
+    """Mount a capsule's filesystem on its folder, for this process alone. The first call creates it."""
     if os.path.ismount(folder):
         return
     unshare_mounts()

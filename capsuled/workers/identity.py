@@ -13,19 +13,22 @@ COMMAND_CAPABILITIES = {0, 1, 3, 4, 5, 6, 7, 8, 10, 13, 18, 29, 31}
 
 
 class Identities:
+    """Finds a capsule's users, and switches this process to one of them and back."""
+
     def __init__(self, ids: IdMap) -> None:
         self.ids = ids
         self._accounts = Accounts()
         self._groups: list[int] | None = None
 
     def assume_root(self) -> None:
-        """Take an id that the capsule's user namespace knows."""
+        """Become the capsule's root. Until then, the process has ids that its new user namespace does not map."""
         if not self.ids.single:
             os.setgroups([])
             os.setresgid(0, 0, 0)
             os.setresuid(0, 0, 0)
 
     def find(self, user: str) -> Account:
+        """Look up a user, and refuse one whose ids the capsule does not have."""
         account = self._accounts.find(user)
         if self.ids.single:
             if account.uid not in self.ids:
@@ -38,7 +41,7 @@ class Identities:
         return account
 
     def enter(self, account: Account) -> None:
-        """The saved id stays 0, which `leave` needs and `execve` overwrites."""
+        """Take a user's ids until `leave`. The saved id stays 0, which `leave` needs and `execve` overwrites."""
         if self.ids.single:
             return
         if account.groups != self._groups:
@@ -48,6 +51,7 @@ class Identities:
         os.setresuid(account.uid, account.uid, 0)
 
     def leave(self) -> None:
+        """Become the capsule's root again."""
         if not self.ids.single:
             os.setresuid(0, 0, 0)
             os.setresgid(0, 0, 0)

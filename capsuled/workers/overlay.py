@@ -8,7 +8,10 @@ from .privilege import Privilege
 
 
 def make_upper(upper: str, work: str, uid: int, gid: int, mode: int = 0o755) -> None:
-    """The overlay's top folder takes its owner and mode from the upper one."""
+    """Create an overlay's upper and work folders, or make used ones fit to mount again.
+
+    The overlay's top folder takes its owner and mode from the upper one.
+    """
     if not os.path.isdir(upper):
         os.makedirs(upper)
         os.chown(upper, uid, gid)

@@ -1,4 +1,4 @@
-"""Closing the interpreter before it enters a capsule, where an import would run the capsule's code."""
+"""Making imports impossible in a process that is about to enter a capsule, where one would run the capsule's code."""
 
 import resource  # noqa: F401 - os.wait4 imports it on first use
 import sys

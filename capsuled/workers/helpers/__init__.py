@@ -1,1 +1,4 @@
-"""Forks of the launcher, with its privileges, for work that needs other rights or may block."""
+"""Forks of the launcher, for work that needs other rights or may block.
+
+Each starts with the launcher's privileges. The subpackages are sorted by whose rights the work is then done with.
+"""

@@ -1,4 +1,4 @@
-"""What the init adds to a running capsule: mounts that a helper has built, and secrets."""
+"""Adding mounts and secrets to a running capsule. Runs in the init, as the capsule's root."""
 
 import contextlib
 import os
@@ -22,6 +22,8 @@ LONGEST_VARIABLE = 128_000
 
 
 class Attached(NamedTuple):
+    """A mount that the init has attached."""
+
     key: str
     mount_id: int
     # The kernel reuses the id of a mount that is gone, unless it is held open.
@@ -32,6 +34,8 @@ class Attached(NamedTuple):
 
 
 class Attachments:
+    """Keeps the capsule's mounts and secrets, and serves the requests about them."""
+
     def __init__(self, spawner: Spawner, masks: Masks) -> None:
         self._spawner = spawner
         self._masks = masks
@@ -50,6 +54,7 @@ class Attachments:
         handlers.add(ops.MASK, lambda request: self._masks.add(request.data))
 
     def make_for_default_user(self, path: str) -> None:
+        """Make a folder and its missing parents, owned by the default user."""
         identities = self._spawner.identities
         account = identities.find(self._spawner.user)
         try:
@@ -67,6 +72,7 @@ class Attachments:
         request.reply()
 
     def _attach(self, request: Request[ops.AttachMount, None]) -> None:
+        """Attach a mount that a helper has built. A repeat of the request changes nothing."""
         name = request.fields["name"]
         target = request.fields["target"]
         with closing(request.fds[0]) as tree:
@@ -82,9 +88,11 @@ class Attachments:
         request.reply()
 
     def _find_attached(self, request: Request[ops.ByKey, object]) -> None:
+        """Reply with the daemon's note on the mount that has this key, or with None."""
         request.reply(next((each.note for each in self._attached.values() if each.key == request.fields["key"]), None))
 
     def _check_target(self, real: str) -> str:
+        """Return a mount point's path, or raise if a mount there would cover something that is needed."""
         if f"{real}/".startswith(RESERVED) or f"{SECRETS}/".startswith(f"{real.rstrip('/')}/"):
             raise Failure(f"cannot mount on {real}, which the capsule needs; choose another target", "invalid")
         ours = {attached.mount_id for attached in self._attached.values()}
@@ -94,6 +102,7 @@ class Attachments:
         return real
 
     def _detach(self, request: Request[ops.ByName, None]) -> None:
+        """Unmount by name, and remove the mount point if the init made it."""
         if attached := self._attached.get(request.fields["name"]):
             table = mount_table()
             ours = {other.mount_id for other in self._attached.values()}
@@ -109,6 +118,7 @@ class Attachments:
         request.reply()
 
     def _secrets_folder(self) -> int:
+        """Return a descriptor of the secrets' tmpfs, which is mounted on first use."""
         if self._secrets is None:
             os.makedirs(SECRETS, exist_ok=True)
             flags = mounts.MS_NOSUID | mounts.MS_NODEV | mounts.MS_NOEXEC
@@ -117,6 +127,7 @@ class Attachments:
         return self._secrets
 
     def _add_secret(self, request: Request[ops.AddSecret, None]) -> None:
+        """Write a secret to a file of its user's and, where asked, set its variable and mask it in output."""
         name = request.fields["name"]
         variable = request.fields["variable"]
         value = request.data
@@ -137,10 +148,11 @@ class Attachments:
         request.reply()
 
     def _list_secrets(self, request: Request[NoFields, dict[str, str]]) -> None:
-        """For a fork: the values that are mounted, and all that is masked."""
+        """Reply with the mounted values and all masked lines, so that a fork of the capsule can get them too."""
         request.reply({name: value.hex() for name, value in self._values.items()}, data=b"\n".join(self._masks.lines))
 
     def _remove_secret(self, request: Request[ops.ByName, None]) -> None:
+        """Remove a secret's file and variable. Its value stays masked."""
         self._values.pop(request.fields["name"], None)
         self._spawner.secrets.pop(request.fields["name"], None)
         with contextlib.suppress(FileNotFoundError):

@@ -20,17 +20,23 @@ from .streams import Input, Relay, Writer, drain
 from .terminal import Terminal
 from .tree import Stop
 
+# The init's own standard input is /dev/null.
 NULL = 0
 SPARE_DESCRIPTORS = 24
 
 
 def _check_room(pipes: list[int]) -> None:
-    """The kernel drops received descriptors for which we have no room, so some room is always kept."""
+    """Refuse a command if the init is close to its limit on open files.
+
+    The kernel drops received descriptors for which there is no room, so some room is always kept.
+    """
     if len(pipes) < 4 or max(pipes) + SPARE_DESCRIPTORS > resource.getrlimit(resource.RLIMIT_NOFILE)[0]:
         raise OSError(errno.EMFILE, "the capsule has too many commands and leftovers for the limit on open files")
 
 
 class Job:
+    """One command: its process, its streams and its result."""
+
     def __init__(self, id: str, loop: Loop, masks: Masks, announce: Callable[[WorkerEvent], None]) -> None:
         self.id = id
         self._loop = loop
@@ -59,11 +65,12 @@ class Job:
         self._sinks: list[int] = []
 
     def spawn(self, spawner: Spawner, request: Request[Spawn, None]) -> None:
+        """Connect the command's streams and start its process. A failure to start becomes its result."""
         self.outputs = request.fds[::2]
         sinks = request.fds[1::2]
         self.grace = request.fields["grace"]
         self._kill_leftovers = request.fields["kill_leftovers"]
-        # What only the child needs once it has started.
+        # The descriptors that the init can close once the child has its copies.
         lent = list(sinks)
         try:
             _check_room(request.fds)
@@ -82,13 +89,17 @@ class Job:
         except OSError as error:
             self._fail(SpawnError("program", "cannot start the command: ", error))
         finally:
-            # Were the child the last to close the output, its exit would wake the daemon before we had anything to say.
+            # The output's writing ends stay open until the result is ready, or the exit would wake the daemon too soon.
             self._sinks = [] if self.end or self.relays else lent[:2]
             close_all(lent[len(self._sinks) :])
         if self.input:
             self.input.write(request.payload, close=not request.fields["input"])
 
     def _connect_pipes(self, request: Request[Spawn, None], lent: list[int]) -> tuple[int, ...]:
+        """Return the child's three standard streams, with masking and an input pipe where they are asked for.
+
+        `lent` is updated to hold the descriptors that only the child needs.
+        """
         if request.fields["masked"]:
             for index, sink in enumerate(lent):
                 source, lent[index] = open_pipe()
@@ -101,6 +112,7 @@ class Job:
         return reading, *lent[:2]
 
     def _connect_terminal(self, terminal: Terminal, lent: list[int]) -> str:
+        """Connect a terminal to the command's input and to the daemon's stdout pipe, and return its path."""
         self.relays.append(Relay(self._loop, os.dup(terminal.master), lent.pop(0), self._masks))
         self.input = Input(Writer(self._loop, os.dup(terminal.master)), terminal.end_of_file)
         return terminal.path
@@ -117,7 +129,8 @@ class Job:
         self._finish()
 
     def reaped(self, status: int, usage: resource.struct_rusage) -> None:
-        # A child starts with our own peak, so a smaller one cannot be told.
+        """Record how the first process exited. The command ends now, unless other processes must be stopped first."""
+        # A child's peak memory starts at the init's own, so a smaller one cannot be measured.
         measured = usage.ru_maxrss > resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
         self._exited = True
         self._result["status"] = os.waitstatus_to_exitcode(status)
@@ -129,6 +142,7 @@ class Job:
             self._finish()
 
     def begin_stop(self, reason: StopReason | None, grace: float | None, stopped: Callback) -> None:
+        """Start stopping the command's processes, or join a stop in progress. Calls `stopped` once they are gone."""
         if self.stop and not self.stop.done:
             self.stop.waiting.append(stopped)
             if grace is None:
@@ -142,11 +156,13 @@ class Job:
         self.stop.begin(grace)
 
     def signal(self, number: int) -> None:
+        """Send a signal to the command's process group, unless its first process has exited."""
         if self.pid and not self._exited:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(self.pid, number)
 
     def _finish(self) -> None:
+        """Complete the result, close what the command used, and tell the daemon. Later calls do nothing."""
         if self.end is not None:
             return
         self.end = end = self._result
@@ -177,6 +193,7 @@ class Job:
         self._announce(self.end)
 
     def release(self) -> None:
+        """Discard any further output, now that the daemon has stored the result."""
         for fd in self.outputs:
             drain(self._loop, fd)
         self.outputs = []

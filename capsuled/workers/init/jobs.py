@@ -20,6 +20,7 @@ from .masking import Masks
 from .spawner import Spawner
 
 SWEEP_AFTER = 64
+# A spawn that fails at its last step, since /dev/null is no program.
 REHEARSAL: ops.Spawn = {
     "id": "", "release": [], "argv": ["/dev/null"], "text": None, "user": None, "deny_root": False, "directory": None,
     "variables": {}, "stdin": False, "input": False, "terminal": None, "shell": None, "grace": 0,
@@ -31,18 +32,23 @@ USUAL_FILES += [f"{_LIBRARIES}/libc.so.6", f"{_LIBRARIES}/libtinfo.so.6"]
 
 
 def _stop_tracing(pid: int, number: int) -> None:
-    """A process can make us its tracer, and then stops at each signal. SIGTRAP is the tracing's own."""
+    """Detach from a process that has made the init its tracer, and would otherwise stop at each signal.
+
+    The signal that stopped it is passed on, unless it is the SIGTRAP that tracing itself causes.
+    """
     with contextlib.suppress(OSError):
         ptrace_detach(pid, 0 if number == signal.SIGTRAP else number)
 
 
 def _after(count: int, then: Callback) -> Callback:
-    """Calls `then` when it has itself been called this often."""
+    """Return a callback that calls `then` once it has itself been called `count` times."""
     remaining = reversed(range(count))
     return lambda: None if next(remaining) else then()
 
 
 class Jobs:
+    """Keeps all of a capsule's commands, and serves the requests about them."""
+
     def __init__(self, loop: Loop, spawner: Spawner, announce: Callable[[WorkerEvent], None]) -> None:
         self._loop = loop
         self._spawner = spawner
@@ -87,6 +93,7 @@ class Jobs:
                 link.send(job.end)
 
     def spawn(self, request: Request[ops.Spawn, None]) -> None:
+        """Start a command. Its result is sent later, as an `ended` event."""
         job = Job(request.fields["id"], self._loop, self.masks, self._announce)
         self._jobs[job.id] = job
         job.spawn(self._spawner, request)
@@ -97,14 +104,15 @@ class Jobs:
             self._spawner.renew_mark()
 
     def _tell_pid(self, request: Request[ops.ByCommand, None]) -> None:
-        """Only on request, since most commands end before anyone wants it."""
+        """Send a command's pid. That is done only on request, since most commands end before anyone wants it."""
         if (job := self._jobs.get(request.fields["id"])) and job.pid:
             self._announce({"op": "started", "id": job.id, "pid": job.pid})
 
     def rehearse(self, link: Link, *, look_around: bool) -> None:
-        """Go through a spawn that cannot succeed, and look at what most programs load.
+        """Go through a spawn that cannot succeed and, with `look_around`, open the files that most programs load.
 
-        The first real one then finds our pages already copied from the launcher's, and the overlay's cache filled.
+        The first real spawn then finds the init's pages already copied from the launcher's, and the overlay's cache
+        filled.
         """
         for path in USUAL_FILES if look_around else ():
             with contextlib.suppress(OSError):
@@ -116,10 +124,12 @@ class Jobs:
         self._spawner.renew_mark()
 
     def _reap(self) -> None:
+        """Handle SIGCHLD."""
         os.read(self._children, 4096)
         self._collect()
 
     def _collect(self) -> None:
+        """Reap each child that has exited, and finish the stops that were waiting for that."""
         try:
             while (child := os.wait4(-1, os.WNOHANG))[0]:
                 if os.WIFSTOPPED(child[1]):
@@ -135,10 +145,12 @@ class Jobs:
         self._stops = [stop for stop in self._stops if not stop.done]
 
     def _follow(self, job: Job) -> None:
+        """Check a job's stop, if it has one, after each reaping from now on."""
         if job.stop and job.stop not in self._stops:
             self._stops.append(job.stop)
 
     def _write(self, request: Request[ops.WriteInput, None]) -> None:
+        """Pass bytes to a command's input, and reply once it has taken them."""
         job = self._jobs.get(request.fields["id"])
         if job is None or job.input is None:
             request.reply()
@@ -162,6 +174,7 @@ class Jobs:
         self._jobs[request.fields["id"]].start_masking(request.fds)
 
     def _stop(self, request: Request[ops.StopCommand, None]) -> None:
+        """Stop a command's processes, and reply once they are gone."""
         # A command that has already exited keeps its own result.
         self._collect()
         job = self._jobs.get(request.fields["id"]) or self._released.get(request.fields["id"])
@@ -172,6 +185,7 @@ class Jobs:
         self._follow(job)
 
     def _shut_down(self, request: Request[ops.Shutdown, None]) -> None:
+        """Stop all processes, and reply once they are gone. Each running command gets its own grace period."""
         self._collect()
         jobs = [job for job in self._jobs.values() if job.end is None]
         marks = {job.mark for job in jobs}
@@ -185,6 +199,7 @@ class Jobs:
         rest.begin(request.fields["grace"])
 
     def _evict(self, request: Request[ops.Evict, None]) -> None:
+        """Kill a user's processes and all that its commands started, and reply once those are gone."""
         identities = self._spawner.identities
         account = identities.find(request.fields["user"])
         identities.enter(account)
@@ -203,11 +218,13 @@ class Jobs:
         stopped()
 
     def _pause(self, request: Request[NoFields, None]) -> None:
+        """Send SIGSTOP to each process that is not already stopped."""
         already = set(filter(tree.is_stopped, tree.pids()))
         self._paused |= tree.freeze(lambda: set(tree.pids()) - already)
         request.reply()
 
     def resume(self) -> None:
+        """Continue the processes that a pause has stopped."""
         while self._paused:
             with contextlib.suppress(ProcessLookupError):
                 os.kill(self._paused.pop(), signal.SIGCONT)
@@ -222,6 +239,7 @@ class Jobs:
             self._sweep(set(map(tree.mark_of, tree.pids())))
 
     def _sweep(self, marks: set[int | None]) -> None:
+        """Drop the released jobs that have no process left. `marks` are those of the living processes."""
         gone = [
             self._released.pop(job.id)
             for job in list(self._released.values())

@@ -36,6 +36,7 @@ def _access_times(path: str) -> int:
 
 
 def _mask(root: str, top: str, masked: dict[str, str]) -> None:
+    """Cover each of the masked paths that lies beneath `top`."""
     for path, cover in masked.items():
         if path.startswith(top):
             with contextlib.suppress(FileNotFoundError):
@@ -52,7 +53,7 @@ def mount_proc(root: str, point: int, masked: dict[str, str]) -> None:
 
 
 def mount_sys(root: str, point: int, masked: dict[str, str]) -> None:
-    """Mount `/sys` likewise. That works only while the host's is in view."""
+    """Mount `/sys` on an open folder of the capsule's root. The kernel allows it only while the host's is in view."""
     mount("sysfs", f"/proc/self/fd/{point}", "sysfs", INERT | MS_RDONLY | _access_times("/sys"))
     _mask(root, "/sys/", masked)
 

@@ -11,11 +11,12 @@ class Masks:
         self.lines: set[bytes] = set()
 
     def add(self, secret: bytes) -> None:
+        """Hide each line of a secret from now on, except those so short that they would match by chance."""
         self.lines.update(line for line in map(bytes.strip, secret.splitlines()) if len(line) >= SHORTEST)
 
 
 def _unfinished(data: bytes, line: bytes) -> int:
-    """Where the end of `data` starts to spell `line` without finishing it; its length if nowhere."""
+    """Return the offset from which the end of `data` is a beginning of `line`, or else the length of `data`."""
     start = max(0, len(data) - len(line) + 1)
     while (start := data.find(line[:1], start)) >= 0:
         if line.startswith(memoryview(data)[start:]):
@@ -25,6 +26,7 @@ def _unfinished(data: bytes, line: bytes) -> int:
 
 
 def _spans(data: bytes, lines: set[bytes]) -> list[tuple[int, int]]:
+    """Return the start and end of each occurrence of any of the lines, in order."""
     spans = []
     for line in lines:
         start = data.find(line)
@@ -35,7 +37,7 @@ def _spans(data: bytes, lines: set[bytes]) -> list[tuple[int, int]]:
 
 
 class Masker:
-    """Holds back only what may be the start of a secret. Secrets that overlap share one mask."""
+    """Masks the secrets in one stream. It holds back only what may begin a secret; those that overlap share a mask."""
 
     def __init__(self, masks: Masks) -> None:
         self._masks = masks
@@ -44,15 +46,18 @@ class Masker:
         self._covered = 0
 
     def feed(self, data: bytes) -> bytes:
+        """Take the next chunk, and return the masked bytes that are safe to pass on."""
         if not self._masks.lines:
             return data
         data = self._held + data
         return self._release(data, min(_unfinished(data, line) for line in self._masks.lines))
 
     def flush(self) -> bytes:
+        """Return all that was held back."""
         return self._release(self._held, len(self._held))
 
     def _release(self, data: bytes, end: int) -> bytes:
+        """Return `data` up to `end` with its secrets masked, and hold back the rest."""
         pieces = []
         position = self._covered
         for start, stop in _spans(data, self._masks.lines):

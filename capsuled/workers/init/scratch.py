@@ -11,10 +11,13 @@ FOLDER = "/dev/.capsule"
 
 
 class Scratch:
+    """Makes those files, on a tmpfs that is mounted on first use."""
+
     def __init__(self) -> None:
         self._numbers = itertools.count()
 
     def write(self, owner: Account, text: str) -> str:
+        """Write text to a new file that belongs to `owner`, and return its path."""
         number = next(self._numbers)
         if not os.path.ismount(FOLDER):
             mount("tmpfs", FOLDER, "tmpfs", MS_NOSUID | MS_NODEV | MS_NOEXEC, "mode=711,size=256m")
@@ -26,6 +29,7 @@ class Scratch:
 
 
 def remove(paths: list[str]) -> None:
+    """Delete the files that still exist."""
     for path in paths:
         with contextlib.suppress(OSError):
             os.unlink(path)

@@ -1,4 +1,7 @@
-"""The init's side of its link: one daemon at a time, and what it keeps for the next."""
+"""The init's server. It serves one daemon at a time, and keeps what the next one will need.
+
+It runs as the capsule's root, inside the capsule.
+"""
 
 import os
 import socket
@@ -22,6 +25,8 @@ COLD_SECONDS = 0.02
 
 
 class Init:
+    """Holds all of a capsule's live state, and the table of the requests that act on it."""
+
     def __init__(self, identities: Identities, oom_score: int) -> None:
         self._loop = Loop()
         self._spawner = Spawner(identities, oom_score)
@@ -44,6 +49,7 @@ class Init:
         self._spawner.sockets.add_handlers(handlers)
 
     def serve(self, link: Link, listener: socket.socket) -> NoReturn:
+        """Serve the daemon on `link`, and then each later one that connects to `listener`."""
         # A later daemon learns our pid from the credentials of whoever last called `listen`.
         listener.listen()
         self._listener = listener
@@ -51,9 +57,11 @@ class Init:
         self._loop.run()
 
     def _announce(self, event: WorkerEvent) -> None:
+        """Send an event to whichever daemon is connected now."""
         self._link.send(event)
 
     def _greet(self, link: Link) -> None:
+        """Tell a daemon what this init can do and what it holds, and start reading its requests."""
         self._link = link
         link.send({"op": "hello", "version": VERSION, "ops": list(self._handlers.by_name)})
         for key, fds in self._held.items():
@@ -63,6 +71,7 @@ class Init:
         self._loop.watch(link.socket.fileno(), self._receive)
 
     def _receive(self) -> None:
+        """Serve one request or, if the daemon has gone, start waiting for the next daemon."""
         if request := self._link.receive():
             request.serve(self._handlers.find(request.op))
             return
@@ -79,6 +88,7 @@ class Init:
         self._greet(Link(self._listener.accept()[0].detach()))
 
     def _prepare(self, request: Request[ops.PrepareUser, tuple[int, int]]) -> None:
+        """Set the default user, and reply with its uid and gid."""
         account = self._spawner.identities.find(request.fields["user"])
         self._spawner.user = request.fields["user"]
         if request.fields["directory"]:
@@ -89,16 +99,16 @@ class Init:
         request.reply((account.uid, account.gid))
 
     def _claim(self, request: Request[ops.Claim, None]) -> None:
-        """Become a capsule, and from now on outlive the daemon."""
+        """Turn this sandbox into a capsule, which from now on outlives the daemon."""
         self._spawner.directory = request.fields["directory"]
         self._spawner.variables = request.fields["variables"]
         self._claimed = True
         if time.monotonic() - self._rehearsed > COLD_SECONDS:
-            # The CPU's caches have forgotten us, and the first command is still on its way.
+            # After an idle time the CPU's caches are cold. This warms them while the first command is on its way.
             self._jobs.rehearse(request.link, look_around=False)
 
     def _set_proxy(self, request: Request[ops.ProxyVariables, None]) -> None:
-        """These win over the capsule's own variables, but its own list of direct hosts is added to."""
+        """Set the proxy's variables. They win over the capsule's own, except that its `no_proxy` hosts are added."""
         own = self._spawner.variables
         self._spawner.proxy = request.fields["variables"]
         direct = own.get("no_proxy") or own.get("NO_PROXY")
@@ -115,8 +125,10 @@ class Init:
         request.reply()
 
     def _hold(self, request: Request[ops.ByKey, None]) -> None:
+        """Keep the request's descriptors for the next daemon, in place of any under the same key."""
         close_all(self._held.get(request.fields["key"], ()))
         self._held[request.fields["key"]] = request.fds
 
     def _drop(self, request: Request[ops.ByKey, None]) -> None:
+        """Close the descriptors that are held under a key."""
         close_all(self._held.pop(request.fields["key"], ()))

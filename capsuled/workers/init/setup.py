@@ -1,6 +1,7 @@
-"""From a fork of the launcher to PID 1 of a capsule, step by step.
+"""Turning a fork of the launcher into PID 1 of a capsule, step by step.
 
-It starts with the launcher's privileges, in new PID and mount namespaces. Any failure ends it.
+It starts with the launcher's privileges, in new PID and mount namespaces, and ends up as the capsule's root. Any
+failure ends it.
 """
 
 import contextlib
@@ -30,7 +31,7 @@ from ..serving import Link
 from . import kernel_files
 from .server import Init
 
-# Of the inotify instances and watches of a rootless daemon's user.
+# The share of its user's inotify instances and watches that one capsule of a rootless daemon may take.
 INOTIFY_SHARE = 0.5
 NAMESPACES = process.CLONE_NEWUSER | process.CLONE_NEWNS | process.CLONE_NEWNET | process.CLONE_NEWIPC
 CAP_SYS_ADMIN = 21
@@ -49,6 +50,10 @@ class Inheritance(NamedTuple):
 
 
 def run_init(plan: SandboxPlan, inherited: Inheritance, fd: int, listener: int, handshake: tuple[int, int]) -> NoReturn:
+    """Set up the sandbox and serve the link on `fd`. A failure is reported there, and ends the process.
+
+    `handshake` is a pipe to ask the launcher for the id maps, and one on which it answers.
+    """
     link = Link(fd)
     try:
         process.close_all_but(fd, listener, *handshake)
@@ -61,6 +66,7 @@ def run_init(plan: SandboxPlan, inherited: Inheritance, fd: int, listener: int, 
 
 
 def _enter(plan: SandboxPlan, inherited: Inheritance, handshake: tuple[int, int]) -> Init:
+    """Build the sandbox around this process, and give up the launcher's privileges."""
     identities = Identities(IdMap(plan["ids"]))
     inherited.title.set(INIT_NAME)
     os.setsid()
@@ -85,7 +91,10 @@ def _enter(plan: SandboxPlan, inherited: Inheritance, handshake: tuple[int, int]
 
 
 def _mount_root(plan: SandboxPlan, ids: IdMap, inherited: Inheritance) -> None:
-    """What needs the launcher's privileges. The next mount namespace locks these mounts in place."""
+    """Mount the capsule's root with its `/dev` and `/proc`, which takes the launcher's privileges.
+
+    The next mount namespace locks these mounts in place.
+    """
     mount("none", "/", flags=mounts.MS_REC | mounts.MS_PRIVATE)
     if plan["disk_bytes"]:
         enter_disk(plan["folder"], plan["disk_bytes"])
@@ -110,9 +119,10 @@ def _mount_root(plan: SandboxPlan, ids: IdMap, inherited: Inheritance) -> None:
 
 
 def _guard_host_folders(paths: list[str]) -> None:
-    """Through their id mapping, the capsule's root could read every private file of the host's root there.
+    """Cover each id-mapped host folder with a read-only overlay that refuses its private files.
 
-    An overlay also checks each access against the rights of whoever mounted it, which here are anyone's.
+    Through the mapping, the capsule's root could read every file of the host's root. But an overlay also checks each
+    access against the rights of whoever mounted it, and these are mounted with no right to private files.
     """
     if paths:
         with process.using_only(CAP_SYS_ADMIN):
@@ -130,6 +140,7 @@ def _cover(root: str, listing: str) -> None:
 
 
 def _open_mount_point(root: str, path: str) -> int:
+    """Open a path within the capsule's root, without following any link of the image's."""
     with closing(os.open(root, os.O_PATH)) as top:
         return openat2(path, os.O_PATH, root=top, links=False)
 
@@ -144,6 +155,7 @@ def _choose_namespace_owner(ids: IdMap) -> None:
 
 
 def _unshare(announce: int, await_maps: int) -> None:
+    """Take the capsule's own namespaces, and wait until the launcher has mapped its ids."""
     process.unshare(NAMESPACES | process.CLONE_NEWUTS | process.CLONE_NEWCGROUP)
     os.write(announce, b".")
     if not os.read(await_maps, 1):
@@ -152,7 +164,7 @@ def _unshare(announce: int, await_maps: int) -> None:
 
 
 def _mount_kernel_filesystems(plan: SandboxPlan, ids: IdMap, masked_paths: dict[str, str]) -> None:
-    """What must belong to the capsule's namespaces."""
+    """Mount `/sys`, `/dev/pts` and `/dev/shm`, which must belong to the capsule's own namespaces."""
     # pivot_root refuses a locked mount, and a copy of one is not locked.
     mount("root", "root", flags=mounts.MS_BIND | mounts.MS_REC)
     with closing(_open_mount_point("root", "/sys")) as point:
@@ -165,6 +177,7 @@ def _mount_kernel_filesystems(plan: SandboxPlan, ids: IdMap, masked_paths: dict[
 
 
 def _set_up_network(ids: IdMap) -> None:
+    """Set the host name, bring up the loopback, and let every user ping and listen on low ports."""
     socket.sethostname(HOSTNAME)
     raise_loopback()
     write_setting("/proc/sys/net/ipv4/ip_unprivileged_port_start", "0")
@@ -173,6 +186,7 @@ def _set_up_network(ids: IdMap) -> None:
 
 
 def _pivot() -> None:
+    """Make the capsule's root this process's root, and detach the host's."""
     os.chdir("root")
     mounts.pivot_root(".", ".")
     mounts.umount(".")
@@ -184,6 +198,7 @@ def _pivot() -> None:
 
 
 def _restrict(plan: SandboxPlan, filter: list[bytes]) -> None:
+    """Set the resource limits, drop capabilities and load the system call filter."""
     if plan["processes"]:
         _, most = resource.getrlimit(resource.RLIMIT_NPROC)
         limit = plan["processes"] if most == resource.RLIM_INFINITY else min(plan["processes"], most)

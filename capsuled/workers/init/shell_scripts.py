@@ -11,6 +11,8 @@ END = "capsule-state-end"
 
 
 class Dialect(NamedTuple):
+    """The shell text for one kind of shell: bash, or a POSIX `sh`."""
+
     # Defines our functions, and takes @@state, the path of the file to save to.
     functions: string.Template
     # The whole command line, which takes @@script, the path of the file that restores the state.
@@ -18,6 +20,8 @@ class Dialect(NamedTuple):
 
 
 class _Template(string.Template):
+    """A template whose fields begin with `@@`, since shell text is full of `$`."""
+
     delimiter = "@@"
 
 

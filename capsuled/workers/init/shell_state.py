@@ -1,11 +1,14 @@
-"""Reading the state that a named shell saved, as shell text that restores it. The file is untrusted."""
+"""Parsing the state that a named shell saved, into shell text that restores it.
+
+Runs in the init, as the capsule's root. A command wrote the state, so it is untrusted.
+"""
 
 import os
 import re
 import shlex
 from typing import NamedTuple
 
-# The shell keeps these itself.
+# The shell maintains these variables itself, so they are not restored.
 OWN_IN_SH = frozenset("_ EPOCHREALTIME EPOCHSECONDS FUNCNAME LINENO PPID PWD RANDOM SHLVL".split())
 OWN_IN_BASH = frozenset(
     """
@@ -36,6 +39,8 @@ Limits = dict[str, dict[str, str]]
 
 
 class Variable(NamedTuple):
+    """One shell variable, with the shell text that declares it."""
+
     declaration: str
     # What a program gets, if it is exported.
     exported: str | None
@@ -44,6 +49,8 @@ class Variable(NamedTuple):
 
 
 class State(NamedTuple):
+    """All that one command of a named shell passes on to the next."""
+
     status: int
     directory: str
     umask: int
@@ -57,6 +64,7 @@ class State(NamedTuple):
 
 
 def _c_character(escape: re.Match[bytes]) -> bytes:
+    """Decode one backslash escape of a `$'...'` string."""
     code = escape[1]
     return bytes([int(code, 8) if len(code) == 3 else _C_LETTERS.get(code[0], code[0])])
 
@@ -69,6 +77,7 @@ def _unquote(word: str) -> str:
 
 
 def _bash_variables(text: str) -> dict[str, Variable]:
+    """Parse the output of `declare -p`, without the variables that bash or our own functions maintain."""
     variables = {}
     position = 0
     while position < len(text):
@@ -91,8 +100,12 @@ def _bash_variables(text: str) -> dict[str, Variable]:
 
 
 def _restore_functions(listing: str, text: str) -> str:
-    """Define each function by itself, so that one that bash prints wrongly does not take the others with it."""
-    steps, end = [], len(text)
+    """Return shell text that defines the functions again, given the output of `declare -F` and `declare -f`.
+
+    Each is defined by itself, so that one that bash prints wrongly does not take the others with it.
+    """
+    steps = []
+    end = len(text)
     for name in reversed(re.findall(r"^declare -\w+ (.+)$", listing, re.MULTILINE)):
         start = text.rfind(f"{name} () \n{{ \n", 0, end)
         while start > 0 and not text.endswith(("\n", "\nfunction "), 0, start):
@@ -105,16 +118,18 @@ def _restore_functions(listing: str, text: str) -> str:
 
 
 def parse_limits(soft: str, hard: str) -> Limits:
+    """Parse the output of `ulimit -Sa` and `ulimit -Ha`."""
     return {"S": dict(_LIMIT.findall(soft)), "H": dict(_LIMIT.findall(hard))}
 
 
 def _restore_limits(limits: Limits, defaults: Limits) -> str:
-    """Set only those that were changed, since `ulimit` shows some of the others rounded."""
+    """Return shell text that sets the limits that were changed. `ulimit` shows some of the others rounded."""
     changed = ((kind, *limit) for kind in "SH" for limit in limits[kind].items() - defaults[kind].items())
     return "".join(f"ulimit -{kind}{letter} {value}\n" for kind, letter, value in changed)
 
 
 def _restore_options(options: set[str], shopts: str) -> str:
+    """Return shell text that restores the options of `set -o` and `shopt`."""
     steps = [f"set +o {name}" for name in DEFAULT_OPTIONS - options]
     steps += [f"set -o {name}" for name in options - DEFAULT_OPTIONS - TRACING.keys() - NOT_CARRIED]
     # These follow `set -o posix`, which changes some of them. Turning off the ones left out would reset other options.
@@ -125,6 +140,7 @@ def _restore_options(options: set[str], shopts: str) -> str:
 
 
 def parse_bash(fields: list[str], default_limits: Limits, earlier: State) -> State:
+    """Parse the fields that bash saved. `earlier` is the state with which the command began."""
     shopts, declarations, status, option_list, directory, umask, names, functions, aliases, *rest = fields
     soft, hard, arguments, stack = rest
     options = set(option_list.split(":"))
@@ -148,21 +164,26 @@ def parse_bash(fields: list[str], default_limits: Limits, earlier: State) -> Sta
 
 
 def _tracing(options: set[str]) -> str:
+    """Return the letters of the tracing options that are on."""
     return "".join(letter for name, letter in TRACING.items() if name in options)
 
 
 def _names(listing: str) -> set[str]:
+    """Return the names in the output of `export -p` or `readonly -p`, among its other words."""
     return {word.partition("=")[0] for word in shlex.split(listing)}
 
 
 def parse_sh(fields: list[str]) -> State:
+    """Parse the fields that a POSIX shell saved."""
     option_lines, status, directory, umask, assignments, exports, constants, aliases, *arguments = fields
     exported = _names(exports)
     constant = _names(constants)
     variables = {}
     for name, _, value in (word.partition("=") for word in shlex.split(assignments)):
         if name.isidentifier() and name not in OWN_IN_SH and not name.startswith("__capsule"):
-            marks = f"; export {name}" * (name in exported) + f"; readonly {name}" * (name in constant)
+            marks = f"; export {name}" if name in exported else ""
+            if name in constant:
+                marks += f"; readonly {name}"
             is_plain = name in exported and name not in constant
             text = f"{name}={shlex.quote(value)}{marks}\n"
             variables[name] = Variable(text, value if name in exported else None, is_plain)

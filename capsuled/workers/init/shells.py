@@ -22,6 +22,8 @@ NO_TERMINAL = 'declare -- TERM="dumb"\n'
 
 
 class Shell:
+    """The state of one named shell between its commands."""
+
     def __init__(self) -> None:
         self.directory: str | None = None
         self._state = State(0, "", UMASK, {}, "--", "", "")
@@ -66,11 +68,14 @@ class Shell:
 
     @property
     def exported(self) -> dict[str, str | None]:
-        """What a program gets of the variables. None stands for one that it does not get."""
+        """The shell's changes to a program's environment. None stands for a variable that is removed from it."""
         return {name: variable.exported for name, variable in self._variables.items()}
 
     def script(self, text: str, own: dict[str, str], state_path: str, *, bash: bool) -> str:
-        """Write what the shell loads before it runs `text`. The command's own variables win over saved ones."""
+        """Return the script that restores the state before `text` runs, and saves it to `state_path` afterwards.
+
+        `own` are the command's own variables, which win over saved ones.
+        """
         state = self._state
         dialect = shell_scripts.BASH if bash else shell_scripts.SH
         if state.tracing:
@@ -87,7 +92,11 @@ class Shell:
         return "\n".join(steps)
 
     def load(self, state_path: str, given: dict[str, str], own: dict[str, str], *, bash: bool) -> None:
-        """Take the saved state, if it is whole. Only what the command changed from `given` carries over."""
+        """Take the state that a command saved, unless it is incomplete.
+
+        `given` is the environment that the command started with, and `own` the part of that which was for it alone.
+        Only what the command changed carries over.
+        """
         try:
             self._state = self._read(state_path, bash)
         except OSError, ValueError:
@@ -109,10 +118,11 @@ class Shell:
     def _find_changes(
         self, found: dict[str, Variable], given: dict[str, str], own: dict[str, str]
     ) -> dict[str, Variable]:
+        """Return the variables in which `found` differs from the environment that the command was given."""
         changes = {}
         for name in dict.fromkeys([*found, *given, *PRESET]):
             variable = found.get(name)
-            reset = f"unset -v {name}\n" * (name in given or name in PRESET)
+            reset = f"unset -v {name}\n" if name in given or name in PRESET else ""
             if not name.isidentifier() or name in shell_state.OWN_IN_SH:
                 continue
             if variable is None:
@@ -121,7 +131,10 @@ class Shell:
                 if name in own and name in self._variables:
                     changes[name] = self._variables[name]
             elif variable.declaration != NO_TERMINAL:
-                changes[name] = variable._replace(declaration=reset * (name in given) + variable.declaration)
+                if name in given:
+                    # Otherwise the declaration would keep the inherited variable's attributes.
+                    variable = variable._replace(declaration=reset + variable.declaration)
+                changes[name] = variable
         return changes
 
 

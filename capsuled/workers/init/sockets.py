@@ -1,4 +1,7 @@
-"""Sockets in the capsule's network namespace, for the daemon to use, and the namespace of package operations."""
+"""Making sockets in the capsule's network namespaces, for the daemon to use. Runs in the init, as the capsule's root.
+
+Package operations have a second namespace, so that other commands cannot reach their proxy.
+"""
 
 import contextlib
 import os
@@ -18,6 +21,8 @@ def _own_namespace() -> int:
 
 
 class Sockets:
+    """Keeps the proxy's listening sockets, and the network namespace of package operations."""
+
     def __init__(self) -> None:
         self._package_namespace: int | None = None
         self._listeners: dict[bool, socket.socket] = {}
@@ -29,7 +34,7 @@ class Sockets:
 
     @contextlib.contextmanager
     def package_network(self) -> Iterator[None]:
-        """What is made in the block belongs to the package operations' namespace."""
+        """Switch to the network namespace of package operations during the block. The first use creates it."""
         with closing(_own_namespace()) as own:
             try:
                 if self._package_namespace is None:
@@ -43,7 +48,7 @@ class Sockets:
                 setns(own, CLONE_NEWNET)
 
     def _listen(self, request: Request[ops.Listen, None]) -> None:
-        """The proxy's socket. We keep it, so that connections wait for a daemon that is restarting."""
+        """Reply with the proxy's socket. The init keeps it too, so that connections wait while the daemon restarts."""
         for_packages = request.fields["apart"]
         if for_packages not in self._listeners:
             with self.package_network() if for_packages else contextlib.nullcontext():
@@ -55,5 +60,6 @@ class Sockets:
             listener.close()
 
     def _socket(self, request: Request[ops.MakeSocket, None]) -> None:
+        """Reply with a new socket, through which the daemon can connect to a port inside."""
         with socket.socket(request.fields["family"]) as made:
             request.reply(fds=[made.fileno()])

@@ -1,4 +1,7 @@
-"""Turning a request into a process: its user, environment, directory and program."""
+"""Turning a request into a process: its user, environment, directory and program.
+
+Runs in the init, which takes the ids of the command's user for the spawn itself.
+"""
 
 import errno
 import os
@@ -20,6 +23,8 @@ FIRST_FOR_THE_OOM_KILLER = b"1000"
 
 
 class SpawnError(Exception):
+    """A command could not start. `report` tells the daemon at which step, and why."""
+
     def __init__(self, step: SpawnStep, context: str, cause: BaseException) -> None:
         reason = cause.strerror if isinstance(cause, OSError) and step != "user" else explain(cause)
         self.report: SpawnReport = {
@@ -30,6 +35,7 @@ class SpawnError(Exception):
 
 
 def _find_program(name: str, path: str) -> str:
+    """Search a `PATH` for a program, as a shell does."""
     if "/" in name:
         return name
     problem = errno.ENOENT
@@ -43,7 +49,7 @@ def _find_program(name: str, path: str) -> str:
 
 
 class Spawner:
-    """What all of a capsule's commands share."""
+    """Starts processes, and holds the defaults that all of a capsule's commands share."""
 
     def __init__(self, identities: Identities, oom_score: int) -> None:
         self.identities = identities
@@ -61,7 +67,10 @@ class Spawner:
         self._own_score = os.read(oom_score, 16)
 
     def take_mark(self) -> int:
-        """The namespace that we are in. It is held open while its mark matters, since the kernel reuses its number."""
+        """Return a descriptor of the cgroup namespace that the next child will inherit, and that marks its tree.
+
+        The caller holds it open while the mark matters, since the kernel reuses a namespace's number.
+        """
         self.renew_mark()
         mark = self._mark
         self._mark = None
@@ -69,12 +78,16 @@ class Spawner:
         return mark
 
     def renew_mark(self) -> None:
-        """Best done while the last command runs."""
+        """Enter a new cgroup namespace for the next command, unless an unused one is ready.
+
+        It is called right after each spawn, so that the next command does not wait for it.
+        """
         if self._mark is None:
             unshare(CLONE_NEWCGROUP)
             self._mark = os.open("/proc/self/ns/cgroup", os.O_RDONLY)
 
     def spawn(self, launch: Launch, streams: tuple[int, ...] | str, *, for_packages: bool) -> int:
+        """Start a process as its user, first in line for the OOM killer, and return its pid."""
         if for_packages:
             with self.sockets.package_network():
                 return self.spawn(launch, streams, for_packages=False)
@@ -100,12 +113,15 @@ class Launch:
         if request["directory"] is None and self._shell and self._shell.directory:
             self._directory = self._shell.directory
         else:
-            self._directory = (
-                os.path.join(spawner.directory, request["directory"] or "").removesuffix("/.").rstrip("/") or "/"
-            )
+            joined = os.path.join(spawner.directory, request["directory"] or "")
+            self._directory = joined.removesuffix("/.").rstrip("/") or "/"
         self._environment = self._build_environment()
-        self._argv: list[str]
-        self._program, self._argv = self._build_shell_line() if request["argv"] is None else ("", request["argv"])
+        if request["argv"] is None:
+            self._program, self._argv = self._build_shell_line()
+        else:
+            # `start` searches for the program, as the command's user.
+            self._program = ""
+            self._argv = request["argv"]
 
     def _find_account(self, user: str) -> Account:
         try:
@@ -133,6 +149,7 @@ class Launch:
         return environment
 
     def _build_shell_line(self) -> tuple[str, list[str]]:
+        """Return the shell's path and the arguments that make it run the command's text."""
         program = next((path for path in SHELLS if os.access(path, os.X_OK)), "/bin/sh")
         name = program.rpartition("/")[2]
         text = self._request["text"] or ""
@@ -142,14 +159,20 @@ class Launch:
             text = dialect.line.substitute(script=self._keep(script))
         elif len(text) > LONGEST_ARGUMENT:
             text = f". {self._keep(text)}"
-        return program, [name, "-c", "--", text] if text[:1] in ("-", "+") else [name, "-c", text]
+        if text.startswith(("-", "+")):
+            return program, [name, "-c", "--", text]
+        return program, [name, "-c", text]
 
     def _keep(self, text: str) -> str:
+        """Write text to a scratch file that lasts as long as the command, and return its path."""
         self._files.append(self._spawner.scratch.write(self.account, text))
         return self._files[-1]
 
     def start(self, streams: tuple[int, ...] | str) -> int:
-        """Runs as the command's user, so that the kernel judges the directory and the program for that user."""
+        """Enter the directory, start the program and return its pid.
+
+        The caller has taken the ids of the command's user, so the kernel checks both steps against that user's rights.
+        """
         try:
             os.chdir(self._directory)
         except OSError as error:
@@ -175,6 +198,7 @@ class Launch:
                 os.umask(shells.UMASK)
 
     def finish(self, *, keep_state: bool) -> None:
+        """Delete the scratch files. With `keep_state`, the named shell first takes the state that the command saved."""
         if self._shell and self._files and keep_state:
             own = self._request["variables"]
             before = self._shell.directory

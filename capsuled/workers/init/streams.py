@@ -17,7 +17,7 @@ REMEMBERED_WRITES = 256
 
 
 def _read(fd: int) -> bytes | None:
-    """None when there is nothing yet. A terminal ends with EIO."""
+    """Read a chunk. Returns None if there is nothing yet, and no bytes at the end, which a terminal shows by EIO."""
     try:
         return os.read(fd, CHUNK)
     except BlockingIOError:
@@ -27,7 +27,7 @@ def _read(fd: int) -> bytes | None:
 
 
 def drain(loop: Loop, fd: int) -> None:
-    """Drop what leftovers write, so that they neither block nor get SIGPIPE."""
+    """Read and discard a pipe until it ends, so that processes left behind neither block nor get SIGPIPE."""
 
     def read() -> None:
         if _read(fd) == b"":
@@ -41,7 +41,7 @@ def drain(loop: Loop, fd: int) -> None:
 
 
 class Writer:
-    """Writes in order, and says when each piece has been taken. Once the reader is gone, pieces are dropped."""
+    """Writes pieces to a descriptor in order, without blocking. Once the reader is gone, they are dropped."""
 
     def __init__(self, loop: Loop, fd: int) -> None:
         os.set_blocking(fd, False)
@@ -54,6 +54,7 @@ class Writer:
         self._enlarged = False
 
     def write(self, data: bytes | Spill, taken: Callback = lambda: None) -> None:
+        """Queue a piece, and call `taken` once all of it has been written or dropped."""
         if len(data) >= CHUNK and self._open and not self._enlarged:
             self._enlarged = True
             enlarge(self._fd)
@@ -82,6 +83,7 @@ class Writer:
             return remaining
 
     def _flush(self) -> None:
+        """Write queued pieces until none is left or the descriptor is full."""
         while self._pieces:
             data, taken = self._pieces[0]
             self._offset += self._write_some(data)
@@ -96,6 +98,7 @@ class Writer:
 
 
 def _part(data: bytes | Spill, start: int, length: int) -> bytes:
+    """Return a range of a packet's bytes, without reading the rest into memory."""
     return data.read(start, length) if isinstance(data, Spill) else data[start : start + length]
 
 
@@ -103,6 +106,7 @@ class Input:
     """A command's standard input."""
 
     def __init__(self, writer: Writer, end_of_file: Callable[[bytes], bytes] | None = None) -> None:
+        """For a terminal, which cannot be closed, `end_of_file` gives the bytes that end the input instead."""
         self._writer = writer
         self._end_of_file = end_of_file
         self._last = b"\n"
@@ -110,7 +114,10 @@ class Input:
         self._recent: dict[str, int] = {}
 
     def is_repeat(self, id: str | None, data: bytes | Spill, close: bool) -> bool:
-        """A client sends a write again when the daemon died before answering it."""
+        """Record a write, and say whether it was seen before.
+
+        A client sends a write again when the daemon died before answering it.
+        """
         if id is None:
             return False
         content = close, *(hash(_part(data, start, CHUNK)) for start in range(0, len(data), CHUNK))
@@ -124,6 +131,7 @@ class Input:
         return False
 
     def write(self, data: bytes | Spill, close: bool, taken: Callback = lambda: None) -> None:
+        """Queue bytes and, with `close`, end the input after them. Calls `taken` once they are written."""
         if self._closed:
             taken()
             return
@@ -139,6 +147,7 @@ class Input:
             self._writer.write(b"", self._writer.close)
 
     def discard(self) -> None:
+        """Close the input, and drop what the command has not read."""
         self._writer.close()
 
 
@@ -166,6 +175,7 @@ class Relay:
         self._copy_chunk()
 
     def _copy_chunk(self) -> bool:
+        """Copy one chunk, and say whether there was one."""
         data = _read(self._source)
         if data:
             self._write(self._masker.feed(data))
@@ -176,6 +186,7 @@ class Relay:
         return bool(data)
 
     def _write(self, data: bytes) -> None:
+        """Queue bytes for the daemon, and stop reading until they are written."""
         self._unwritten += 1
         self._writer.write(data, self._written)
         if self._unwritten and self._open:

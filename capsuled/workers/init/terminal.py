@@ -1,4 +1,4 @@
-"""A terminal of the capsule's own. The caller's never comes in."""
+"""Pseudo-terminals for commands. They are made inside the capsule, so that no command gets hold of the caller's."""
 
 import fcntl
 import os
@@ -16,6 +16,8 @@ CONTROL_CHARACTERS = 6
 
 
 class Terminal:
+    """One pseudo-terminal. The init holds its master side, and the command opens `path`."""
+
     def __init__(self, owner: Account, rows: int, columns: int) -> None:
         self.master = os.open("/dev/pts/ptmx", os.O_RDWR | os.O_NOCTTY)
         fcntl.ioctl(self.master, TIOCSPTLCK, struct.pack("i", 0))
@@ -33,7 +35,10 @@ class Terminal:
         fcntl.ioctl(self.master, termios.TIOCSWINSZ, struct.pack("4H", rows, columns, 0, 0))
 
     def end_of_file(self, last: bytes) -> bytes:
-        """After an unfinished line, the first end-of-file character only passes that line on."""
+        """Return the bytes that make the reader see the end of its input, given the last byte written.
+
+        After an unfinished line it takes two end-of-file characters, since the first only passes that line on.
+        """
         settings = termios.tcgetattr(self.master)
         unfinished = settings[LOCAL_FLAGS] & termios.ICANON and last not in b"\r\n"
         character: bytes = settings[CONTROL_CHARACTERS][termios.VEOF]

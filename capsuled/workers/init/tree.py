@@ -1,6 +1,7 @@
-"""Finding and stopping a command's processes.
+"""Finding and stopping a command's processes. Runs in the init, as the capsule's root.
 
-Each command starts in a cgroup namespace of its own. No descendant can leave it, so it marks the whole tree.
+Each command starts in a cgroup namespace of its own. No descendant can leave it, so the namespace's inode number,
+called the mark, identifies the whole tree. The command's first process is called its root.
 """
 
 import contextlib
@@ -20,10 +21,12 @@ HIDDEN = -1
 
 
 def pids() -> list[int]:
+    """List all of the capsule's processes but the init."""
     return [int(name) for name in os.listdir("/proc") if name.isdigit() and name != "1"]
 
 
 def mark_of(pid: int) -> int | None:
+    """Return a process's mark, `HIDDEN` if that may not be read, or None if the process is gone."""
     try:
         return os.stat(f"/proc/{pid}/ns/cgroup").st_ino
     except PermissionError:
@@ -39,6 +42,7 @@ def mark_of(pid: int) -> int | None:
 
 
 def _exists(process: ProcessStat) -> bool:
+    """Say whether a process is still there, and not another that has its pid."""
     now = read_stat(process.pid)
     return now is not None and now.started == process.started
 
@@ -49,7 +53,10 @@ def is_stopped(pid: int) -> bool:
 
 
 def freeze(find: Callable[[], Iterable[int]]) -> set[int]:
-    """A stopped process cannot fork, so the set stops growing."""
+    """Send SIGSTOP to the processes that `find` lists until it lists no new one, and return them all.
+
+    A stopped process cannot fork, so the set stops growing.
+    """
     frozen: set[int] = set()
     for _ in range(FREEZE_ROUNDS):
         fresh = set(find()) - frozen
@@ -63,7 +70,7 @@ def freeze(find: Callable[[], Iterable[int]]) -> set[int]:
 
 
 class Stop:
-    """SIGTERM, a grace, then SIGKILL, for the processes whose mark is chosen. No grace is SIGKILL at once."""
+    """Stops the processes whose mark is `chosen`: with SIGTERM, and after a grace period with SIGKILL."""
 
     def __init__(self, loop: Loop, chosen: Callable[[int], bool], root: int | None) -> None:
         self._loop = loop
@@ -77,11 +84,12 @@ class Stop:
         self.done = False
 
     def await_root(self) -> None:
-        """A root that is already exiting shows no mark, and its status is yet to come."""
+        """Make the stop wait until the root is reaped. One that is already exiting shows no mark to find it by."""
         if self._root and (process := read_stat(self._root)):
             self._seen[self._root] = process
 
     def begin(self, grace: float | None) -> None:
+        """Send SIGTERM, and SIGKILL after `grace` seconds. With None, send SIGKILL at once."""
         if grace is None:
             self.kill()
             return
@@ -98,7 +106,7 @@ class Stop:
         self.check()
 
     def check(self) -> None:
-        """Call after reaping: the last of a tree to die is always the init's child."""
+        """Finish if no process is left. Call it after reaping: the last of a tree to die is always the init's child."""
         if self.done or any(map(_exists, self._seen.values())):
             return
         if not self._find():
@@ -107,6 +115,7 @@ class Stop:
             self.kill()
 
     def _give_up(self) -> None:
+        """Finish, although some processes have outlived SIGKILL."""
         self._survivors = set(self._find())
         self._finish()
 
@@ -118,6 +127,7 @@ class Stop:
             callback()
 
     def _is_chosen(self, pid: int) -> bool:
+        """Say whether a process is one to stop. One whose mark is hidden is judged by its session or its ancestors."""
         while (mark := mark_of(pid)) == HIDDEN:
             process = read_stat(pid)
             if process is None or process.state == b"Z":
@@ -131,6 +141,7 @@ class Stop:
         return mark is not None and self._chosen(mark)
 
     def _find(self) -> list[int]:
+        """List the processes to stop, and remember each for the report."""
         found = list(filter(self._is_chosen, pids()))
         for pid in found:
             if pid not in self._seen and (process := read_stat(pid)):
@@ -148,10 +159,12 @@ class Stop:
 
     @property
     def last_signal(self) -> str | None:
+        """The name of the last signal that was sent to the root."""
         sent = self._sent.get(self._root or 0)
         return sent[-1] if sent else None
 
     def report(self) -> CleanupReport:
+        """Describe the signals that were sent, and the processes that were found beside the root."""
         depths = {self._root: 0}
         children: list[ChildReport] = []
         for process in sorted(self._seen.values(), key=lambda process: (process.started, process.pid)):

@@ -1,7 +1,7 @@
-"""The launcher's first moments, with the daemon's privileges.
+"""The launcher's start. It runs with the daemon's privileges.
 
-It takes a mount namespace, and for a rootless daemon a user namespace in which it is root.
-Then it starts again from a read-only mount, since `/proc/self/exe` leads there from every capsule.
+It takes a mount namespace, and for a rootless daemon a user namespace in which it is root. Then it starts Python again
+from a read-only mount, since `/proc/self/exe` leads there from every capsule.
 """
 
 import os
@@ -15,6 +15,7 @@ from ..serving import Handlers, Link, Request
 
 
 def _unshare(request: Request[Unshare, None]) -> None:
+    """Take new namespaces, after joining the user namespace that came with the request, if any."""
     for namespace in request.fds:
         setns(namespace, CLONE_NEWUSER)
         os.close(namespace)
@@ -23,6 +24,7 @@ def _unshare(request: Request[Unshare, None]) -> None:
 
 
 def _restart(request: Request[Restart, None]) -> None:
+    """Make the interpreter's file read-only, and execute it again."""
     # Mounts that the host makes later arrive here; ours never leave.
     mount("none", "/", flags=MS_REC | MS_SLAVE)
     program = os.path.realpath(sys.executable)

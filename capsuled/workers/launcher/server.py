@@ -34,6 +34,8 @@ INOTIFY_SHARE_OF_ALL = 0.75
 
 
 class ForkServer:
+    """Forks an init or a helper for each request."""
+
     def __init__(self, link: Link) -> None:
         self._link = link
         self._loop = Loop()
@@ -56,6 +58,7 @@ class ForkServer:
         close_all(request.fds)
 
     def _prepare(self, request: Request[LauncherSettings, None]) -> None:
+        """Take the daemon's settings, and do once what all forks would otherwise repeat."""
         self._privilege = privilege_of(request.fields)
         os.chdir(request.fields["state"])
         # Helpers share this lock, so none from an earlier launcher is at work once we hold it.
@@ -87,7 +90,11 @@ class ForkServer:
             request.reply(pid, fds=[pidfd])
 
     def _map_ids(self, pid: int, ids: IdMap, unshared: int, mapped: int) -> None:
-        """Only a process outside a user namespace may give it a range. On failure the init reads nothing."""
+        """Write an init's id maps once it has made its user namespace, and tell it so.
+
+        Only a process outside a user namespace may give it a range. On failure the init's pipe is closed with nothing
+        in it.
+        """
         with contextlib.suppress(OSError):
             if os.read(unshared, 1):
                 write_maps(pid, ids, ids)
@@ -106,6 +113,7 @@ class ForkServer:
 
 
 def main(fd: int) -> None:
+    """Serve the link on this descriptor until the daemon closes it."""
     os.set_inheritable(fd, False)
     os.umask(0o022)
     signal.signal(signal.SIGINT, signal.SIG_DFL)

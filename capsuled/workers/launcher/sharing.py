@@ -22,13 +22,14 @@ def _make_all_immortal() -> None:
 
 
 def _all_objects() -> list[object]:
+    """List every object that the garbage collector tracks, and all that those refer to."""
     pending = gc.get_objects()
     found = {}
     while pending:
         if id(item := pending.pop()) not in found:
             found[id(item)] = item
             pending += gc.get_referents(item)
-            # The collector is not told of these.
+            # `get_referents` leaves these out.
             if isinstance(item, types.CodeType):
                 pending += item.co_consts, item.co_names, item.co_name, item.co_qualname
             elif isinstance(item, dict):
@@ -39,7 +40,10 @@ def _all_objects() -> list[object]:
 
 
 def _plug_pools(size: int) -> None:
-    """Fill gaps until a whole pool has been filled in a row. The next object of this size then begins a page."""
+    """Fill the gaps in the allocator's pools for one size, so that the next object of that size begins a page.
+
+    A whole pool that is filled in a row shows that no gap is left.
+    """
     plugs = map(bytes, itertools.repeat(size - sys.getsizeof(b""), MOST_PLUGS))
     for _, pool in itertools.groupby(plugs, lambda plug: id(plug) // POOL_BYTES):
         before = len(_plugs)
@@ -49,7 +53,10 @@ def _plug_pools(size: int) -> None:
 
 
 def share_with_forks() -> None:
-    """What exists now is never freed. Collections, and most of all reference counts, would write to all of it."""
+    """Arrange the heap so that forks write to few of its pages. What exists now is never freed.
+
+    Collections, and most of all reference counts, would otherwise write to all of it.
+    """
     gc.collect()
     # Debugging and free-threaded builds count in other ways.
     if not sys.abiflags:

@@ -20,7 +20,10 @@ DEVICE_LINKS = {
 
 
 def build_stage(host_parts: dict[str, str], ids: IdMap) -> set[str]:
-    """Returns the parts that got an id mapping. The files of the others show as nobody's, which grants less."""
+    """Mount a small `/dev` and the host's system folders, and return the parts that got an id mapping.
+
+    The files of the other parts show as nobody's, which grants less.
+    """
     os.makedirs(STAGE, exist_ok=True)
     mounts.mount("tmpfs", STAGE, "tmpfs", mounts.MS_NOSUID, "mode=755,size=1m")
     for name in ("root", "dev", "host"):
@@ -29,10 +32,13 @@ def build_stage(host_parts: dict[str, str], ids: IdMap) -> set[str]:
     if not host_parts:
         return set()
     with closing(open_user_namespace(ids, ids)) as namespace:
-        return {name for name, path in host_parts.items() if _show(path, f"{STAGE}/host/{name}", namespace)}
+        return {
+            name for name, path in host_parts.items() if _mount_host_folder(path, f"{STAGE}/host/{name}", namespace)
+        }
 
 
 def _build_devices(folder: str) -> None:
+    """Fill the folder that becomes each capsule's `/dev`."""
     for name in DEVICES:
         os.mknod(f"{folder}/{name}")
         mounts.bind_read_only(f"/dev/{name}", f"{folder}/{name}")
@@ -42,11 +48,12 @@ def _build_devices(folder: str) -> None:
         os.symlink(target, f"{folder}/{name}")
 
 
-def _show(path: str, target: str, namespace: int) -> bool:
+def _mount_host_folder(path: str, target: str, namespace: int) -> bool:
+    """Mount a host folder read-only at `target`, and say whether its ids could be mapped."""
     os.mkdir(target)
     with closing(os.open(path, os.O_PATH)) as source, closing(mounts.open_tree(source)) as tree:
         mounts.mount_setattr(tree, mounts.MOUNT_ATTR_RDONLY)
-        # A mapping needs a guard, and the kernel stacks only two overlays.
+        # Each init covers a mapped folder with two overlays, which is as many as the kernel stacks.
         is_overlay = filesystem_of(source) == "overlay"
         mapped = not is_overlay and _try_mapping(tree, namespace)
         mounts.move_mount(tree, target)

@@ -1,1 +1,4 @@
-"""Copying files and folders as one stream. The daemon's file helper shares this, so it uses no library."""
+"""Copying files and folders as one stream.
+
+The daemon's helpers share this code, so it uses only the standard library.
+"""

@@ -52,6 +52,6 @@ def copy_runs(source: int, target: int, found: os.stat_result) -> None:
 
 
 def same_content(one: int, other: int) -> bool:
-    """Compare two files of one size, wherever either has data."""
+    """Say whether two files of one size are equal, reading only where either has data."""
     blocks = blocks_of(*(data_runs(fd, os.fstat(fd)) for fd in (one, other)))
     return all(os.pread(one, length, offset) == os.pread(other, length, offset) for offset, length in blocks)

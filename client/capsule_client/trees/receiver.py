@@ -21,6 +21,7 @@ WRITTEN_IN_PLACE = (stat.S_IFREG, stat.S_IFCHR, stat.S_IFIFO)
 
 
 def _look(parent: int, name: str | bytes, *, follow: bool = False) -> os.stat_result | None:
+    """Return an entry's `stat`, or None if there is no such entry."""
     try:
         return os.stat(name, dir_fd=parent, follow_symlinks=follow)
     except FileNotFoundError:
@@ -28,6 +29,7 @@ def _look(parent: int, name: str | bytes, *, follow: bool = False) -> os.stat_re
 
 
 def _kept_mode(old: os.stat_result | None, mode: int) -> int:
+    """Return the mode of the file that is being replaced or, if there is none, `mode`."""
     return old.st_mode & 0o1777 if old and stat.S_ISREG(old.st_mode) else mode
 
 
@@ -54,7 +56,11 @@ def _move_in(source: int, source_name: str | bytes, parent: int, name: str | byt
 
 
 class Receiver:
-    """Merges into folders that exist, and replaces links and files, which keep their mode. Set-id bits are dropped."""
+    """Writes the tree that a stream holds.
+
+    It merges into folders that exist, and replaces links and files; a replaced file keeps its mode. Set-id bits are
+    dropped.
+    """
 
     def __init__(self, stream: BufferedIOBase, progress: Progress, *, follows: bool = False) -> None:
         """`follows` lets a lone file be written through a link at the destination."""
@@ -78,6 +84,7 @@ class Receiver:
             raise
 
     def _receive_named_file(self, parent: int, name: bytes, mode: int, path: bytes) -> None:
+        """Write a stream's lone file to the path that the caller named, which may be a device or a FIFO."""
         old = _look(parent, name, follow=self._follows)
         content = read_content(self._stream, self._progress)
         if old and stat.S_IFMT(old.st_mode) in WRITTEN_IN_PLACE:
@@ -106,6 +113,7 @@ class Receiver:
     def _create(
         self, parent: int, kind: bytes, name: bytes, mode: int, target: bytes | None, path: bytes, depth: int
     ) -> None:
+        """Write an entry into a new folder, which nobody sees yet."""
         if kind in (records.LINK, records.FIFO):
             _make_special(parent, name, mode, target)
             return
@@ -119,6 +127,7 @@ class Receiver:
     def _replace(
         self, parent: int, kind: bytes, name: bytes, mode: int, target: bytes | None, path: bytes, depth: int
     ) -> None:
+        """Write an entry into a folder that others can see, so that it appears in one step."""
         if kind == records.FOLDER:
             self._merge_folder(parent, name, mode, path, depth)
         elif kind == records.FILE:
@@ -131,6 +140,7 @@ class Receiver:
                 os.rename(name, name, src_dir_fd=around, dst_dir_fd=parent)
 
     def _merge_folder(self, parent: int, name: bytes, mode: int, path: bytes, depth: int) -> None:
+        """Receive a folder's entries into the one that exists, or else into a new one that then appears whole."""
         if (old := _look(parent, name)) is None:
             with staged(parent, name, 0o700, folder=True) as (fd, temporary):
                 self._receive_entries(fd, path, depth, is_new=True)

@@ -1,4 +1,6 @@
-"""The stream's format. `tarfile` would cost several times what copying a small file does.
+"""The format of a tree's stream.
+
+It is not tar, since `tarfile` would cost several times what copying a small file does.
 
 Each record is a header (kind, mode, length) and that many bytes.
 """

@@ -7,7 +7,7 @@ FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 
 
 def _empty_files(fd: int, force: bool) -> list[str]:
-    """Remove all that a folder holds but its folders, and name those."""
+    """Remove all that a folder holds but its subfolders, and return their names."""
     if force:
         os.fchmod(fd, 0o700)
     with os.scandir(fd) as entries:

@@ -21,6 +21,7 @@ def send_bytes(stream: BufferedIOBase, data: bytes) -> None:
 
 
 def _next_data(fd: int, offset: int, size: int) -> int:
+    """Return the offset of a file's next data, or its size if only a hole follows."""
     try:
         return os.lseek(fd, offset, os.SEEK_DATA)
     except OSError as error:
@@ -37,6 +38,7 @@ class Sender:
         self._guarded = guarded_devices
 
     def send(self, path: bytes) -> None:
+        """Send the file or folder at a path. If reading it fails, the receiver is told before the error is raised."""
         try:
             self._send(None, path, path, 0)
         except ConnectionError:

@@ -20,6 +20,7 @@ def _temporary_name(name: bytes, attempt: int) -> bytes:
 
 
 def _is_at(fd: int, parent: int, name: bytes) -> bool:
+    """Say whether an open file still has this name."""
     try:
         return os.path.samestat(os.fstat(fd), os.lstat(name, dir_fd=parent))
     except FileNotFoundError:
@@ -27,7 +28,7 @@ def _is_at(fd: int, parent: int, name: bytes) -> bool:
 
 
 def _lock(fd: int, parent: int, name: bytes) -> bool:
-    """Say whether the file is now ours alone, and still has this name."""
+    """Try to lock a file, and say whether it is now ours alone and still has this name."""
     # A filesystem without locks must still take copies.
     with contextlib.suppress(OSError):
         try:
@@ -57,6 +58,7 @@ def create(parent: int, name: bytes, mode: int, *, folder: bool) -> int:
 
 
 def _claim(parent: int, name: bytes, mode: int, folder: bool) -> tuple[int, bytes]:
+    """Create and lock an entry under the first temporary name that no running copy uses."""
     for attempt in itertools.count():
         clear_leftover(parent, name, attempt)
         temporary = _temporary_name(name, attempt)

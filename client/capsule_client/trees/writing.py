@@ -75,6 +75,7 @@ def _overwrite(fd: int, source: IO[bytes], runs: list[Run]) -> None:
 
 
 def _overwrite_from(fd: int, source: int) -> None:
+    """Copy one open file's content over another's."""
     runs = list(data_runs(source, os.fstat(source)))
     with open(source, "rb", closefd=False) as file:
         _overwrite(fd, file, runs)
@@ -90,6 +91,7 @@ def _spool(path: bytes) -> Iterator[int]:
 
 
 def _write_in_place(fd: int, path: bytes, content: Content) -> None:
+    """Write new content through an open file, which so keeps its inode."""
     if not stat.S_ISREG(os.fstat(fd).st_mode):
         for piece in _pieces(content):
             write_all(fd, piece)
@@ -149,7 +151,8 @@ def write_file(
 ) -> None:
     """Write the file at a path, which `old` describes if it exists. With no mode it keeps its own.
 
-    A file that is more than its bytes, such as another's, or one with hard links or a writer, is written in place.
+    A rename replaces it where that loses nothing. One that is another user's, has hard links or attributes, or is open
+    for writing, is written in place.
     """
     if old is None or _can_be_swapped(path, old):
         kept_mode = stat.S_IMODE(old.st_mode) if old and mode is None else mode

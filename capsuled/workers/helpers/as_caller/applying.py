@@ -35,6 +35,8 @@ REMEDY = "make the two copies of each equal, then apply again"
 
 
 class Step(NamedTuple):
+    """One change to write to the host."""
+
     path: Path
     # The host's entry as it was checked, and its time of change.
     old: Version | None
@@ -52,6 +54,8 @@ class Step(NamedTuple):
 
 
 class Application:
+    """One run of applying an overlay's changes: `recover`, then `plan`, then `carry_out`."""
+
     def __init__(self, part: Overlay, prefix: str, stack: contextlib.ExitStack) -> None:
         assert part["host"] is not None
         self._view = open_part(part, prefix, stack)
@@ -93,7 +97,11 @@ class Application:
         return steps
 
     def carry_out(self, steps: list[Step]) -> None:
-        """Write what is new, then remove from the deepest up, then give folders modes that may forbid all that."""
+        """Write the changes, and raise at the end if any was skipped because the host got there first.
+
+        New entries come first, then removals from the deepest up, and last the folders' modes, which may forbid all
+        that.
+        """
         for step in steps:
             if step.new and not step.was_folder:
                 self._replace(step)
@@ -104,11 +112,12 @@ class Application:
             if step.new and step.is_folder:
                 self._set_mode(step, step.new & PERMISSIONS)
         if self._skipped:
-            kept = f". Copies of the host's that had to make way are kept as {shown(self._kept)}" * bool(self._kept)
-            message = (
-                f"the host changed these during the apply, or has them open for writing: {shown([*self._skipped])}"
-            )
-            raise Failure(f"{message}. All else was written; {REMEDY}{kept}", "conflict")
+            skipped = shown([*self._skipped])
+            message = f"the host changed these during the apply, or has them open for writing: {skipped}"
+            message += f". All else was written; {REMEDY}"
+            if self._kept:
+                message += f". Copies of the host's that had to make way are kept as {shown(self._kept)}"
+            raise Failure(message, "conflict")
 
     @contextlib.contextmanager
     def _folder(self, path: Path) -> Iterator[int | None]:
@@ -130,11 +139,13 @@ class Application:
             yield Node(Layer(changed=True), fd, path[-1], os.lstat(path[-1], dir_fd=fd))
 
     def _replace(self, step: Step) -> None:
+        """Write or remove one entry of the host's, or note that it had to be skipped."""
         with self._folder(step.path[:-1]) as parent:
             if parent is None or not self._swap(parent, step):
                 self._skipped[step.path] = None
 
     def _swap(self, parent: int, step: Step) -> bool:
+        """Build the new entry and swap it in, journaling each stage. Says whether the change is in place."""
         intent = Intent(step.path, f".capsuled-{os.urandom(6).hex()}", "building", step.old)
         try:
             if step.new:
@@ -144,6 +155,7 @@ class Application:
             folder = self._host.look(step.path[:-1])
             if not (folder and os.path.samestat(folder, os.fstat(parent)) and _swap_of(parent, intent).is_staged()):
                 return False
+            # Until the journal has the new stage, a failure must be settled as one while building.
             self._journal.write(intent._replace(stage="swapping"))
             intent = intent._replace(stage="swapping")
             with self._host.rights.assumed():
@@ -159,6 +171,7 @@ class Application:
         return stands
 
     def _build(self, parent: int, intent: Intent) -> Version:
+        """Copy the capsule's entry to its temporary name on the host, and return the copy's version."""
         with self._own_copy(intent.path) as node, contextlib.ExitStack() as stack:
             # The upper layer is read with our rights, before we take the caller's.
             source: int | str | None = node.target() if stat.S_ISLNK(node.stat.st_mode) else None
@@ -216,6 +229,7 @@ class Application:
                 os.setxattr(fd, f"{self._view.prefix}opaque", b"y")
 
     def _set_mode(self, step: Step, mode: int) -> None:
+        """Give a host folder the capsule's mode, unless the host has changed it meanwhile."""
         expected = step.old.mode & PERMISSIONS if step.old and step.was_folder else mode | 0o700
         if mode == expected:
             return
@@ -243,12 +257,14 @@ def _time_of_change(parent: int, name: str, version: Version | None = None) -> i
 
 
 def recover(request: Request[OnOverlay, None], prefix: str) -> None:
+    """Finish or undo the step at which an apply was cut short."""
     with contextlib.ExitStack() as stack:
         Application(request.fields["part"], prefix, stack).recover()
     request.reply()
 
 
 def apply(request: Request[OnOverlay, ChangeCounts], prefix: str) -> None:
+    """Write an overlay's changes to its host folder, and reply with how many there were of each kind."""
     with contextlib.ExitStack() as stack:
         application = Application(request.fields["part"], prefix, stack)
         application.recover()

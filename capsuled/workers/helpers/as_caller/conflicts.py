@@ -1,4 +1,7 @@
-"""Telling whether the host has changed an entry since both sides last agreed on it. Runs in a helper."""
+"""Telling whether the host has changed an entry since both sides last agreed on it.
+
+Runs in a helper; the host is read with the caller's rights.
+"""
 
 import os
 import stat
@@ -11,6 +14,8 @@ from .host_folder import HostFolder, shown
 
 
 class Conflicts:
+    """Judges a capsule's changes against the host folder and its baseline."""
+
     def __init__(self, host: HostFolder, baseline: Baseline, since: int) -> None:
         """`since` is when the folder was mounted."""
         self._host = host
@@ -18,9 +23,14 @@ class Conflicts:
         self._since = since
 
     def _is_newer(self, path: Path, found: os.stat_result) -> bool:
+        """Say whether an entry has changed since the mount, other than by an apply."""
         return found.st_ctime_ns > self._since and found.st_ctime_ns != self._baseline.applied_at(path)
 
     def _was_moved_here(self, path: Path, parent: os.stat_result) -> bool:
+        """Say whether the host has put an entry, or a folder above it, at this path since the mount.
+
+        Renaming a folder leaves the times of what it holds as they were, so `_is_newer` cannot tell.
+        """
         if listing := self._baseline.listing(path[:-1]):
             return listing.inode != parent.st_ino or path[-1] not in listing.names
         above = (path[:length] for length in range(1, len(path)))

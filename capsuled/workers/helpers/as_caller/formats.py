@@ -1,4 +1,4 @@
-"""The formats that images come in. Runs in a helper that has become the caller; all that it reads is untrusted."""
+"""Parsing OCI layouts and Docker archives. Runs in a helper that has become the caller; all it reads is untrusted."""
 
 import hashlib
 import io
@@ -44,10 +44,13 @@ Opener = Callable[[str], tuple[IO[bytes], int]]
 
 
 def bad(message: str) -> Failure:
+    """Return the failure for a source that cannot be imported."""
     return Failure(f"cannot import `source`: {message}", "invalid")
 
 
 class Blob(NamedTuple):
+    """One layer's file within a source."""
+
     name: str
     # Of the bytes as they are stored, and of the tar within them.
     digest: str | None
@@ -55,18 +58,23 @@ class Blob(NamedTuple):
 
 
 class ImageContents(NamedTuple):
+    """An image's digest, its config's settings, and its layers from the bottom up."""
+
     digest: str
     settings: Json
     layers: list[Blob]
 
 
 def decompressed(file: io.BufferedReader[Any]) -> IO[bytes]:
+    """Wrap a file in the decompressor that its first bytes call for, if any."""
     start = file.peek(6)
     opener = next((opener for magic, opener in DECOMPRESSORS.items() if start.startswith(magic)), None)
     return cast(IO[bytes], opener(file) if opener else file)
 
 
 def in_folder(folder: int) -> Opener:
+    """Return an opener for the files of a folder."""
+
     def open_file(name: str) -> tuple[IO[bytes], int]:
         fd = os.open(name, os.O_RDONLY | os.O_NONBLOCK, dir_fd=folder)
         if not stat.S_ISREG(os.fstat(fd).st_mode):
@@ -77,6 +85,7 @@ def in_folder(folder: int) -> Opener:
 
 
 def in_archive(fd: int) -> Opener:
+    """Return an opener for the members of a tar."""
     archive = tarfile.open(fileobj=decompressed(open(fd, "rb")), mode="r:")  # noqa: SIM115 - open as long as we live
     members = {os.path.normpath(member.name): member for member in archive}
 
@@ -90,6 +99,7 @@ def in_archive(fd: int) -> Opener:
 
 
 def _checked(digest: object) -> str:
+    """Return a digest, or raise if it is not well formed."""
     if not (isinstance(digest, str) and DIGEST.fullmatch(digest)):
         raise bad(f"{digest!r} is not a digest")
     return digest
@@ -100,6 +110,7 @@ def _blob_name(digest: object) -> str:
 
 
 def _read(opener: Opener, name: str, digest: str | None = None) -> bytes:
+    """Read a file of metadata, and check it against its digest if one is given."""
     with opener(name)[0] as file:
         data = file.read(LARGEST_JSON)
     if digest and hashlib.new(digest[:6], data).hexdigest() != digest[7:]:
@@ -108,10 +119,12 @@ def _read(opener: Opener, name: str, digest: str | None = None) -> bytes:
 
 
 def _follow(opener: Opener, descriptor: Json) -> bytes:
+    """Read the file that an OCI descriptor points to."""
     return _read(opener, _blob_name(descriptor["digest"]), descriptor["digest"])
 
 
 def _contents(config: bytes, blobs: list[tuple[str, str | None]]) -> ImageContents:
+    """Check an image's config against this host and its manifest's layers, and combine the two."""
     found = json.loads(config)
     platform = f"{found.get('os') or 'linux'}/{found.get('architecture') or ARCHITECTURE}"
     if platform not in (f"linux/{ARCHITECTURE}", "linux/386" if ARCHITECTURE == "amd64" else ""):
@@ -124,6 +137,7 @@ def _contents(config: bytes, blobs: list[tuple[str, str | None]]) -> ImageConten
 
 
 def _choose(candidates: list[tuple[Json, list[str]]], reference: str) -> Json:
+    """Return the one image that a reference names, or the only one if the reference is empty."""
     endings = f"/{reference}", f":{reference}"
     chosen = [found for found, names in candidates if not reference or reference in names]
     chosen = chosen or [found for found, names in candidates if any(name.endswith(endings) for name in names)]
@@ -135,11 +149,13 @@ def _choose(candidates: list[tuple[Json, list[str]]], reference: str) -> Json:
 
 
 def _names(descriptor: Json) -> list[str]:
+    """Return the names that a descriptor's annotations give an image."""
     notes = descriptor.get("annotations") or {}
     return [notes[key] for key in NAME_ANNOTATIONS if key in notes]
 
 
 def _is_image(descriptor: Json) -> bool:
+    """Say whether a descriptor is of an image or an index, and not of a signature or another artifact."""
     return descriptor.get("mediaType") in (None, *IMAGE_TYPES) and descriptor.get("artifactType") in CONFIG_TYPES
 
 
@@ -148,6 +164,8 @@ def _needs_more_of_the_cpu(descriptor: Json) -> bool:
 
 
 def _for_this_host(descriptors: list[Json]) -> list[Json]:
+    """Keep the images for this host's platform. Of those with one name, the ones that any CPU runs are preferred."""
+
     def platform(descriptor: Json) -> str:
         found = descriptor.get("platform") or {}
         return f"{found.get('os', 'linux')}/{found.get('architecture', ARCHITECTURE)}"
@@ -162,6 +180,7 @@ def _for_this_host(descriptors: list[Json]) -> list[Json]:
 
 
 def read_oci(opener: Opener, reference: str) -> ImageContents:
+    """Find an image in an OCI layout."""
     listed = _for_this_host(json.loads(_read(opener, "index.json"))["manifests"])
     descriptor = _choose([({"digest": each["digest"]}, _names(each)) for each in listed], reference)
     for _ in range(DEEPEST_INDEX):
@@ -174,6 +193,7 @@ def read_oci(opener: Opener, reference: str) -> ImageContents:
 
 
 def read_docker(opener: Opener, reference: str) -> ImageContents:
+    """Find an image in an archive that `docker save` wrote."""
     manifest = _choose(
         [(each, each.get("RepoTags") or []) for each in json.loads(_read(opener, "manifest.json"))], reference
     )

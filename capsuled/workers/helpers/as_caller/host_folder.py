@@ -15,11 +15,13 @@ SHOWN_PATHS = 10
 def shown(paths: list[Path]) -> str:
     """Name the first few of some paths, for a message."""
     names = [printable("/".join(path)) for path in paths[:SHOWN_PATHS]]
-    return ", ".join(names + ["…"] * (len(paths) > SHOWN_PATHS))
+    if len(paths) > SHOWN_PATHS:
+        names.append("…")
+    return ", ".join(names)
 
 
 class HostFolder:
-    """Paths are relative to it, and lead through no link or mount."""
+    """Opens paths within the host folder. They are relative to it, and may lead through no link or mount."""
 
     def __init__(self, fd: int, rights: Rights) -> None:
         self._fd = fd
@@ -30,6 +32,7 @@ class HostFolder:
             return openat2("/".join((".", *path)), flags, root=self._fd, links=False, mounts=False)
 
     def look(self, path: Path) -> os.stat_result | None:
+        """Return an entry's `stat`, or None if it cannot be reached. Raises if a mount is in the way."""
         try:
             with closing(self.open(path, os.O_PATH | os.O_NOFOLLOW)) as fd:
                 return os.fstat(fd)

@@ -1,4 +1,4 @@
-"""The one step that an apply has begun and not finished, kept beside the overlay for whoever comes next."""
+"""The journal of an apply: a file beside the overlay that holds the one step that was begun and not finished."""
 
 import json
 import os
@@ -11,6 +11,8 @@ NAME = "applying"
 
 
 class Intent(NamedTuple):
+    """One step of an apply, and the stage that it has reached."""
+
     path: Path
     temporary: str
     # `building` while the new entry is incomplete, then `swapping`, and `undoing` if the swap does not stand.
@@ -20,14 +22,17 @@ class Intent(NamedTuple):
 
 
 class Journal:
+    """Stores the current step, so that the next helper can finish it if this one is killed."""
+
     def __init__(self, folder: str) -> None:
         self._fd = os.open(f"{folder}/{NAME}", os.O_RDWR | os.O_CREAT, 0o600)
 
     def write(self, intent: Intent | None) -> None:
-        """Overwrite the first line, which needs no new space on a full disk."""
+        """Record a step, or with None that there is none. Overwriting the first line needs no space on a full disk."""
         os.pwrite(self._fd, json.dumps(intent).encode() + b"\n", 0)
 
     def read(self) -> Intent | None:
+        """Return the unfinished step, if there is one."""
         line = os.pread(self._fd, os.fstat(self._fd).st_size, 0).partition(b"\n")[0]
         try:
             path, temporary, stage, old, new = json.loads(line)

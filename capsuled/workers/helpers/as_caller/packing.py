@@ -43,9 +43,10 @@ class DataOnly(io.RawIOBase):
 
 
 class Packer:
-    """A folder as a tar, always the same for the same files. It stays on one filesystem."""
+    """Writes a folder as a tar, which is always the same for the same files. It stays on one filesystem."""
 
     def __init__(self, tar: tarfile.TarFile, top: int, skipped: os.stat_result, as_root: set[int]) -> None:
+        """The folder `skipped` is left out, and the files of the uids in `as_root` become root's."""
         self._tar = tar
         self._device = os.fstat(top).st_dev
         self._skipped = skipped
@@ -62,6 +63,7 @@ class Packer:
                     raise Failure(f"cannot read {prefix}{name} in the source: {error.strerror}", "denied") from error
 
     def _member(self, path: str, found: os.stat_result) -> tarfile.TarInfo:
+        """Build an entry's tar header. A file that was already packed under another name becomes a hard link."""
         member = tarfile.TarInfo(path)
         member.type = KINDS[stat.S_IFMT(found.st_mode)]
         member.mode = stat.S_IMODE(found.st_mode)
@@ -94,6 +96,7 @@ class Packer:
             os.close(fd)
 
     def _add_file(self, fd: int, member: tarfile.TarInfo, found: os.stat_result) -> None:
+        """Pack a file's content, without its holes if they are large."""
         runs = list(data_runs(fd, found)) or [(0, 0)]
         stored = sum(end - start for start, end in runs)
         if found.st_size - stored < BLOCK or stored > LARGEST_SPARSE or len(runs) > MOST_RUNS:

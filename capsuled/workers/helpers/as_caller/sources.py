@@ -25,6 +25,8 @@ PROGRESS_SECONDS = 0.1
 
 
 class Meter:
+    """Counts the bytes that were read, and now and then tells the daemon."""
+
     def __init__(self, link: Link, total: int | None) -> None:
         self._link = link
         self._total = total
@@ -75,6 +77,7 @@ class HashingStream(io.RawIOBase):
         return self.size
 
     def verify(self, name: str) -> str:
+        """Return the digest of what has passed, or raise if another was expected."""
         digest = f"{self._hash.name}:{self._hash.hexdigest()}"
         if self._expected not in (None, digest):
             raise bad(f"{name} does not match its digest; the file is damaged or cut short")
@@ -82,6 +85,8 @@ class HashingStream(io.RawIOBase):
 
 
 class Source:
+    """An open image source: a folder, an archive, or what was pulled from a registry."""
+
     def __init__(self, request: Request[OpenSource, SourceContents]) -> None:
         rights = rights_of(request.fields["caller"])
         kind = request.fields["kind"]
@@ -91,7 +96,7 @@ class Source:
         else:
             self._fd = open_as(rights, request.fields["path"], os.O_RDONLY | os.O_NONBLOCK)
             _become_the_caller(request, self._fd)
-        # A folder that a user has made for a root is that user's; without root, root's files show as nobody's.
+        # The caller's own files become root's in the image. To a rootless daemon, root's files show as nobody's.
         self._as_root = {rights.uid} - {0} if request.fields["caller"] else {NOBODY}
         found = os.fstat(self._fd)
         self._is_folder = stat.S_ISDIR(found.st_mode)
@@ -102,6 +107,7 @@ class Source:
         self._meter = Meter(request.link, sum(sizes) or None)
 
     def _read(self, kind: str, reference: str) -> ImageContents:
+        """Find the image's config and layers. A plain root, as a folder or a tar, is one layer with no name."""
         if kind == "root" and not (self._is_folder and os.access("oci-layout", os.F_OK, dir_fd=self._fd)):
             return ImageContents("", {}, [Blob("", None, None)])
         self._opener = formats.in_folder(self._fd) if self._is_folder else formats.in_archive(self._fd)
@@ -118,7 +124,7 @@ class Source:
         return size
 
     def copy_layer(self, blob: Blob, sink: IO[bytes] | None) -> tuple[str, int]:
-        """The digest and the size of the plain tar."""
+        """Write a layer to `sink` as a plain tar, check its digests, and return that tar's digest and size."""
         if not blob.name and self._is_folder:
             tar = HashingStream(sink, None, self._meter)
             with tarfile.TarFile(fileobj=tar, mode="w", copybufsize=BLOCK) as archive:
@@ -139,6 +145,7 @@ class Source:
 
 
 def _become_the_caller(request: Request[OpenSource, SourceContents], *kept: int) -> None:
+    """Take the caller's ids for good, and close all descriptors but the link and those `kept`."""
     close_all_but(request.link.socket.fileno(), *kept)
     os.chdir("/")
     rights_of(request.fields["caller"]).become()
@@ -146,7 +153,7 @@ def _become_the_caller(request: Request[OpenSource, SourceContents], *kept: int)
 
 
 def _pull(request: Request[OpenSource, SourceContents]) -> int:
-    """skopeo copies the image into an OCI layout, in a folder that only the caller can use."""
+    """Have skopeo download an image into a folder that only the caller can use, and open that OCI layout."""
     folder = os.path.abspath(request.fields["scratch"])
     rights = rights_of(request.fields["caller"])
     os.mkdir(folder, 0o700)
@@ -164,6 +171,7 @@ def _pull(request: Request[OpenSource, SourceContents]) -> int:
 
 @contextlib.contextmanager
 def _explaining_damage() -> Iterator[None]:
+    """Turn the errors that a damaged source causes into a message for the caller."""
     try:
         yield
     except formats.DAMAGE as error:

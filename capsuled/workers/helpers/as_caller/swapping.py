@@ -16,7 +16,7 @@ from ....linux.paths import RENAME_EXCHANGE, RENAME_NOREPLACE, renameat2
 
 
 class Version(NamedTuple):
-    """What tells one state of an entry from another. A rename changes none of it."""
+    """Identifies one state of an entry: writing to the entry changes it, and renaming does not."""
 
     inode: int
     mode: int
@@ -45,12 +45,14 @@ class Swap(NamedTuple):
     new: Version | None
 
     def _look(self, name: str) -> Version | None:
+        """Return the version of what has this name now, if anything does."""
         try:
             return Version.of(os.lstat(name, dir_fd=self.parent))
         except FileNotFoundError:
             return None
 
     def _is_untouched(self, name: str, expected: Version) -> bool:
+        """Say whether an entry is in the expected version, and no process has it open for writing."""
         is_busy = stat.S_ISREG(expected.mode) and is_being_written(name, self.parent)
         return not is_busy and self._look(name) == expected
 
@@ -67,7 +69,7 @@ class Swap(NamedTuple):
         return True
 
     def _rename(self, one: str, other: str, flags: int) -> bool:
-        """Say whether it worked. It does not if someone has just made or removed one of the two."""
+        """Rename, and say whether it worked. It does not if someone has just made or removed one of the two names."""
         try:
             renameat2(one, other, flags, self.parent)
         except FileExistsError, FileNotFoundError:
@@ -75,7 +77,7 @@ class Swap(NamedTuple):
         return True
 
     def begin(self) -> None:
-        """Move the entries, unless the old one has changed."""
+        """Put the new entry in place and the old one under the temporary name, unless the old one has changed."""
         if self.old and not self._is_untouched(self.name, self.old):
             return
         if self.new is None and self.old and self.old.is_folder:

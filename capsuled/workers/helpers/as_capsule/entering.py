@@ -16,11 +16,13 @@ from ...serving import Handler, Request
 
 
 def join_cgroups(paths: list[str]) -> None:
+    """Move this process into a capsule's cgroups, so that what it uses is charged to the capsule."""
     for path in paths:
         write_setting(path, "0")
 
 
 def enter(request: Request[Enter, None]) -> Identities:
+    """Join the user and mount namespaces of the init whose pidfd came with the request, as the capsule's root."""
     identities = Identities(IdMap(request.fields["ids"]))
     join_cgroups(request.fields["cgroups"])
     forbid_imports()

@@ -41,16 +41,17 @@ BUFFER_BYTES = 256 * 1024
 
 
 def _guarded_devices() -> set[int]:
-    """No call gives a secret back, from its file or from the environment of a process."""
+    """Return the devices of the secrets' folder and of `/proc`, from which no file call may give a secret away."""
     return {os.stat(path).st_dev for path in (SECRETS, "/proc") if os.path.ismount(path)}
 
 
 def _without_last_slash(path: str) -> str:
-    """A trailing slash would make the kernel follow a last link."""
+    """Strip trailing slashes, which would make the kernel follow a link at the end of the path."""
     return path.rstrip("/") or "/"
 
 
 def read(request: Request[ReadRange, int]) -> None:
+    """Reply with a file's size and a range of its bytes."""
     path = request.fields["path"]
     with closing(open_regular(path, os.O_RDONLY)) as fd:
         found = os.fstat(fd)
@@ -61,14 +62,16 @@ def read(request: Request[ReadRange, int]) -> None:
             raise PermissionError(errno.EACCES, "A secret can be read only by commands", path)
         # Files of /proc claim to be empty, and give a page at a time.
         data = os.pread(fd, min(length, max(found.st_size - offset, 4096)), offset)
-        while (
-            not found.st_size and len(data) < length and (more := os.pread(fd, length - len(data), offset + len(data)))
-        ):
+        while not found.st_size and len(data) < length:
+            more = os.pread(fd, length - len(data), offset + len(data))
+            if not more:
+                break
             data += more
     request.reply(max(found.st_size, offset + len(data)) if data else found.st_size, data=data)
 
 
 def _write(fields: WriteContent, content: writing.Content, offset: int | None) -> None:
+    """Replace a file, add to it, or write at an offset. Missing folders above it are made."""
     path = fields["path"]
     mode = fields["mode"]
     try:
@@ -115,6 +118,7 @@ def _describe(path: str) -> FileFacts:
 
 
 def status(request: Request[FileCall, FileFacts]) -> None:
+    """Describe an entry without following it if it is a link, and give the path that it resolves to."""
     path = request.fields["path"]
     described = _describe(_without_last_slash(path))
     real = os.path.realpath(path)
@@ -174,6 +178,7 @@ def remove(request: Request[RemovePath, None]) -> None:
 
 
 def move(request: Request[MovePath, None]) -> None:
+    """Rename an entry or, where that would cross mounts, copy and remove it."""
     path = _without_last_slash(request.fields["path"])
     destination = _without_last_slash(request.fields["destination"])
     try:
@@ -188,7 +193,7 @@ def move(request: Request[MovePath, None]) -> None:
 
 def symlink(request: Request[LinkPath, None]) -> None:
     path = request.fields["path"]
-    # Finding the very link is what a repeated request does.
+    # A repeated request finds its own link, which is no error.
     if not (os.path.islink(path) and os.readlink(path) == request.fields["target"]):
         try:
             os.symlink(request.fields["target"], path)
@@ -199,11 +204,13 @@ def symlink(request: Request[LinkPath, None]) -> None:
 
 
 def _open_client_socket(fd: int, mode: str) -> io.FileIO:
+    """Wrap the client's socket, which the daemon has handed over, as a blocking file."""
     os.set_blocking(fd, True)
     return io.FileIO(fd, mode)
 
 
 def upload(request: Request[FileCall, None]) -> None:
+    """Write the file or tree that the client streams."""
     path = request.fields["path"]
     with io.BufferedReader(_open_client_socket(request.fds[0], "r"), BUFFER_BYTES) as stream:
         target = os.path.realpath(path)
@@ -213,6 +220,7 @@ def upload(request: Request[FileCall, None]) -> None:
 
 
 def write_stream(request: Request[WriteContent, None]) -> None:
+    """Write or append the content that the client streams to one file."""
     with io.BufferedReader(_open_client_socket(request.fds[0], "r"), BUFFER_BYTES) as stream:
         if records.read_record(stream)[0] != records.FILE:
             raise records.BrokenStream("the stream must hold one file")
@@ -221,6 +229,7 @@ def write_stream(request: Request[WriteContent, None]) -> None:
 
 
 def download(request: Request[FileCall, None]) -> None:
+    """Stream a file or tree to the client."""
     path = request.fields["path"]
     with io.BufferedWriter(_open_client_socket(request.fds[0], "w"), BUFFER_BYTES) as stream:
         Sender(stream, lambda _: None, _guarded_devices()).send(os.fsencode(path))

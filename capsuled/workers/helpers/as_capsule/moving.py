@@ -74,6 +74,7 @@ class Mover:
         return all(self.has_arrived(f"{path}/{name}", f"{target}/{name}") for name in names)
 
     def remove_source(self, top: str) -> None:
+        """Remove each copied entry that has not changed since, and raise if anything is left."""
         for path, version in reversed(self._copied.items()):
             with contextlib.suppress(FileNotFoundError):
                 if stat.S_ISDIR(version[0]):

@@ -1,4 +1,8 @@
-"""The `full` network: pasta behind a packet filter. Both run as the capsule's root, which is nobody on the host."""
+"""Starting the `full` network: pasta behind a packet filter.
+
+The helper loads the filter with the launcher's privileges. pasta runs as the capsule's root, which has no rights on the
+host.
+"""
 
 import os
 import select
@@ -36,6 +40,7 @@ OPTIONS = "--foreground --quiet --stderr --config-net --no-map-gw --no-netns-qui
 
 
 def _filter(nft: str, namespace: int) -> None:
+    """Load the packet filter into a network namespace."""
     done = subprocess.run(
         [nft, "-f", "-"], input=FILTER, text=True, capture_output=True,
         preexec_fn=lambda: process.setns(namespace, process.CLONE_NEWNET),
@@ -45,7 +50,7 @@ def _filter(nft: str, namespace: int) -> None:
 
 
 def _show_own_tun() -> None:
-    """Where the host's node is root's alone, pasta gets one in a mount namespace of its own."""
+    """Make a `/dev/net/tun` that anyone may open, in a new mount namespace, for a host where only root may."""
     device = os.stat(TUN).st_rdev
     mounts.unshare_mounts()
     mounts.mount("tmpfs", os.path.dirname(TUN), "tmpfs", options="mode=755")
@@ -54,7 +59,7 @@ def _show_own_tun() -> None:
 
 
 def _supervise(init: int, pasta: int) -> NoReturn:
-    """Outlives the daemon, as the capsule does, and ends pasta with the capsule."""
+    """Wait for the init to exit, and then kill pasta. This process outlives the daemon, as the capsule does."""
     try:
         os.setsid()
         process.close_all_but(init, pasta)
@@ -67,6 +72,7 @@ def _supervise(init: int, pasta: int) -> NoReturn:
 
 
 def start(request: Request[StartPasta, None], privilege: Privilege) -> None:
+    """Filter a capsule's network and start pasta on it. Replies once pasta is ready."""
     init = request.fds[0]
     namespace = os.open(f"/proc/{request.fields['pid']}/ns/net", os.O_RDONLY)
     join_cgroups(request.fields["cgroups"])

@@ -1,7 +1,7 @@
-"""Giving an overlay its own copy of each renamed folder, whose files the kernel leaves under the old name beneath it.
+"""Giving an overlay its own copy of each renamed folder. Runs in a helper inside the capsule, as its default user.
 
-Once the host's folder changes, what lies there is wrong. The copy is made through the mount, by a helper within the
-capsule, since the kernel remembers what it has looked up.
+The kernel leaves such a folder's files in the lower layer, under the old name, where an apply would change them. The
+copy is made through the mount, since the kernel remembers what it has looked up.
 """
 
 import os
@@ -15,12 +15,15 @@ from ....link.helper_messages import FileCall
 from ....linux.paths import RENAME_EXCHANGE, renameat2
 from ...serving import Request
 
-# Always the same, so that the next try clears what a killed one left.
+# The temporary name of a copy. It is always the same, so that the next try clears what a killed one left.
 BESIDE = ".capsuled-renaming"
 
 
 def _link_tree(source: str, target: str) -> None:
-    """A link makes the overlay copy the file, and keeps it the same file for whoever has it open."""
+    """Rebuild a tree from hard links.
+
+    A link makes the overlay copy a file, which stays the same for whoever has it open.
+    """
     if not stat.S_ISDIR(os.lstat(source).st_mode):
         os.link(source, target, follow_symlinks=False)
         return
@@ -31,11 +34,13 @@ def _link_tree(source: str, target: str) -> None:
 
 
 def _clear(path: str) -> None:
+    """Remove a tree, if it exists."""
     if os.path.lexists(path):
         remove_tree(path, force=True)
 
 
 def copy_up(request: Request[FileCall, None]) -> None:
+    """Replace each folder that the packet's bytes list by a copy that lies wholly in the upper layer."""
     top = request.fields["path"]
     for name in os.fsdecode(request.data).split("\0"):
         path = f"{top}/{name}"

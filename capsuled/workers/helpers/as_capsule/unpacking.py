@@ -32,6 +32,7 @@ KEPT_ATTRIBUTES = ("security.capability", "system.posix_acl_access", "system.pos
 
 
 def _damaged(why: object) -> Failure:
+    """Return the failure for a tar that cannot be read."""
     return Failure(f"cannot import `source`: it is not a whole tar archive ({why})", "invalid")
 
 
@@ -57,7 +58,7 @@ class ForwardReader(io.BufferedReader):
 
 
 class Member(tarfile.TarInfo):
-    """`tarfile` takes a damaged header for the end of the archive."""
+    """A tar member whose header raises if it is damaged. `tarfile` would take that for the end of the archive."""
 
     needs_closing_blocks = True
 
@@ -81,6 +82,8 @@ class VouchedMember(Member):
 
 
 class Unpacker:
+    """Writes a tar's members beneath `/`, which is the layer's folder, and turns its whiteouts into an overlay's."""
+
     def __init__(self, stream: ForwardReader, ids: IdMap, floor: tuple[int, int], *, vouched: bool) -> None:
         """`floor` is the bytes and the inodes that must stay free."""
         self._stream = stream
@@ -92,7 +95,10 @@ class Unpacker:
         self._since_check = CHECK_SPACE_EVERY
 
     def unpack(self) -> list[tuple[str, str]]:
-        """Gives folders, in hex, and the overlay attribute that each needs, which only the launcher can set."""
+        """Unpack all members, and return the overlay attributes to set, which only the launcher's root can do.
+
+        Each is a pair of a folder's path in hex and the attribute's name.
+        """
         if self._stream.peek(1) or self._member_type.needs_closing_blocks:
             self._archive = tarfile.TarFile(fileobj=self._stream, tarinfo=self._member_type)
             while member := self._archive.next():
@@ -108,6 +114,7 @@ class Unpacker:
         return list(marks)
 
     def _add(self, member: tarfile.TarInfo) -> None:
+        """Unpack one member. Devices are dropped, and whiteouts are put off until the end."""
         path = os.path.normpath("/" + member.name.lstrip("/"))
         self._check_space(4096)
         if "/.wh." in path:
@@ -120,6 +127,7 @@ class Unpacker:
                 raise Failure(f"cannot unpack {printable(member.name)}: {error.strerror}", kind) from error
 
     def _create_or_replace(self, path: str, member: tarfile.TarInfo) -> None:
+        """Create a member, making missing folders above it and removing an earlier member of its name."""
         try:
             self._create(path, member)
         except FileNotFoundError:
@@ -154,6 +162,7 @@ class Unpacker:
                 self._set_attributes(fd, member)
 
     def _write(self, fd: int, member: tarfile.TarInfo) -> None:
+        """Copy a member's content from the stream into a file, keeping its holes."""
         runs: list[tuple[int, int]] = member.sparse or [(0, member.size)]  # type: ignore[assignment]
         for offset, length in runs:
             for start in range(offset, offset + length, BLOCK):
@@ -171,6 +180,7 @@ class Unpacker:
             self._archive.offset = self._stream.position
 
     def _check_space(self, count: int) -> None:
+        """Count bytes that are about to be written, and now and then check that enough of the disk is free."""
         self._since_check += count
         if self._since_check >= CHECK_SPACE_EVERY:
             self._since_check = 0
@@ -179,6 +189,7 @@ class Unpacker:
                 raise Failure("the image does not fit above the floor of free disk; free some space", "limitExceeded")
 
     def _set_attributes(self, target: int | str, member: tarfile.TarInfo) -> None:
+        """Give an entry its member's owner, mode and time, and those extended attributes that are safe."""
         follow = isinstance(target, int)
         if not self._ids.single and (member.uid or member.gid):
             uid, gid = (id if id in self._ids else NOBODY for id in (member.uid, member.gid))
@@ -194,7 +205,10 @@ class Unpacker:
             os.utime(target, (member.mtime, member.mtime), follow_symlinks=follow)
 
     def _white_out(self, path: str) -> tuple[str, str] | None:
-        """A whiteout hides what lower layers have, never what its own has."""
+        """Turn a `.wh.` member into an overlay's whiteout, and return the attribute that a folder then needs.
+
+        A whiteout hides what lower layers have, never what its own layer has.
+        """
         parent, name = os.path.split(path)
         if (
             "/.wh." in parent
@@ -215,6 +229,7 @@ class Unpacker:
 
 
 def unpack(request: Request[UnpackLayer, list[tuple[str, str]]]) -> None:
+    """Confine this process to a new layer's folder, and unpack the tar from the request's pipe there."""
     ids = IdMap(request.fields["ids"])
     root = f"{layer_folder(request.fields['scratch'])}/root"
     os.makedirs(root)

@@ -23,7 +23,9 @@ ROOT_ROWS = {"passwd": ["root", "x", "0", "0", "root", "/root", "/bin/sh"], "gro
 
 
 def _replace(path: str, text: str, mode: int) -> None:
-    path, beside = os.path.realpath(path), f"{os.path.realpath(path)}.capsuled"
+    """Replace a file in one step, keeping its owner and mode. `mode` is for a new one."""
+    path = os.path.realpath(path)
+    beside = f"{path}.capsuled"
     os.makedirs(os.path.dirname(path), exist_ok=True)
     with contextlib.suppress(FileNotFoundError):
         os.unlink(beside)
@@ -47,11 +49,12 @@ def _write_tables(tables: dict[str, Rows]) -> None:
 
 
 def _ids(rows: Rows) -> dict[str, int | None]:
+    """Map each name in an account file to its id."""
     return {row[0]: number(row[2]) for row in rows if len(row) > 2}
 
 
 def _choose_uid(name: str, tables: dict[str, Rows], reserved: int) -> int:
-    """A home that was left behind goes back to its name, and its id to no other."""
+    """Pick a new user's id. A home that was left behind gives its id to a user of that name, and to no other."""
     homes = {home: os.lstat(f"/home/{home}").st_uid for home in os.listdir("/home")}
     taken = {*_ids(tables["passwd"]).values(), *(id for group, id in _ids(tables["group"]).items() if group != name)}
     if homes.get(name, 0) >= FIRST_ID and homes[name] not in taken:
@@ -64,6 +67,7 @@ def _choose_uid(name: str, tables: dict[str, Rows], reserved: int) -> int:
 
 
 def _make_home(home: str, uid: int, gid: int) -> None:
+    """Create a home from `/etc/skel` if there is none, and give it to the user."""
     if not os.path.lexists(home):
         os.mkdir(home, 0o700)
         with contextlib.suppress(OSError):
@@ -76,6 +80,7 @@ def _make_home(home: str, uid: int, gid: int) -> None:
 
 
 def _create(name: str, tables: dict[str, Rows], reserved: int) -> None:
+    """Add a user with a group and a home of its own, and write the account files."""
     os.makedirs("/home", exist_ok=True)
     uid = _choose_uid(name, tables, reserved)
     gid = _ids(tables["group"]).get(name)
@@ -93,12 +98,12 @@ def _create(name: str, tables: dict[str, Rows], reserved: int) -> None:
 
 
 def _sudoers(name: str) -> str:
-    """sudo skips a file with a dot in its name."""
+    """Return the path of a user's rules for sudo, which skips a file with a dot in its name."""
     return f"/etc/sudoers.d/capsuled-{name.replace('.', '%')}"
 
 
 def add(request: Request[NewUser, tuple[bool, bool]]) -> None:
-    """Replies whether the user is new, and whether the capsule has sudo."""
+    """Add a user or set its rules for sudo. Replies whether the user is new, and whether the capsule has sudo."""
     name = request.fields["name"]
     targets = request.fields["sudo_as"]
     tables = _read_tables()
@@ -116,10 +121,12 @@ def add(request: Request[NewUser, tuple[bool, bool]]) -> None:
 
 
 def find(request: Request[NamedUser, int], identities: Identities) -> None:
+    """Reply with a user's uid."""
     request.reply(identities.find(request.fields["name"]).uid)
 
 
 def remove(request: Request[NamedUser, None]) -> None:
+    """Remove a user, its rules for sudo, and its group unless that is shared. Its files stay."""
     name = request.fields["name"]
     tables = _read_tables()
     with contextlib.suppress(FileNotFoundError):
@@ -130,7 +137,8 @@ def remove(request: Request[NamedUser, None]) -> None:
     shared = str(gid) in primary or gid != _ids(tables["passwd"]).get(name)
     for table, rows in tables.items():
         rows[:] = [row for row in rows if row[0] != name or (shared and table in ("group", "gshadow"))]
-        for row in rows if table in ("group", "gshadow") else ():
-            row[3:4] = [",".join(member for member in members.split(",") if member != name) for members in row[3:4]]
+    for row in tables["group"] + tables["gshadow"]:
+        if len(row) > 3:
+            row[3] = ",".join(member for member in row[3].split(",") if member != name)
     _write_tables(tables)
     request.reply()

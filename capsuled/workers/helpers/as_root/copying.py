@@ -27,7 +27,10 @@ Path = tuple[str, ...]
 
 
 class Copier:
+    """Copies entries into the folder `top`, with their owners, times, attributes and hard links."""
+
     def __init__(self, top: int, dropped_attributes: str | None, omitted: set[Path]) -> None:
+        """`dropped_attributes` is a prefix of attributes to leave out. Folders in `omitted` are left out if empty."""
         self._top = top
         self._dropped = dropped_attributes
         self._omitted = omitted
@@ -35,7 +38,7 @@ class Copier:
         self._reflinks = True
 
     def write_changes(self, new: Folder, old: Folder, target: int, path: Path) -> None:
-        """What makes `new` of `old`."""
+        """Write into `target` the layer that, put on top of `old`, gives `new`."""
         continues = new.continues(old)
         if not continues and old.levels:
             os.setxattr(target, f"{new.prefix}opaque", b"y")
@@ -56,6 +59,7 @@ class Copier:
                             self.write_changes(inner, was, fd, (*path, name))
 
     def copy_verbatim(self, source: int, target: int, path: Path) -> None:
+        """Copy all that a folder holds as it is, whiteouts included."""
         for name in os.listdir(source):
             node = Node(Layer(changed=True), source, name, os.lstat(name, dir_fd=source))
             if node.is_folder:
@@ -66,12 +70,14 @@ class Copier:
 
     @contextlib.contextmanager
     def _folder(self, node: Node, parent: int) -> Iterator[int]:
+        """Make a folder for the block to fill, and then give it the attributes of `node`."""
         os.mkdir(node.name, 0o700, dir_fd=parent)
         with closing(os.open(node.name, FOLDER, dir_fd=parent)) as fd, closing(node.open()) as source:
             yield fd
             self._copy_attributes(source, fd, node.stat)
 
     def _copy(self, node: Node, parent: int, path: Path) -> None:
+        """Copy an entry that is not a folder, as a hard link where that is possible."""
         found = node.stat
         name = node.name
         with contextlib.suppress(OSError):
@@ -100,6 +106,7 @@ class Copier:
         os.utime(name, ns=(found.st_atime_ns, found.st_mtime_ns), dir_fd=parent, follow_symlinks=False)
 
     def _copy_data(self, source: int, target: int, found: os.stat_result) -> None:
+        """Copy a file's content, by sharing its blocks where the filesystem can."""
         if self._reflinks:
             try:
                 fcntl.ioctl(target, FICLONE, source)
@@ -109,7 +116,10 @@ class Copier:
         copy_runs(source, target, found)
 
     def _copy_attributes(self, source: int, target: int, found: os.stat_result) -> None:
-        """The owner comes first, since changing it clears set-id bits and capabilities."""
+        """Copy owner, mode, attributes and times.
+
+        The owner comes first, since changing it clears set-id bits and capabilities.
+        """
         os.fchown(target, found.st_uid, found.st_gid)
         os.fchmod(target, stat.S_IMODE(found.st_mode))
         for key in os.listxattr(source):
@@ -119,7 +129,7 @@ class Copier:
 
 
 def write_layer(request: Request[WriteLayer, None], prefix: str) -> None:
-    """One layer that stands for a capsule's upper layers and for the stored layers in `merged`."""
+    """Write one layer that stands for a capsule's upper layers and for the stored layers in `merged`."""
     scratch = layer_folder(request.fields["scratch"])
     merged = tuple(f"{layer_folder(name)}/" for name in request.fields["merged"])
     os.mkdir(scratch)
@@ -140,7 +150,7 @@ def write_layer(request: Request[WriteLayer, None], prefix: str) -> None:
 
 
 def copy_overlay(request: Request[CopyOverlay, None]) -> None:
-    """An overlay mount's changes, as they are, for another mount of the same folder."""
+    """Copy an overlay mount's changes and baseline as they are, for another mount of the same folder."""
     source = request.fields["source"]
     target = request.fields["target"]
     old_upper, _ = overlay_folders(source)

@@ -1,4 +1,4 @@
-"""Digesting a large output. In a thread of the daemon, the counting would hold its interpreter lock."""
+"""Counting and hashing a large output. In a thread of the daemon, that would hold its interpreter lock."""
 
 import array
 import errno

@@ -1,4 +1,7 @@
-"""Layers that we write ourselves, planned as data so that equal ones are made once."""
+"""Writing the layers that the daemon generates. Runs in a helper, with the launcher's privileges.
+
+Each is first planned as data, so that equal ones are made once.
+"""
 
 import os
 import shutil
@@ -18,6 +21,8 @@ BASE_FILES = {
 
 
 class Item(NamedTuple):
+    """One planned file, folder, link or whiteout."""
+
     mode: int
     owner: int = 0
     # A file's bytes or a link's target.
@@ -27,6 +32,8 @@ class Item(NamedTuple):
 
 
 class Plan:
+    """The entries of a layer, by absolute path. Adding one also adds the folders above it."""
+
     def __init__(self) -> None:
         self.items: dict[str, Item] = {"/": Item(stat.S_IFDIR | 0o755)}
 
@@ -45,16 +52,18 @@ class Plan:
         self._add(path, Item(stat.S_IFLNK, content=os.fsencode(target)))
 
     def copy(self, path: str, found: os.stat_result) -> None:
+        """Add a copy of the host's file at the same path, with no set-id bit, and writable only by its owner."""
         self._add(path, Item(found.st_mode & ~0o7022, version=(found.st_size, found.st_mtime_ns)))
 
     def whiteout(self, path: str, like: str) -> None:
-        """The folders above it cover those beneath `like`, so they take their modes."""
+        """Hide a path of the host folder `like`. The folders above it cover the host's, so they take their modes."""
         self._add(path, Item(stat.S_IFCHR))
         while (path := os.path.dirname(path)) != "/":
             self.folder(path, stat.S_IMODE(os.stat(like + path).st_mode))
 
 
 def write_plan(plan: Plan, root: str, ids: IdMap) -> None:
+    """Create a plan's entries in the new folder `root`."""
     for path, item in sorted(plan.items.items()):
         target = root + path
         # The host may have a link where the plan has a folder's files; nothing is written through one.

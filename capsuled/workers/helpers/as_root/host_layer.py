@@ -1,4 +1,7 @@
-"""Generating the layer of the `host` image: all of a system but its programs, with none of the host's secrets."""
+"""Generating the layer of the `host` image: all of a system but its programs, with none of the host's secrets.
+
+Runs in a helper, with the launcher's privileges, and copies only what everyone on the host may read.
+"""
 
 import glob
 import os
@@ -63,7 +66,7 @@ root ALL=(ALL:ALL) ALL
 
 
 def _walk(path: str, found: os.stat_result) -> Iterator[tuple[str, os.stat_result]]:
-    """Everything at and beneath a path, but not within a folder that is private."""
+    """Yield a path and all beneath it, without entering a folder that is private."""
     pending = [(path, found)]
     while pending:
         path, found = pending.pop()
@@ -78,12 +81,17 @@ def _walk(path: str, found: os.stat_result) -> Iterator[tuple[str, os.stat_resul
 
 
 def without_credentials(path: str, text: bytes) -> bytes:
-    """The host's proxy goes too, since a capsule has ours. A source stays, whatever its address spells."""
+    """Remove passwords and proxy settings from a package manager's file.
+
+    The host's proxy goes since a capsule has the daemon's. A source stays, even if its address holds one of those
+    words.
+    """
     settings = APT_SETTINGS if path.startswith("/etc/apt/apt.conf.d/") else DNF_SETTINGS
     return URL_CREDENTIALS.sub(b"", settings.sub(b"", text))
 
 
 def _add_copies(plan: Plan) -> None:
+    """Plan a copy of each public file of the host's that `COPIED` lists."""
     for top in sorted(path for pattern in COPIED for path in glob.glob(pattern)):
         for path, found in _walk(top, os.lstat(top)):
             if not is_public(found.st_mode):
@@ -100,12 +108,13 @@ def _add_copies(plan: Plan) -> None:
 
 
 def _system_rows(path: str, columns: int) -> list[list[str]]:
-    """Packages refer to the system's accounts. People's accounts stay outside."""
+    """Read the system accounts of an account file, to which packages refer. People's accounts are left out."""
     rows = [row for row in read_rows(path) if len(row) == columns and row[0] != HOST_USER]
     return [row for row in rows if (id := number(row[2])) is not None and (id < HOST_UID or id == NOBODY)]
 
 
 def _add_accounts(plan: Plan) -> None:
+    """Plan the account files, with the host's system accounts and the capsule's default user."""
     users = [[row[0], "x", *row[2:4], row[0], *row[5:]] for row in _system_rows("/etc/passwd", 7)]
     groups = [[row[0], "x", row[2], ""] for row in _system_rows("/etc/group", 4)]
     shell = "/bin/bash" if os.path.exists("/bin/bash") else "/bin/sh"
@@ -127,6 +136,7 @@ def _add_accounts(plan: Plan) -> None:
 
 
 def _plan_root(system_folders: list[str], candidates: Sequence[str]) -> Plan:
+    """Plan the part of the layer that becomes `/`."""
     plan = Plan()
     _add_copies(plan)
     _add_accounts(plan)
@@ -142,6 +152,7 @@ def _plan_root(system_folders: list[str], candidates: Sequence[str]) -> Plan:
 
 
 def _plan_whiteouts(target: str, hidden: list[str]) -> Plan:
+    """Plan the part of the layer that hides the private paths of one system folder."""
     plan = Plan()
     for path in hidden:
         if path.startswith(f"{target}/"):
@@ -150,7 +161,7 @@ def _plan_whiteouts(target: str, hidden: list[str]) -> Plan:
 
 
 def build(request: Request[BuildHostLayer, str]) -> None:
-    """Reply with the layer's name. It is made only if no layer has the same content."""
+    """Make the layer, unless one with the same content exists, and reply with its name."""
     folders = request.fields["folders"]
     hidden = sorted(path for top in folders for path, found in _walk(top, os.stat(top)) if not is_public(found.st_mode))
     plans = {name: _plan_whiteouts(target, hidden) for name, target in request.fields["parts"].items()}

@@ -25,6 +25,7 @@ from .lookup import locate, open_image, read_file
 
 
 def mark_folders(request: Request[MarkFolders, None], prefix: str) -> None:
+    """Set the overlay attributes that the unpacker asked for, and had no right to set."""
     scratch = layer_folder(request.fields["scratch"])
     with closing(os.open(f"{scratch}/root", FOLDER)) as root:
         for path, mark in request.fields["marks"]:
@@ -38,7 +39,7 @@ def mark_folders(request: Request[MarkFolders, None], prefix: str) -> None:
 
 
 def find_user(request: Request[FindImageUser, tuple[str, int]], prefix: str) -> None:
-    """Replies with an image's user as we will name it, and its uid."""
+    """Reply with an image's user as a capsule should name it, and its uid."""
     user = request.fields["user"]
     with contextlib.ExitStack() as stack:
         top = open_image(request.fields["layers"], prefix, stack)
@@ -57,7 +58,7 @@ def find_user(request: Request[FindImageUser, tuple[str, int]], prefix: str) -> 
 
 
 def make_runtime_layer(request: Request[MakeRuntimeLayer, str], prefix: str) -> None:
-    """What a capsule needs on top of any image. Replies with its name."""
+    """Write the layer that a capsule needs on top of any image, and reply with its name."""
     plan = Plan()
     for path in BASE_FOLDERS:
         plan.folder(path)
@@ -76,6 +77,7 @@ def make_runtime_layer(request: Request[MakeRuntimeLayer, str], prefix: str) -> 
 
 
 def _hash_folder(fd: int, digest: hashlib._Hash, inodes: dict[int, int]) -> int:
+    """Add a tree's entries, attributes and content to a hash, and return the size of its data."""
     size = 0
     for name in sorted(os.listdir(fd)):
         found = os.lstat(name, dir_fd=fd)
@@ -87,14 +89,16 @@ def _hash_folder(fd: int, digest: hashlib._Hash, inodes: dict[int, int]) -> int:
         if kind in (stat.S_IFREG, stat.S_IFDIR):
             with closing(os.open(name, os.O_RDONLY | os.O_NOFOLLOW, dir_fd=fd)) as child:
                 digest.update(ascii([(key, os.getxattr(child, key)) for key in sorted(os.listxattr(child))]).encode())
-                size += (
-                    _hash_folder(child, digest, inodes) if kind == stat.S_IFDIR else _hash_file(child, found, digest)
-                )
+                if kind == stat.S_IFDIR:
+                    size += _hash_folder(child, digest, inodes)
+                else:
+                    size += _hash_file(child, found, digest)
     digest.update(b"end")
     return size
 
 
 def _hash_file(fd: int, found: os.stat_result, digest: hashlib._Hash) -> int:
+    """Add a file's content to a hash, and return its size without its holes."""
     runs = list(data_runs(fd, found))
     digest.update(ascii((found.st_size, runs)).encode())
     for offset, length in blocks_of(runs):
@@ -103,12 +107,13 @@ def _hash_file(fd: int, found: os.stat_result, digest: hashlib._Hash) -> int:
 
 
 def _sync() -> None:
+    """Write out all that is pending on the filesystem of the layers."""
     with closing(os.open(LAYERS, FOLDER)) as fd:
         check(libc.syncfs(fd), "syncfs")
 
 
 def measure(request: Request[OnScratch, tuple[str, int]]) -> None:
-    """Replies with a layer's digest and size, once it is on the disk."""
+    """Hash a layer while the disk is synced, and reply with its digest and size."""
     scratch = layer_folder(request.fields["scratch"])
     digest = hashlib.sha256()
     with (
@@ -122,7 +127,7 @@ def measure(request: Request[OnScratch, tuple[str, int]]) -> None:
 
 
 def publish(request: Request[Publish, None]) -> None:
-    """A layer gets its name only once it is whole on the disk. Where the name exists, so does the content."""
+    """Give layers their final names. A layer is whole on the disk before that, so a name always has its content."""
     if request.fields["sync"]:
         _sync()
     for scratch, name in request.fields["names"].items():

@@ -1,4 +1,4 @@
-"""Finding a path in an image's layers, with its links followed inside the image. Runs in a helper."""
+"""Finding a path in an image's layers, which are untrusted. Runs in a helper, with the launcher's privileges."""
 
 import contextlib
 import stat
@@ -13,6 +13,8 @@ MOST_LINKS = 40
 
 
 class Place(NamedTuple):
+    """Where a path leads in an image: the entry that is there, if any, and what it holds."""
+
     # With no link in it; the root's is empty.
     path: str
     node: Node | None
@@ -20,11 +22,13 @@ class Place(NamedTuple):
 
 
 def open_image(names: list[str], prefix: str, stack: contextlib.ExitStack) -> Folder:
+    """Open an image's layers, named top first, as one folder."""
     layers: list[tuple[Layer, str | int]] = [(Layer(changed=False), f"{layer_folder(name)}/root") for name in names]
     return open_stack(layers, prefix, stack)
 
 
 def locate(top: Folder, path: str, stack: contextlib.ExitStack) -> Place:
+    """Resolve a path. Links are followed within the image, so none can lead to the host."""
     trail = [Place("", None, top)]
     pending = path.split("/")[::-1]
     links = 0
@@ -44,7 +48,7 @@ def locate(top: Folder, path: str, stack: contextlib.ExitStack) -> Place:
 
 
 def read_file(top: Folder, path: str) -> str:
-    """Empty if there is no such file."""
+    """Return the start of a file's text, or an empty string if there is no such file."""
     with contextlib.ExitStack() as stack:
         node = locate(top, path, stack).node
         if node is None or not stat.S_ISREG(node.stat.st_mode):

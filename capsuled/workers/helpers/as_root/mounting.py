@@ -1,4 +1,8 @@
-"""Building a mount for an init to attach. Runs in a helper, in a mount namespace of its own."""
+"""Building a mount for an init to attach.
+
+Runs in a helper with the launcher's privileges, in a mount namespace of its own. A host folder is opened with the
+caller's rights.
+"""
 
 import contextlib
 import os
@@ -26,9 +30,12 @@ MOST_GROUPS = 200
 
 
 def _map_ids(tree: int, acting: Rights, account: tuple[int, int], ids: IdMap) -> None:
-    """Only that one user has a place in the capsule, so nobody else's rights can be had there."""
+    """Make one host user's files appear as those of the capsule's default user.
+
+    No other user is mapped, so nobody else's rights can be had through the mount.
+    """
     uid, gid = account
-    # The kernel refuses to change a file whose group has no place.
+    # The kernel refuses to change a file whose group is not mapped.
     groups = {group for group in acting.groups if group < NOBODY and group not in (acting.gid, gid)}
     others = [(group, ids.outside(group), 1) for group in sorted(groups)[:MOST_GROUPS]]
     users = IdMap([(acting.uid, ids.outside(uid), 1)])
@@ -37,6 +44,7 @@ def _map_ids(tree: int, acting: Rights, account: tuple[int, int], ids: IdMap) ->
 
 
 def _clone_host_folder(fields: BuildMount, folder: int, privilege: Privilege) -> int:
+    """Return a detached mount of an open host folder, with its ids mapped where the launcher may do that."""
     path = fields["path"]
     mode = fields["mode"]
     tree = mounts.open_tree(folder, recursive=mode != "overlay" or not privilege.can_map_mounts)
@@ -56,11 +64,13 @@ def _clone_host_folder(fields: BuildMount, folder: int, privilege: Privilege) ->
 
 
 def _beneath(folder: int, paths: list[str]) -> list[str]:
+    """Return those of the paths that lie beneath an open folder, relative to it."""
     top = os.readlink(f"/proc/self/fd/{folder}").rstrip("/") + "/"
     return [path.removeprefix(top) for path in paths if path.startswith(top)]
 
 
 def _cover(tree: int, hidden: list[str]) -> int:
+    """Return a copy of a mount in which the hidden paths are covered by an empty file or folder."""
     mounts.unshare_mounts()
     mounts.move_mount(tree, PLACE)
     for path in hidden:
@@ -71,6 +81,7 @@ def _cover(tree: int, hidden: list[str]) -> int:
 
 
 def _overlay(fields: BuildMount, tree: int, mode: int, privilege: Privilege) -> int:
+    """Return a detached overlay that has `tree` as its lower layer."""
     ids = IdMap(fields["ids"])
     upper, work = overlay_folders(fields["folder"])
     uid, gid = map(ids.outside, fields["account"])
@@ -84,12 +95,13 @@ def _overlay(fields: BuildMount, tree: int, mode: int, privilege: Privilege) -> 
 
 
 def _wait_for_file_clock(moment: int) -> None:
-    """File times come from a clock that lags. Once it has passed a moment, later changes show as later."""
+    """Wait until the clock of file times, which lags, has passed a moment. Later changes then show as later."""
     while time.clock_gettime_ns(CLOCK_REALTIME_COARSE) <= moment <= time.time_ns():
         time.sleep(0.0005)
 
 
 def build(request: Request[BuildMount, int], privilege: Privilege) -> None:
+    """Build a detached mount of a volume or a host folder, and reply with it and with that folder's inode."""
     fields = request.fields
     mode = fields["mode"]
     hidden = []
@@ -114,6 +126,7 @@ def build(request: Request[BuildMount, int], privilege: Privilege) -> None:
 
 
 def make_volume(request: Request[MakeVolume, None]) -> None:
+    """Create a volume's folder, owned by the capsule's default user."""
     fields = request.fields
     os.makedirs(fields["volume"], 0o755, exist_ok=True)
     os.chown(fields["volume"], *map(IdMap(fields["ids"]).outside, fields["account"]))

@@ -1,4 +1,4 @@
-"""Reading the files in which an image names its package sources. Runs in a helper."""
+"""Reading the files in which an image names its package sources. Runs in a helper, with the launcher's privileges."""
 
 import contextlib
 
@@ -15,6 +15,7 @@ FILES = {
 
 
 def read(request: Request[OnLayers, list[str]], prefix: str) -> None:
+    """Reply with the text of each such file of apt, apk and dnf."""
     texts = []
     with contextlib.ExitStack() as stack:
         top = open_image(request.fields["layers"], prefix, stack)

@@ -1,4 +1,4 @@
-"""Deleting folders of the state directory, whatever a capsule made in them."""
+"""Deleting folders of the state folder, whatever a capsule made in them. Runs with the launcher's privileges."""
 
 import contextlib
 

@@ -1,4 +1,4 @@
-"""How much disk some folders take, and who is first for the OOM killer. Runs with the launcher's rights."""
+"""Measuring how much disk folders take, and setting OOM scores. Runs in a helper, with the launcher's privileges."""
 
 import collections
 import contextlib
@@ -43,7 +43,7 @@ def _unlinked(pid: int) -> Iterator[os.stat_result]:
 
 
 class Tally:
-    """The bytes or inodes of some folders and open files, and how many of them have changed since a moment."""
+    """Counts the bytes or inodes of some folders and open files, and how many of them have changed since a moment."""
 
     def __init__(self, folders: list[str], pids: list[int], unit: Unit, since: int) -> None:
         self._files = itertools.chain(*(_within(None, folder) for folder in folders), *map(_unlinked, pids))
@@ -63,7 +63,8 @@ class Tally:
                 self._linked.add(found.st_ino)
             size = 1 if self._unit == "inodes" else found.st_blocks * 512
             self.total += size
-            self.recent += size * (found.st_ctime_ns >= self._since)
+            if found.st_ctime_ns >= self._since:
+                self.recent += size
         return len(files) == FILES_PER_TURN
 
 

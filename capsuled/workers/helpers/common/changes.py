@@ -1,4 +1,7 @@
-"""What a capsule has changed. Runs in a helper, with the launcher's privileges."""
+"""Finding what a capsule has changed, by comparing an overlay with its lower layers.
+
+Runs in a helper, with the launcher's privileges; a host folder is read with the caller's rights.
+"""
 
 import contextlib
 import os
@@ -19,7 +22,7 @@ ChangeKind = Literal["added", "modified", "deleted"]
 
 
 class Change(NamedTuple):
-    """The nodes are good until the next change is asked for."""
+    """An entry that was added, modified or deleted. Its nodes can be used only until the next change is asked for."""
 
     path: tuple[str, ...]
     old: Node | None
@@ -38,7 +41,10 @@ def _same_content(old: Node, new: Node) -> bool:
 
 
 def _same(old: Node, new: Node, *, on_host: bool) -> bool:
-    """A file that was only opened for writing has a copy in the upper layer, too."""
+    """Say whether two entries are equal in type, mode, owner and content.
+
+    Being in the upper layer proves no change: a file that was only opened for writing is copied there too.
+    """
     a = old.stat
     b = new.stat
     if on_host:
@@ -53,17 +59,18 @@ def _same(old: Node, new: Node, *, on_host: bool) -> bool:
 
 
 class Walk:
-    """Changes in the order of their paths, so a folder comes before what it holds."""
+    """Finds changes in the order of their paths, so a folder comes before what it holds."""
 
     def __init__(self, baseline: Baseline | None, within: tuple[str, ...] = (), after: tuple[str, ...] = ()) -> None:
-        """Only a host folder has a baseline."""
+        """Look only beneath the path `within`, and past the path `after`. Only a host folder has a baseline."""
         self._baseline = baseline
         self._within = within
         self._after = after
-        # Hears of each entry of the capsule's own that is equal to the old one.
+        # Called for each entry of the upper layer that is equal to the one beneath it.
         self.on_equal: Callable[[tuple[str, ...], Node, Node], None] | None = None
 
     def changes(self, new: Folder, old: Folder, path: tuple[str, ...]) -> Iterator[Change]:
+        """Yield the differences between two folders, and beneath them. `path` is where they lie."""
         names = new.names(changed_only=True) if new.continues(old) else new.names() | old.names()
         for name in sorted(names):
             child = (*path, name)
@@ -72,6 +79,7 @@ class Walk:
                     yield from self._changes_at(new, old, child)
 
     def _is_the_hosts_doing(self, new: Folder, old: Folder, change: Change) -> bool:
+        """Say whether an entry differs only because the host has changed it."""
         if not (self._baseline and new.levels and old.levels):
             return False
         if new.lacks(change.path[-1]):
@@ -80,12 +88,16 @@ class Walk:
         return self._baseline.only_the_host_changed(*change)
 
     def _is_the_hosts_mode(self, change: Change) -> bool:
-        """The capsule has a copy of each folder in which it has changed something."""
+        """Say whether a folder differs only because the host has changed its mode.
+
+        The capsule has a copy of each folder in which it has changed something, and that copy keeps the old mode.
+        """
         path, was, now = change
         is_folder = was and now and was.is_folder and now.is_folder
         return bool(self._baseline and now and is_folder and self._baseline.has_its_mode(path, now.stat))
 
     def _changes_at(self, new: Folder, old: Folder, path: tuple[str, ...]) -> Iterator[Change]:
+        """Yield the change to one entry, if there is one, and then those beneath it."""
         was = old.get(path[-1])
         now = new.get(path[-1])
         within_mount = Change(path[-old.depth - 1 :], was, now)
@@ -103,6 +115,7 @@ class Walk:
 
 
 def open_host_folder(host: HostSource) -> tuple[Layer, int]:
+    """Open the host folder beneath an overlay, unless another has taken its place since it was mounted."""
     rights = rights_of(host["caller"])
     fd = open_as(rights, host["path"])
     if os.fstat(fd).st_ino != host["inode"]:
@@ -116,7 +129,7 @@ def baseline_of(part: Overlay) -> Baseline:
 
 
 def open_part(part: Overlay, prefix: str, stack: contextlib.ExitStack) -> Folder:
-    """An overlay: its upper layer over stored layers, a volume or a host folder."""
+    """Open an overlay: its upper layer over stored layers, a volume or a host folder."""
     layers: list[tuple[Layer, str | int]] = [(Layer(changed=True), part["upper"])]
     if part["host"]:
         layers.append(open_host_folder(part["host"]))
@@ -126,11 +139,12 @@ def open_part(part: Overlay, prefix: str, stack: contextlib.ExitStack) -> Folder
 
 
 def split(path: str) -> tuple[str, ...]:
+    """Split a path into its names."""
     return tuple(filter(None, path.split("/")))
 
 
 def renamed(folder: Folder, above: str = "") -> Iterator[str]:
-    """The outermost ones that are not back in their place."""
+    """Yield the paths of the outermost folders that were renamed, and are not back in their old place."""
     for name in folder.names(changed_only=True):
         if (node := folder.get(name)) and node.is_folder:
             with contextlib.ExitStack() as stack:

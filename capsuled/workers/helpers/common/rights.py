@@ -1,4 +1,7 @@
-"""Using the host's files with a caller's rights, never the daemon's. Runs in a helper."""
+"""Using the host's files with a caller's rights, never the daemon's.
+
+Runs in a helper, which starts with the launcher's privileges.
+"""
 
 import contextlib
 import errno
@@ -13,13 +16,15 @@ from ....linux.paths import openat2
 
 
 class Rights(NamedTuple):
+    """The ids with which a user of the host accesses files."""
+
     uid: int
     gid: int
     groups: Sequence[int]
 
     @contextlib.contextmanager
     def assumed(self) -> Iterator[None]:
-        """An effective uid other than 0 also sets the capabilities aside."""
+        """Take these ids during the block. An effective uid other than 0 also sets the capabilities aside."""
         if self.uid == 0:
             yield
             return
@@ -33,6 +38,7 @@ class Rights(NamedTuple):
             os.setegid(0)
 
     def become(self) -> None:
+        """Take these ids for good."""
         if self.uid != 0:
             os.setgroups(self.groups)
             os.setresgid(self.gid, self.gid, self.gid)
@@ -44,6 +50,7 @@ OWN = Rights(0, 0, ())
 
 
 def rights_of(caller: CallerIds) -> Rights:
+    """Return the rights of the caller that a request names."""
     return Rights(*caller) if caller else OWN
 
 
@@ -59,6 +66,7 @@ def _is_in_the_state_folder(fd: int) -> bool:
 
 
 def open_as(rights: Rights, path: str, flags: int = os.O_RDONLY | os.O_DIRECTORY) -> int:
+    """Open a path of the host with these rights. Anything in the daemon's state folder is refused."""
     try:
         with rights.assumed():
             fd = openat2(path, flags)
@@ -72,7 +80,10 @@ def open_as(rights: Rights, path: str, flags: int = os.O_RDONLY | os.O_DIRECTORY
 
 
 def acting_in(folder: int, rights: Rights) -> Rights:
-    """Whom the default user stands for in a host folder: the caller or, for root, the folder's owner."""
+    """Return the rights that the capsule's default user gets in a host folder.
+
+    They are the caller's or, if the caller is root, those of the folder's owner.
+    """
     if rights is OWN or rights.uid != 0:
         return rights
     found = os.fstat(folder)

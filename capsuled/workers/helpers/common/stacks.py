@@ -1,6 +1,7 @@
-"""Reading the layers of an overlay as the kernel would, without mounting them. Runs in a helper.
+"""Reading the layers of an overlay as the kernel would, without mounting them.
 
-A capsule may be changing its upper layer meanwhile, so everything goes by descriptor and no link is followed.
+Runs in a helper, with the launcher's privileges; each layer says with whose rights it is read. A capsule may be
+changing its upper layer meanwhile, so everything goes by descriptor and no link is followed.
 """
 
 import contextlib
@@ -18,16 +19,20 @@ from .rights import OWN, Rights
 
 
 def is_whiteout(found: os.stat_result) -> bool:
+    """Say whether an entry is a whiteout: the device 0:0, by which a layer hides a name of those beneath it."""
     return stat.S_ISCHR(found.st_mode) and found.st_rdev == 0
 
 
 def is_public(mode: int) -> bool:
+    """Say whether everyone may read an entry with this mode."""
     if stat.S_ISDIR(mode):
         return mode & 0o005 == 0o005
     return stat.S_ISLNK(mode) or (stat.S_ISREG(mode) and bool(mode & 0o004))
 
 
 class Layer(NamedTuple):
+    """Says how to treat one layer of an overlay."""
+
     # Whether it holds changes, or what they are compared with.
     changed: bool
     # Whether it never changes and lies in the state folder, so that its files can be linked to.
@@ -38,11 +43,14 @@ class Layer(NamedTuple):
 
 
 def lower_layer(path: str, *, changed: bool = False) -> tuple[Layer, str]:
+    """Describe a lower layer by its path. One that leads out of the store is a system folder of the host's."""
     system = "/../" in path
     return Layer(changed, stored=not system, system=system), path
 
 
 class Node(NamedTuple):
+    """One entry of one layer: the open folder that holds it, its name and its `stat`."""
+
     layer: Layer
     parent: int
     name: str
@@ -57,10 +65,12 @@ class Node(NamedTuple):
             return os.open(self.name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=self.parent)
 
     def target(self) -> str:
+        """Read a symbolic link's target."""
         return os.readlink(self.name, dir_fd=self.parent)
 
 
 def read_attribute(fd: int, name: str) -> bytes | None:
+    """Return an extended attribute, or None if the file has none of that name."""
     try:
         return os.getxattr(fd, name)
     except OSError as error:
@@ -73,6 +83,7 @@ class Folder:
     """One folder, merged from its counterparts in each layer, top first."""
 
     def __init__(self, levels: list[tuple[Layer, int]], prefix: str, top: Folder | None = None, depth: int = 0) -> None:
+        """`levels` holds an open folder for each layer, and `prefix` begins the names of overlay attributes."""
         self.levels = levels
         self.prefix = prefix
         self.top = top or self
@@ -83,21 +94,22 @@ class Folder:
             raise Failure(f"a tree is more than {DEEPEST} folders deep", "limitExceeded")
 
     def unchanged(self) -> Folder:
-        """As it is in the layers that hold no changes."""
+        """Return this folder as it is in the layers that hold no changes."""
         levels = [level for level in self.levels if not level[0].changed]
         return Folder(levels, self.prefix, None if self.top is self else self.top.unchanged(), self.depth)
 
     def continues(self, old: Folder) -> bool:
-        """Whether it is `old` with changes on top, rather than a replacement of it."""
+        """Say whether this folder is `old` with changes on top, rather than a replacement of it."""
         mine = self.unchanged().levels
         same = (os.path.sameopenfile(a[1], b[1]) for a, b in zip(mine, old.levels, strict=True))
         return len(mine) == len(old.levels) and all(same)
 
     def names(self, *, changed_only: bool = False) -> set[str]:
-        """Whiteouts are among them."""
+        """Return the names in all layers, or only in those that hold changes. Whiteouts are among them."""
         return {name for layer, fd in self.levels if layer.changed or not changed_only for name in os.listdir(fd)}
 
     def _nodes(self, name: str) -> Iterator[Node]:
+        """Yield each layer's entry of this name, top first."""
         for layer, fd in self.levels:
             with contextlib.suppress(FileNotFoundError):
                 found = os.lstat(name, dir_fd=fd)
@@ -105,15 +117,16 @@ class Folder:
                     yield Node(layer, fd, name, found)
 
     def get(self, name: str) -> Node | None:
+        """Return the entry that the overlay shows under a name, if any."""
         node = next(self._nodes(name), None)
         return None if node is None or is_whiteout(node.stat) else node
 
     def lacks(self, name: str) -> bool:
-        """Whether it has not even a whiteout of this name."""
+        """Say whether no layer has this name, not even as a whiteout."""
         return next(self._nodes(name), None) is None
 
     def enter(self, name: str, stack: contextlib.ExitStack) -> Folder:
-        """Empty if there is no such folder. Its descriptors close with the stack."""
+        """Open a subfolder, which is empty if there is none of that name. Its descriptors close with `stack`."""
         child = Folder([], self.prefix, self.top, self.depth + 1)
         for node in self._nodes(name):
             if not node.is_folder:
@@ -138,6 +151,7 @@ class Folder:
         return child
 
     def _beneath_upper(self, path: str, stack: contextlib.ExitStack) -> Folder:
+        """Open a renamed folder's old path in the lower layers."""
         start = self.top if path.startswith("/") else self
         folder = Folder(start.levels[1:], self.prefix)
         for name in filter(None, path.split("/")):
@@ -146,7 +160,7 @@ class Folder:
 
 
 def open_stack(layers: list[tuple[Layer, str | int]], prefix: str, stack: contextlib.ExitStack) -> Folder:
-    """A layer that is missing is empty."""
+    """Open layers, given top first by path or descriptor, as one folder. A layer that is missing counts as empty."""
     levels = []
     for layer, source in layers:
         with contextlib.suppress(FileNotFoundError):
