@@ -4,10 +4,10 @@ import functools
 from collections.abc import AsyncGenerator, Callable, Coroutine, Iterator
 from typing import Any, Concatenate, Self
 
+from ._transport.io import BlockingIo, drive
 from .capsule import AsyncCapsule
 from .client import RECONNECT_SECONDS, AsyncClient
 from .command import AsyncCommand
-from .io import BlockingIo, drive
 from .options import Path
 from .wire.base import Call
 from .wire.commands import Channel, OutputChunk

@@ -4,13 +4,14 @@ import contextlib
 from collections.abc import Sequence
 from typing import Any, Self, Unpack
 
+from ._file_methods import FileMethods
+from ._operation_methods import OperationMethods
+from ._transport.foreground import ForegroundRun
+from ._transport.paging import collect
+from ._transport.requests import listed, new_id, run_call, timespan
+from ._transport.session import Exchange, Session
 from .command import AsyncCommand
-from .files import FileMethods
-from .operations import OperationMethods
-from .options import CommandLine, Duration, RunOptions, SpawnOptions, listed, new_id, run_call, timespan
-from .paging import collect
-from .running import Running
-from .session import Exchange, Session
+from .options import CommandLine, Duration, RunOptions, SpawnOptions
 from .wire import capsules, commands, images, network, operations
 from .wire.errors import CapsuleEnded, NotFound
 from .wire.results import AuditEntry, CapsuleProcessCommand, RunResult
@@ -43,7 +44,7 @@ class AsyncCapsule(FileMethods, OperationMethods):
         A non-zero exit is a result unless `check` is set; a deadline raises `DeadlineExceeded`.
         Whatever interrupts the call also cancels the command.
         """
-        return await Running(self._session, self.id, command, options).run()
+        return await ForegroundRun(self._session, self.id, command, options).run()
 
     async def spawn(self, command: CommandLine, **options: Unpack[SpawnOptions]) -> AsyncCommand:
         """Start a command in the background. With `input=True` it can be written to."""

@@ -6,13 +6,14 @@ from typing import Self, Unpack
 
 import msgspec
 
+from ._transport.dial import Dialer
+from ._transport.io import Io
+from ._transport.paging import collect
+from ._transport.requests import absolute_source, new_id, start_call
+from ._transport.session import Exchange, Session
 from .capsule import AsyncCapsule
 from .command import AsyncCommand
-from .dial import Dialer
-from .io import Io
-from .options import Path, StartOptions, absolute_source, new_id, start_call
-from .paging import collect
-from .session import Exchange, Session
+from .options import Path, StartOptions
 from .wire import daemon, storage
 from .wire.base import Call
 from .wire.capsules import CapsuleStatus, CapsuleSummary, Delete, ListCapsules
@@ -35,7 +36,7 @@ class AsyncClient:
         io: Io | None = None,
     ) -> None:
         if io is None:
-            from .anyio_io import AnyioIo  # The blocking client never pays for this import.
+            from ._transport.anyio_io import AnyioIo  # The blocking client never pays for this import.
 
             io = AnyioIo()
         self._session = Session(address if isinstance(address, Dialer) else Dialer(address), io, reconnect_seconds)

@@ -6,11 +6,11 @@ import time
 from collections.abc import AsyncGenerator
 from typing import Literal
 
+from ._transport.foreground import write_all
+from ._transport.requests import new_id
+from ._transport.session import Exchange, Session
+from ._transport.streams import Decoders
 from .exceptions import OutputEnded, OutputOverdue, checked
-from .options import new_id
-from .running import write_all
-from .session import Exchange, Session
-from .streams import Decoders
 from .wire import commands as wire
 from .wire.base import LARGEST_READ
 from .wire.results import AuditEntry, Description, RunResult

@@ -25,7 +25,7 @@ from capsule_client import (
     OutputOverdue,
     Terminal,
 )
-from capsule_client.options import new_id
+from capsule_client._transport.requests import new_id
 from support import eventually, marker, out, processes
 
 

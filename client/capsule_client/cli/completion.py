@@ -3,8 +3,8 @@
 import argparse
 import contextlib
 
+from .._transport.dial import is_running
 from ..blocking import Client
-from ..dial import is_running
 from ..wire.errors import CapsuleError
 from .main import VERBS, load_verb
 from .verb import Arguments, Parser, Verb

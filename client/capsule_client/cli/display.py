@@ -1,11 +1,9 @@
 """Tables for people."""
 
-import contextlib
 import os
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from datetime import UTC, datetime
-from typing import Any, NamedTuple
 
 from .verb import harmless
 
@@ -60,24 +58,3 @@ def amount(count: int | None) -> str:
         return "-"
     power = min(4, max(0, count.bit_length() - 1) // 10)
     return f"{count / 1024**power:.1f}{' KMGT'[power]}" if power else f"{count}B"
-
-
-class Bar(NamedTuple):
-    advance: Callable[[int], object] = lambda _: None
-    # Takes a function that works out the total, which only a bar that is shown needs.
-    expect: Callable[[Callable[[], int | None]], object] = lambda _: None
-
-
-@contextlib.contextmanager
-def progress_bar(label: str, *, hidden: bool = False, in_bytes: bool = True) -> Iterator[Bar]:
-    """On a terminal only."""
-    if hidden or not sys.stderr.isatty():
-        yield Bar()
-        return
-    from rich import console, progress
-
-    sizes = progress.DownloadColumn(binary_units=True), progress.TransferSpeedColumn()
-    columns: tuple[Any, ...] = label, progress.BarColumn(), *(sizes if in_bytes else [progress.MofNCompleteColumn()])
-    with progress.Progress(*columns, console=console.Console(stderr=True), transient=True) as shown:
-        task = shown.add_task(label, total=None)
-        yield Bar(lambda count: shown.advance(task, count), lambda total: shown.update(task, total=total()))

@@ -6,6 +6,7 @@ import re
 import stat
 import sys
 
+from .._progress import progress_bar
 from ..blocking import Capsule, Client
 from ..wire.base import LARGEST_READ
 from ..wire.capsules import CapsuleSummary
@@ -13,7 +14,6 @@ from ..wire.errors import FileError
 from ..wire.files import Change
 from ..wire.settings import Mount
 from . import specs
-from .display import progress_bar
 from .verb import Arguments, Parser, Verb, harmless, print_json
 
 REMOTE = re.compile(r"([A-Za-z0-9_][A-Za-z0-9_.-]*):(.*)", re.DOTALL)

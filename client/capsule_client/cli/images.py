@@ -1,8 +1,9 @@
 """`image`, `snapshot` and `fork`."""
 
+from .._progress import progress_bar
 from ..blocking import Client
 from ..wire.images import ImportProgress
-from .display import amount, between, print_owned, progress_bar
+from .display import amount, between, print_owned
 from .verb import Arguments, Parser, Verb, by_action, print_json
 
 

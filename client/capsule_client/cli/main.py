@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from types import FrameType
 from typing import NoReturn
 
+from .._exit_status import OWN_FAILURE
 from ..blocking import Client
-from ..status import OWN_FAILURE
 from ..wire.errors import CapsuleError
 from ..wire.framing import keep_large_buffers
 from .verb import Parser, Verb, complain

@@ -4,12 +4,12 @@ import contextlib
 import os
 from typing import IO, Any, cast
 
+from .._exit_status import exit_status_of
+from .._transport.io import drive
+from .._transport.streams import CHUNK
 from ..blocking import Capsule, Client
 from ..exceptions import DeadlineExceeded
-from ..io import drive
 from ..options import CommandLine, CommandOptions, RunOptions, SpawnOptions
-from ..status import ending_of
-from ..streams import CHUNK
 from ..terminal import Terminal
 from ..wire.commands import DEFAULT_OUTPUT_LIMIT, DEFAULT_RETAIN
 from ..wire.errors import NotFound
@@ -21,7 +21,7 @@ LOGIN = "command -v bash >/dev/null && exec bash; exec sh"
 
 
 def _report(capsule: Capsule, result: RunResult) -> int:
-    ending = drive(ending_of(capsule.inner.command(result.command_id), result))
+    ending = drive(exit_status_of(capsule.inner.command(result.command_id), result))
     if result.status in ("killed", "timed_out"):
         complain(f"the command was stopped: {ending.why}")
     return ending.status

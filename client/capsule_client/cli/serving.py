@@ -6,8 +6,8 @@ import signal
 import socket
 import threading
 
+from .._transport.dial import Dialer
 from ..blocking import Client
-from ..dial import Dialer
 from ..wire.errors import CapsuleError
 from . import settings, values
 from .running import offer_changes

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple, NoReturn
 
 import msgspec
 
+from .._exit_status import OWN_FAILURE
 from ..blocking import Client
-from ..status import OWN_FAILURE
 from ..wire.errors import CapsuleError
 
 Arguments = argparse.Namespace

@@ -7,10 +7,10 @@ import os
 from collections.abc import Iterator
 from typing import NamedTuple, Unpack
 
+from .._exit_status import exit_status_of
 from ..capsule import AsyncCapsule
 from ..exceptions import DeadlineExceeded
 from ..options import CommandLine, RunOptions
-from ..status import ending_of
 from ..wire.errors import CapsuleEnded, FileError
 from ..wire.results import RunResult
 
@@ -33,7 +33,7 @@ async def execute(
     except DeadlineExceeded as overdue:
         result = overdue.result
     command = capsule.command(result.command_id)
-    ending = await ending_of(command, result)
+    ending = await exit_status_of(command, result)
     if ending.reason == "capsuleEnded":
         raise CapsuleEnded(ending.why or "the capsule ended")
     return Outcome(ending.status, result)

@@ -9,9 +9,9 @@ from typing import Any, cast
 from deepagents.backends.protocol import ExecuteResponse, FileDownloadResponse, FileUploadResponse
 from deepagents.backends.sandbox import BaseSandbox
 
+from .._exit_status import CANNOT_RUN
+from .._transport.io import drive
 from ..blocking import Capsule
-from ..io import drive
-from ..status import CANNOT_RUN
 from ..wire.base import MIB
 from ..wire.errors import FileError, InvalidParams
 from .common import MOST_INLINE, combined, execute

@@ -10,9 +10,9 @@ from inspect_ai.tool import ToolError
 from inspect_ai.util import ExecResult, SandboxEnvironment, SandboxEnvironmentConfigType, SandboxEnvironmentLimits
 from pydantic import BaseModel
 
+from .._exit_status import CANNOT_RUN
 from ..capsule import AsyncCapsule
 from ..client import AsyncClient
-from ..status import CANNOT_RUN
 from ..wire.errors import CapsuleEnded, InvalidParams, NotFound, Unsupported
 from ..wire.settings import Limits, Network
 from .common import MOST_INLINE, builtin_errors, execute, streams

@@ -11,10 +11,10 @@ from mcp.server.mcpserver.exceptions import ToolError
 from mcp.types import ToolAnnotations
 from pydantic import Field
 
+from .._transport.requests import new_id
 from ..capsule import AsyncCapsule
 from ..client import AsyncClient
 from ..command import AsyncCommand
-from ..options import new_id
 from ..wire.commands import Read, Wait
 from ..wire.errors import CapsuleError
 from ..wire.files import ReadFile

@@ -10,12 +10,12 @@ from typing import Any, Unpack
 import ray
 from ray.exceptions import RayError, RayTaskError
 
+from .._progress import progress_bar
+from .._transport.dial import Dialer
+from .._transport.io import BlockingIo, drive
 from ..blocking import Capsule, Client
-from ..cli.display import progress_bar
 from ..client import AsyncClient
-from ..dial import Dialer
 from ..exceptions import ConnectionFailed
-from ..io import BlockingIo, drive
 from ..options import StartOptions
 from ..wire.errors import CapsuleError
 from ..wire.settings import Limits

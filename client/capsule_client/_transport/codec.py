@@ -7,10 +7,10 @@ from typing import Any
 
 import msgspec
 
-from .wire.base import Call, answer_type
-from .wire.commands import OutputChunk
-from .wire.errors import ErrorObject, InvalidParams, LimitExceeded, from_wire
-from .wire.framing import LONGEST_REQUEST, Lines
+from ..wire.base import Call, answer_type
+from ..wire.commands import OutputChunk
+from ..wire.errors import ErrorObject, InvalidParams, LimitExceeded, from_wire
+from ..wire.framing import LONGEST_REQUEST, Lines
 
 CALL_ID = 1
 PING_ID = 0
@@ -77,7 +77,7 @@ def decode_answer[R](call: Call[R], message: Message) -> R:
     return answer
 
 
-class Messages:
+class MessageReader:
     def __init__(self) -> None:
         self._lines = Lines()
 

@@ -5,9 +5,10 @@ from typing import Any, TypedDict, Unpack
 
 import msgspec
 
+from ._transport.requests import absolute, listed, new_id, timespan
+from ._transport.session import Session
 from .exceptions import OperationFailed
-from .options import Duration, absolute, listed, new_id, timespan
-from .session import Session
+from .options import Duration
 from .wire import operations as wire
 from .wire.capsules import GetCommand
 from .wire.commands import Cancel

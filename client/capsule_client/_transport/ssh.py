@@ -9,9 +9,9 @@ import tempfile
 import threading
 import urllib.parse
 
-from .core import encode_call
-from .exceptions import ConnectionFailed
-from .wire.daemon import Info
+from ..exceptions import ConnectionFailed
+from ..wire.daemon import Info
+from .codec import encode_call
 
 
 def _argv(address: str, stay: bool) -> list[str]:

@@ -2,8 +2,8 @@
 
 import msgspec
 
+from ..wire.base import Listing
 from .session import Session
-from .wire.base import Listing
 
 PAGE = 20_000
 

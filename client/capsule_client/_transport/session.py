@@ -13,14 +13,14 @@ from typing import Any
 
 import msgspec
 
-from .core import PING_ID, Message, Messages, decode_answer, decode_chunk, encode_call
+from ..exceptions import ConnectionFailed
+from ..wire.base import Call
+from ..wire.commands import Attach, Cancel, OutputChunk, Run
+from ..wire.daemon import Info
+from ..wire.errors import CapsuleError, NotFound, RpcError
+from .codec import PING_ID, Message, MessageReader, decode_answer, decode_chunk, encode_call
 from .dial import Dialer
-from .exceptions import ConnectionFailed
 from .io import BlockingIo, Io, drive
-from .wire.base import Call
-from .wire.commands import Attach, Cancel, OutputChunk, Run
-from .wire.daemon import Info
-from .wire.errors import CapsuleError, NotFound, RpcError
 
 MOST_IDLE = 16
 SMALL_READ = 32 * 1024
@@ -123,7 +123,7 @@ class Exchange[R]:
         self._io = session.io
         self._call = call
         self._connection: socket.socket | None = None
-        self._messages = Messages()
+        self._messages = MessageReader()
         self._arrived: collections.deque[Message] = collections.deque()
         self._read_size = SMALL_READ
         self._offset: int | None = None
@@ -246,7 +246,7 @@ class Exchange[R]:
         self._connection = None
         if connection:
             connection.close()
-        self._messages = Messages()
+        self._messages = MessageReader()
         self._arrived.clear()
 
     async def withdraw(self, command_id: str) -> None:

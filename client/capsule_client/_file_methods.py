@@ -4,17 +4,17 @@ import contextlib
 import os
 import posixpath
 
+from ._transport.paging import collect
+from ._transport.session import Session
+from ._transport.transfer import receiving_tree, sending, sending_tree, transfer
 from .options import Path
-from .paging import collect
-from .session import Session
-from .transfer import receiving_tree, sending, sending_tree, transfer
 from .trees.records import Progress
 from .trees.sender import send_bytes
 from .wire import files as wire
 from .wire.base import LARGEST_READ
 from .wire.errors import FileError
 
-User = str | int | None
+NameOrUid = str | int | None
 
 
 def _last_part(path: str) -> str:
@@ -29,7 +29,9 @@ class FileMethods:
     _session: Session
     id: str
 
-    async def read_file(self, path: Path, offset: int = 0, length: int | None = None, *, user: User = None) -> bytes:
+    async def read_file(
+        self, path: Path, offset: int = 0, length: int | None = None, *, user: NameOrUid = None
+    ) -> bytes:
         pieces = []
         remaining = 2**63 if length is None else length
         while True:
@@ -42,7 +44,7 @@ class FileMethods:
                 return b"".join(pieces)
 
     async def write_file(
-        self, path: Path, data: bytes | str, *, append: bool = False, mode: int | None = None, user: User = None
+        self, path: Path, data: bytes | str, *, append: bool = False, mode: int | None = None, user: NameOrUid = None
     ) -> None:
         """Replace a file's content, or add to it. Missing parents are made, and a failure leaves the old content."""
         content = data.encode() if isinstance(data, str) else data
@@ -52,27 +54,27 @@ class FileMethods:
             call = wire.WriteStream(self.id, os.fspath(path), append, mode, user)
             await transfer(self._session, call, sending(lambda stream: send_bytes(stream, content)))
 
-    async def stat(self, path: Path, *, user: User = None) -> wire.FileStatus:
+    async def stat(self, path: Path, *, user: NameOrUid = None) -> wire.FileStatus:
         return await self._session.call(wire.StatFile(self.id, os.fspath(path), user))
 
-    async def list_files(self, path: Path = ".", *, user: User = None) -> list[wire.FileEntry]:
+    async def list_files(self, path: Path = ".", *, user: NameOrUid = None) -> list[wire.FileEntry]:
         return await collect(self._session, wire.ListFiles(self.id, os.fspath(path), user))
 
-    async def mkdir(self, path: Path, *, user: User = None) -> None:
+    async def mkdir(self, path: Path, *, user: NameOrUid = None) -> None:
         await self._session.call(wire.MakeFolder(self.id, os.fspath(path), user))
 
-    async def remove(self, path: Path, *, recursive: bool = False, user: User = None) -> None:
+    async def remove(self, path: Path, *, recursive: bool = False, user: NameOrUid = None) -> None:
         await self._session.remove(wire.RemoveFile(self.id, os.fspath(path), recursive, user))
 
-    async def move(self, path: Path, destination: Path, *, user: User = None) -> None:
+    async def move(self, path: Path, destination: Path, *, user: NameOrUid = None) -> None:
         await self._session.remove(wire.MoveFile(self.id, os.fspath(path), os.fspath(destination), user))
 
-    async def symlink(self, path: Path, target: Path, *, user: User = None) -> None:
+    async def symlink(self, path: Path, target: Path, *, user: NameOrUid = None) -> None:
         """Make a link at `path` that leads to `target`."""
         await self._session.call(wire.MakeLink(self.id, os.fspath(path), os.fspath(target), user))
 
     async def upload(
-        self, source: Path, destination: Path = ".", *, user: User = None, progress: Progress | None = None
+        self, source: Path, destination: Path = ".", *, user: NameOrUid = None, progress: Progress | None = None
     ) -> None:
         """Copy a file or tree into the capsule, as `cp -r` does. `progress` gets each piece's length."""
         source = os.fspath(source)
@@ -83,7 +85,7 @@ class FileMethods:
         await transfer(self._session, wire.Upload(self.id, target, user), sending_tree(source, progress))
 
     async def download(
-        self, source: Path, destination: Path = ".", *, user: User = None, progress: Progress | None = None
+        self, source: Path, destination: Path = ".", *, user: NameOrUid = None, progress: Progress | None = None
     ) -> None:
         """Copy a file or tree out, as `cp -r` does. Nothing is written outside the destination."""
         source = os.fspath(source)
@@ -98,7 +100,7 @@ class FileMethods:
             target = os.path.join(target, _last_part(source))
         await transfer(self._session, wire.Download(self.id, source, user), receiving_tree(target, progress))
 
-    async def _is_folder(self, path: str, user: User) -> bool:
+    async def _is_folder(self, path: str, user: NameOrUid) -> bool:
         with contextlib.suppress(FileError):
             return (await self.stat(f"{path}/.", user=user)).kind == "directory"
         return False

@@ -6,9 +6,9 @@ import socket
 import sys
 import time
 
-from .exceptions import ConnectionFailed
-from .locations import SOCKET_NAME, SYSTEM_SOCKET, default_state, own_config, own_socket, search_path
-from .unix import short_address
+from ..exceptions import ConnectionFailed
+from ..locations import SOCKET_NAME, SYSTEM_SOCKET, default_state, own_config, own_socket, search_path
+from ..unix import short_address
 
 SYSTEMD_VARIABLES = ("NOTIFY_SOCKET", "WATCHDOG_", "LISTEN_")
 IDLE_SECONDS = 900

@@ -18,29 +18,29 @@ def _signal_number(name: str) -> int:
     return signal.Signals[name].value if name in signal.Signals.__members__ else signal.SIGRTMIN + int(offset)
 
 
-class Ending(NamedTuple):
+class ExitStatus(NamedTuple):
     status: int
     # Only for a command that did not end by itself.
     reason: EndReason | None = None
     why: str | None = None
 
 
-async def ending_of(command: AsyncCommand, result: RunResult) -> Ending:
+async def exit_status_of(command: AsyncCommand, result: RunResult) -> ExitStatus:
     if result.exit_code is not None:
-        return Ending(result.exit_code)
+        return ExitStatus(result.exit_code)
     if result.status == "blocked":
-        return Ending(CANNOT_RUN)
+        return ExitStatus(CANNOT_RUN)
     status = DEADLINE if result.timed_out else 128 + _signal_number(result.signal) if result.signal else OWN_FAILURE
     if result.status == "completed":
-        return Ending(status)
+        return ExitStatus(status)
     try:
         described = await command.describe()
     except NotFound:
         # A deletion of the capsule stops a command, and takes its record too.
-        return Ending(status, "capsuleEnded", "the capsule ended: it was deleted")
+        return ExitStatus(status, "capsuleEnded", "the capsule ended: it was deleted")
     if described.failed_step == "program":
         status = NO_SUCH_PROGRAM if described.errno == "ENOENT" else CANNOT_RUN
     elif described.end_reason == "outputLimit":
         # Whether the signal or its own exit came first is chance.
         status = OWN_FAILURE
-    return Ending(status, described.end_reason, described.command.failure_details)
+    return ExitStatus(status, described.end_reason, described.command.failure_details)

@@ -6,15 +6,17 @@ import os
 import sys
 from typing import Any
 
-from .exceptions import checked
+from ..exceptions import checked
+from ..options import CommandLine, RunOptions, Source
+from ..terminal import Terminal
+from ..wire.commands import Resize, Write
+from ..wire.errors import CapsuleError
+from ..wire.results import RunResult
+from .host_terminal import raw_mode, resize_events, terminal_fd, window_size
 from .io import Io
-from .options import CommandLine, RunOptions, Source, new_id, run_call
+from .requests import new_id, run_call
 from .session import Exchange, Session
-from .streams import CHUNK, Outlet, read_source
-from .terminal import Terminal, raw_mode, resize_events, terminal_fd, window_size
-from .wire.commands import Resize, Write
-from .wire.errors import CapsuleError
-from .wire.results import RunResult
+from .streams import CHUNK, OutputSink, read_source
 
 
 async def write_all(session: Session, command_id: str, data: bytes | str) -> None:
@@ -29,7 +31,7 @@ def _host_terminal(has_input: bool) -> Terminal:
     return Terminal(None if has_input else input, output)
 
 
-class Running:
+class ForegroundRun:
     def __init__(self, session: Session, capsule_id: str, command: CommandLine, options: RunOptions) -> None:
         fields: dict[str, Any] = dict(options)
         self._session = session
@@ -55,8 +57,8 @@ class Running:
             self._screen = terminal_fd(terminal.output) or terminal_fd(source)
         if self._screen is not None and "rows" not in fields:
             fields["rows"], fields["columns"] = window_size(self._screen)
-        self._outlet = Outlet(observe, terminal) if observe or terminal else None
-        fields.update(stdin=stdin, input=bool(self._sources), observe=self._outlet is not None)
+        self._sink = OutputSink(observe, terminal) if observe or terminal else None
+        fields.update(stdin=stdin, input=bool(self._sources), observe=self._sink is not None)
         call = run_call(capsule_id, command, fields)
         self._id = call.id or ""
         self._exchange = Exchange(session, call)
@@ -74,10 +76,10 @@ class Running:
 
     async def _receive(self) -> None:
         while chunk := await self._exchange.next():
-            if self._outlet:
-                await self._outlet.deliver(chunk.channel, chunk.data)
-        if self._outlet:
-            await self._outlet.finish()
+            if self._sink:
+                await self._sink.deliver(chunk.channel, chunk.data)
+        if self._sink:
+            await self._sink.finish()
 
     async def _converse(self) -> None:
         io = self._session.io

@@ -8,14 +8,14 @@ import socket
 from collections.abc import Callable
 from typing import Any
 
-from .core import Messages, decode_answer, encode_call
-from .exceptions import ConnectionFailed
+from ..exceptions import ConnectionFailed
+from ..trees.receiver import Receiver
+from ..trees.records import Progress
+from ..trees.sender import Sender
+from ..wire.daemon import Info
+from ..wire.files import Download, Upload, WriteStream
+from .codec import MessageReader, decode_answer, encode_call
 from .session import Session
-from .trees.receiver import Receiver
-from .trees.records import Progress
-from .trees.sender import Sender
-from .wire.daemon import Info
-from .wire.files import Download, Upload, WriteStream
 
 BUFFER_BYTES = 256 * 1024
 ATTEMPTS = 5
@@ -63,7 +63,7 @@ def _converse(connection: socket.socket, call: Transfer, copy: Copy) -> None:
     connection.sendall(encode_call(call), socket.MSG_NOSIGNAL)
     with open(connection.fileno(), "rb", BUFFER_BYTES, closefd=False) as stream:
         assert isinstance(stream, io.BufferedReader)
-        while messages := Messages().feed(stream.readline()):
+        while messages := MessageReader().feed(stream.readline()):
             if messages[0].id is not None:
                 return decode_answer(call, messages[0])
             copy(connection, stream)

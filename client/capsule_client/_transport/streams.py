@@ -11,11 +11,11 @@ import stat
 from collections.abc import AsyncGenerator, AsyncIterable, Awaitable, Callable, Iterator
 from typing import IO, Any
 
-from .core import BYTES
+from ..options import Source
+from ..terminal import Terminal
+from ..wire.commands import Channel
+from .codec import BYTES
 from .io import Io
-from .options import Source
-from .terminal import Terminal
-from .wire.commands import Channel
 
 CHUNK = 1024 * 1024
 SMALL_PIPE = 64 * 1024
@@ -106,7 +106,7 @@ def _write_all(stream: IO[bytes], data: bytes) -> None:
         view = view[written or 0 :]
 
 
-class Outlet:
+class OutputSink:
     """Passes a command's output on to `observe` and to the terminal's streams."""
 
     def __init__(self, observe: Callable[[Channel, str], object] | None, terminal: Terminal | None) -> None:
