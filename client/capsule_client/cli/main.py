@@ -13,44 +13,12 @@ from .._exit_status import OWN_FAILURE
 from ..blocking import Client
 from ..wire.errors import CapsuleError
 from ..wire.framing import keep_large_buffers
-from .verb import Parser, Verb, complain
+from .output import complain
+from .parser import Parser
+from .verbs import VERBS, load_verb
 
-# For each verb, its module and what it does.
-VERBS = {
-    "run": ("running", "run one command in a new capsule, which is then removed"),
-    "start": ("capsules", "start a capsule and print its id"),
-    "exec": ("running", "run a command in a capsule"),
-    "shell": ("running", "open a shell in a capsule"),
-    "ls": ("capsules", "list capsules"),
-    "inspect": ("capsules", "print a capsule as JSON"),
-    "stop": ("capsules", "end capsules, keeping their records and files"),
-    "rm": ("capsules", "end capsules and remove all that they left"),
-    "history": ("records", "list a capsule's commands"),
-    "logs": ("records", "print a command's output"),
-    "cancel": ("records", "stop commands and all that they started"),
-    "audit": ("records", "list who ran what in a capsule"),
-    "cp": ("files", "copy files into or out of a capsule"),
-    "diff": ("files", "list what a capsule has changed"),
-    "apply": ("files", "write an overlay mount's changes to its host folder"),
-    "install": ("changing", "install packages in a capsule"),
-    "user": ("changing", "add or remove a capsule's users"),
-    "mount": ("changing", "mount a host folder or a volume in a capsule"),
-    "unmount": ("changing", "unmount it"),
-    "network": ("changing", "set what a capsule may reach"),
-    "port": ("changing", "reach a capsule's port from the host"),
-    "secret": ("storage", "store secrets and mount them"),
-    "volume": ("storage", "list or delete volumes"),
-    "image": ("images", "import, list or delete images"),
-    "snapshot": ("images", "make an image of a capsule's files"),
-    "fork": ("images", "start copies of a capsule and print their ids"),
-    "stats": ("usage", "show what capsules are using"),
-    "top": ("usage", "watch what capsules are using"),
-    "metrics": ("usage", "print the daemon's figures for Prometheus"),
-    "mcp": ("serving", "serve a capsule to a model, over MCP on standard input and output"),
-    "dial-stdio": ("serving", "connect standard input and output to the daemon, for ssh://"),
-    "completion": ("completion", "print a script that completes verbs, options and capsules' names"),
-    "doctor": ("doctor", "check what works on this host"),
-}
+__all__ = ["VERBS", "load_verb", "main"]
+
 EXAMPLES = """
 examples:
   capsule run -- python3 -c 'print(6 * 7)'
@@ -79,17 +47,6 @@ def _top_parser() -> Parser:
     parser.add_argument("--version", action="store_true", help="print the version")
     parser.add_argument("words", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
     return parser
-
-
-def load_verb(name: str) -> tuple[Verb, Parser]:
-    module, summary = VERBS[name]
-    verb: Verb = getattr(importlib.import_module(f"{__package__}.{module}"), name.upper().replace("-", "_"))
-    examples = "".join(f"\n  capsule {line}" for line in verb.examples)
-    parser = Parser(
-        prog=f"capsule {name}", description=f"{summary[0].upper()}{summary[1:]}.", epilog=f"examples:{examples}"
-    )
-    verb.declare(parser)
-    return verb, parser
 
 
 def _dispatch(argv: Sequence[str]) -> int:

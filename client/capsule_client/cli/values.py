@@ -1,8 +1,10 @@
-"""Values as people type them."""
+"""Reads the values of options, such as sizes, durations and ports, as people type them."""
 
 import os
 import re
 from argparse import ArgumentTypeError
+
+from ..wire.settings import SecretMount, User
 
 NUMBER = r"([0-9]{1,16}(?:\.[0-9]*)?|\.[0-9]+)"
 SECONDS = {"ms": 0.001, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
@@ -35,3 +37,21 @@ def variable(text: str) -> tuple[str, str]:
 def label(text: str) -> tuple[str, str]:
     name, _, value = text.partition("=")
     return name, value
+
+
+def secret(text: str) -> SecretMount:
+    name, _, variable = text.partition(":")
+    return SecretMount(name, name, variable=variable or None)
+
+
+def user(text: str) -> User:
+    name, _, others = text.partition(":")
+    return User(name, list(filter(None, others.split(","))))
+
+
+def port(text: str) -> tuple[int, int | None]:
+    """The capsule's port, and the host's."""
+    match = re.fullmatch(r"(?:([0-9]{1,5}):)?([0-9]{1,5})", text)
+    if not match:
+        raise ArgumentTypeError(f"{text!r} is not PORT or HOST_PORT:PORT")
+    return int(match[2]), int(match[1]) if match[1] else None

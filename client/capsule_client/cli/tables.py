@@ -5,7 +5,7 @@ import sys
 from collections.abc import Iterable, Iterator, Sequence
 from datetime import UTC, datetime
 
-from .verb import harmless
+from .output import harmless
 
 SHORT_ID = 8
 LONGEST_CELL = 200

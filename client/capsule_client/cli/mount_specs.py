@@ -1,4 +1,4 @@
-"""Mounts, secrets and ports as they are written on the command line."""
+"""Reads mounts as they are written on the command line."""
 
 import os
 import re
@@ -7,9 +7,8 @@ from collections.abc import Iterable, Sequence
 
 import msgspec
 
-from ..wire.capsules import CapsuleSummary
 from ..wire.errors import InvalidParams
-from ..wire.settings import Mount, MountMode, SecretMount, User
+from ..wire.settings import Mount, MountMode
 
 MODES: dict[str, MountMode] = {"ro": "readOnly", "rw": "readWrite", "overlay": "overlay", "O": "overlay"}
 MOUNT = "SOURCE[:TARGET][:ro|rw|overlay]"
@@ -38,28 +37,6 @@ def distinct(mounts: Iterable[Mount], taken: Iterable[str] = (), *, as_host_root
         names.add(name)
         result.append(msgspec.structs.replace(each, mount_name=name, as_host_root=as_host_root))
     return result
-
-
-def secret(text: str) -> SecretMount:
-    name, _, variable = text.partition(":")
-    return SecretMount(name, name, variable=variable or None)
-
-
-def user(text: str) -> User:
-    name, _, others = text.partition(":")
-    return User(name, list(filter(None, others.split(","))))
-
-
-def port(text: str) -> tuple[int, int | None]:
-    """The capsule's port, and the host's."""
-    match = re.fullmatch(r"(?:([0-9]{1,5}):)?([0-9]{1,5})", text)
-    if not match:
-        raise ArgumentTypeError(f"{text!r} is not PORT or HOST_PORT:PORT")
-    return int(match[2]), int(match[1]) if match[1] else None
-
-
-def overlays(capsule: CapsuleSummary) -> list[Mount]:
-    return [each for each in capsule.virtual_file_system_mounts if each.mode == "overlay"]
 
 
 def is_mount_name(given: str) -> bool:

@@ -1,13 +1,13 @@
-"""`secret` and `volume`."""
+"""`capsule secret`: store secrets and mount them."""
 
 import getpass
 import sys
 
-from ..blocking import Client
-from ..wire.base import MIB
-from ..wire.settings import SecretMount
-from .display import between, print_owned
-from .verb import Arguments, Parser, Verb, by_action, print_json
+from ...blocking import Client
+from ...wire.base import MIB
+from ...wire.settings import SecretMount
+from ..output import print_json
+from ..parser import Arguments, Parser, Verb, by_action
 
 
 def _set_secret(client: Client, arguments: Arguments) -> None:
@@ -30,7 +30,7 @@ def _mount_secret(client: Client, a: Arguments) -> None:
     client.capsule(a.capsule).mount_secret(SecretMount(a.name, a.name, a.user, a.variable, not a.no_redact))
 
 
-def _declare_secret(parser: Parser) -> None:
+def _declare(parser: Parser) -> None:
     store = parser.add_action("set", "store a secret, read from standard input", _set_secret)
     store.add_argument("--exact", action="store_true", help="keep the line ending of a one-line value")
     parser.add_action("ls", "list secrets' names", _list_secrets).add_json()
@@ -48,19 +48,4 @@ def _declare_secret(parser: Parser) -> None:
         each.add_argument("name", metavar="NAME")
 
 
-def _list_volumes(client: Client, arguments: Arguments) -> None:
-    found = client.volumes()
-    rows = ((volume.name, between(volume.date_created)) for volume in found)
-    if arguments.json:
-        print_json(found)
-    else:
-        print_owned(("NAME", "AGE"), rows, [volume.owner for volume in found])
-
-
-def _declare_volume(parser: Parser) -> None:
-    parser.add_action("ls", "list volumes", _list_volumes).add_json()
-    parser.add_removal("volumes", Client.delete_volume)
-
-
-SECRET = Verb(_declare_secret, by_action, ["secret set token <token.txt", "secret mount box token --variable TOKEN"])
-VOLUME = Verb(_declare_volume, by_action, ["volume ls", "volume rm cache"])
+VERB = Verb(_declare, by_action, ["secret set token <token.txt", "secret mount box token --variable TOKEN"])

@@ -1,10 +1,11 @@
-"""`image`, `snapshot` and `fork`."""
+"""`capsule image`: import, list or delete images."""
 
-from .._progress import progress_bar
-from ..blocking import Client
-from ..wire.images import ImportProgress
-from .display import amount, between, print_owned
-from .verb import Arguments, Parser, Verb, by_action, print_json
+from ..._progress import progress_bar
+from ...blocking import Client
+from ...wire.images import ImportProgress
+from ..output import print_json
+from ..parser import Arguments, Parser, Verb, by_action
+from ..tables import amount, between, print_owned
 
 
 def _import(client: Client, arguments: Arguments) -> None:
@@ -34,7 +35,7 @@ def _list(client: Client, arguments: Arguments) -> None:
         print_owned(("NAME", "DIGEST", "SIZE", "AGE"), rows, owners)
 
 
-def _declare_image(parser: Parser) -> None:
+def _declare(parser: Parser) -> None:
     add = parser.add_action("import", "import an image", _import)
     add.add_argument("name", metavar="NAME")
     add.add_argument(
@@ -47,36 +48,4 @@ def _declare_image(parser: Parser) -> None:
     parser.add_removal("images", Client.delete_image)
 
 
-def _declare_snapshot(parser: Parser) -> None:
-    parser.add_capsule()
-    parser.add_argument("name", metavar="NAME", help="the new image's name")
-    parser.add_json()
-
-
-def _snapshot(client: Client, arguments: Arguments) -> None:
-    image = client.capsule(arguments.capsule).snapshot(arguments.name)
-    if arguments.json:
-        print_json(image)
-    else:
-        print(image.digest)
-
-
-def _declare_fork(parser: Parser) -> None:
-    parser.add_capsule()
-    parser.add_argument("-n", "--count", type=int, default=1, help="how many")
-    parser.add_json()
-
-
-def _fork(client: Client, arguments: Arguments) -> None:
-    forks = client.capsule(arguments.capsule).fork(arguments.count)
-    if arguments.json:
-        print_json([fork.get() for fork in forks])
-    else:
-        print(*(fork.id for fork in forks), sep="\n")
-
-
-IMAGE = Verb(
-    _declare_image, by_action, ["image import debian docker://debian:12", "image import app docker-archive:app.tar"]
-)
-SNAPSHOT = Verb(_declare_snapshot, _snapshot, ["snapshot box prepared"])
-FORK = Verb(_declare_fork, _fork, ["fork -n 8 box"])
+VERB = Verb(_declare, by_action, ["image import debian docker://debian:12", "image import app docker-archive:app.tar"])

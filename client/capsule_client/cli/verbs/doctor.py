@@ -1,8 +1,9 @@
-"""`doctor`."""
+"""`capsule doctor`: check what works on this host."""
 
-from ..blocking import Client
-from ..wire.errors import CapsuleError
-from .verb import Arguments, Parser, Verb, harmless, print_json
+from ...blocking import Client
+from ...wire.errors import CapsuleError
+from ..output import harmless, print_json
+from ..parser import Arguments, Parser, Verb
 
 
 def _try_a_capsule(client: Client) -> str | None:
@@ -31,4 +32,4 @@ def _doctor(client: Client, arguments: Arguments) -> int:
     return int(problem is not None)
 
 
-DOCTOR = Verb(Parser.add_json, _doctor, ["doctor"])
+VERB = Verb(Parser.add_json, _doctor, ["doctor"])

@@ -1,55 +1,17 @@
-"""What the verbs share."""
+"""Declares and parses a verb's arguments."""
 
 import argparse
 import os
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, NoReturn
-
-import msgspec
 
 from .._exit_status import OWN_FAILURE
 from ..blocking import Client
-from ..wire.errors import CapsuleError
+from . import values
+from .output import complain, for_each
 
 Arguments = argparse.Namespace
-# The daemon's advice, in our words.
-OWN_WORDS = {
-    "set defaultUser": "give --user",
-    "set asHostRoot": "give --as-host-root",
-    "with addUser": "with `capsule user add`",
-    "- at `$.limits.memoryBytes`": "bytes for --memory",
-    "- at `$.limits.diskBytes`": "bytes for --disk",
-    "- at `$.limits.processes`": "for --pids-limit",
-    "- at `$.limits.cpus`": "for --cpus",
-}
-
-
-def harmless(text: str, keep: str = "") -> str:
-    """Text from a capsule must not steer the terminal."""
-    return "".join(c if c.isprintable() or c in keep else c.encode("unicode_escape").decode() for c in text)
-
-
-def complain(message: str) -> None:
-    for theirs, ours in OWN_WORDS.items():
-        message = message.replace(theirs, ours)
-    print(f"capsule: {harmless(message, keep=chr(10))}", file=sys.stderr, flush=True)
-
-
-def print_json(value: object) -> None:
-    sys.stdout.buffer.write(msgspec.json.format(msgspec.json.encode(value), indent=2) + b"\n")
-
-
-def for_each(names: Iterable[str], act: Callable[[str], object]) -> int:
-    """One failure does not spare the rest."""
-    status = 0
-    for name in names:
-        try:
-            act(name)
-        except CapsuleError as error:
-            complain(str(error))
-            status = OWN_FAILURE
-    return status
 
 
 class _Formatter(argparse.RawDescriptionHelpFormatter):
@@ -90,6 +52,20 @@ class Parser(argparse.ArgumentParser):
         parser = self.add_action("rm", f"delete {things}", remove)
         parser.add_argument("--owner", metavar="UID", type=int, help="for root: whose they are")
         parser.add_argument("name", metavar="NAME", nargs="+")
+
+    def add_environment(self) -> None:
+        add = self.add_argument
+        add(
+            "-e",
+            "--env",
+            metavar="NAME[=VALUE]",
+            type=values.variable,
+            action="append",
+            default=[],
+            help="set a variable",
+        )
+        add("-w", "--workdir", metavar="DIR", help="the directory to start in")
+        add("-u", "--user", help="a name or uid to run as")
 
     def add_json(self) -> None:
         self.add_argument("--json", action="store_true", help="print JSON")

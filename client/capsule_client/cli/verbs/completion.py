@@ -1,13 +1,13 @@
-"""`completion`: shells ask this program itself, so what they offer is never out of date."""
+"""`capsule completion`: print a script that completes verbs, options and capsules' names."""
 
 import argparse
 import contextlib
 
-from .._transport.dial import is_running
-from ..blocking import Client
-from ..wire.errors import CapsuleError
-from .main import VERBS, load_verb
-from .verb import Arguments, Parser, Verb
+from ..._transport.dial import is_running
+from ...blocking import Client
+from ...wire.errors import CapsuleError
+from ..parser import Arguments, Parser, Verb
+from . import VERBS, load_verb
 
 _BASH = """_capsule() { mapfile -t COMPREPLY < <(capsule completion words -- "${COMP_WORDS[@]:1:COMP_CWORD}"); }
 complete -o default -F _capsule capsule"""
@@ -52,4 +52,4 @@ def _completion(client: Client, arguments: Arguments) -> None:
     print("".join(f"{word}\n" for word in _candidates(client, before, current) if word.startswith(current)), end="")
 
 
-COMPLETION = Verb(_declare, _completion, ["completion bash >~/.local/share/bash-completion/completions/capsule"])
+VERB = Verb(_declare, _completion, ["completion bash >~/.local/share/bash-completion/completions/capsule"])

@@ -1,4 +1,4 @@
-"""The options that describe a new capsule, which `run` and `start` share."""
+"""What `run`, `start` and `mcp` share: the options that describe a new capsule, and starting it."""
 
 import functools
 import sys
@@ -7,30 +7,25 @@ from ..blocking import Capsule, Client
 from ..exceptions import OperationFailed
 from ..options import StartOptions
 from ..wire.settings import Limits, Network, Policy
-from . import specs, values
-from .verb import Arguments, Parser
+from . import mount_specs, values
+from .parser import Arguments, Parser
 
 
-def declare_environment(parser: Parser) -> None:
-    add = parser.add_argument
-    add("-e", "--env", metavar="NAME[=VALUE]", type=values.variable, action="append", default=[], help="set a variable")
-    add("-w", "--workdir", metavar="DIR", help="the directory to start in")
-    add("-u", "--user", help="a name or uid to run as")
-
-
-def declare_capsule(parser: Parser) -> None:
+def declare(parser: Parser) -> None:
     add = parser.add_argument_group("the capsule").add_argument
     add("--image", default="host", help="an imported image or a snapshot; by default, the host's programs")
     add("--name", help="a name to use instead of its id")
     add("-l", "--label", metavar="KEY=VALUE", type=values.label, action="append", default=[], help="for `ls --label`")
     many = functools.partial(add, action="append", default=[])
-    many("-v", "--volume", metavar="MOUNT", type=specs.mount, help=f"{specs.MOUNT}: {specs.MOUNT_HELP}")
+    many(
+        "-v", "--volume", metavar="MOUNT", type=mount_specs.mount, help=f"{mount_specs.MOUNT}: {mount_specs.MOUNT_HELP}"
+    )
     add("--as-host-root", action="store_true", help="allow writing through to a folder of root's")
-    many("--secret", metavar="NAME[:VARIABLE]", type=specs.secret, help="mount a secret, perhaps also as a variable")
+    many("--secret", metavar="NAME[:VARIABLE]", type=values.secret, help="mount a secret, perhaps also as a variable")
     many("--allow", metavar="HOST[:PORT]", help="let it reach this host, or *.domain, through the proxy")
     add("--network", choices=["none", "allowlist", "full"], help="by default none, or allowlist with --allow")
-    many("-p", "--publish", metavar="[HOST_PORT:]PORT", type=specs.port, help="reach this port from the host")
-    many("--add-user", metavar="NAME[:SUDO_AS,...]", type=specs.user, help="add a user")
+    many("-p", "--publish", metavar="[HOST_PORT:]PORT", type=values.port, help="reach this port from the host")
+    many("--add-user", metavar="NAME[:SUDO_AS,...]", type=values.user, help="add a user")
     many("--install", metavar="PACKAGE", help="install a package first")
     add("-m", "--memory", metavar="SIZE", type=values.size, help="its memory limit; by default, half the host's")
     add("--cpus", metavar="COUNT", type=float, help="how many cores' time it may use")
@@ -48,7 +43,7 @@ def start_options(arguments: Arguments) -> StartOptions:
         "default_user": arguments.user,
         "directory": arguments.workdir,
         "variables": dict(arguments.env),
-        "mounts": specs.distinct(arguments.volume, as_host_root=arguments.as_host_root),
+        "mounts": mount_specs.distinct(arguments.volume, as_host_root=arguments.as_host_root),
         "secret_mounts": arguments.secret,
         "network": Network(arguments.network or ("allowlist" if arguments.allow else "none"), arguments.allow),
         "users": arguments.add_user,

@@ -1,0 +1,53 @@
+"""The verbs of `capsule`. Each has a module here that defines `VERB`, and a line in `VERBS`."""
+
+import importlib
+
+from ..parser import Parser, Verb
+
+# For each verb, in the order of the help: its module, and what it does.
+VERBS = {
+    "run": ("run", "run one command in a new capsule, which is then removed"),
+    "start": ("start", "start a capsule and print its id"),
+    "exec": ("exec", "run a command in a capsule"),
+    "shell": ("shell", "open a shell in a capsule"),
+    "ls": ("ls", "list capsules"),
+    "inspect": ("inspect", "print a capsule as JSON"),
+    "stop": ("stop", "end capsules, keeping their records and files"),
+    "rm": ("rm", "end capsules and remove all that they left"),
+    "history": ("history", "list a capsule's commands"),
+    "logs": ("logs", "print a command's output"),
+    "cancel": ("cancel", "stop commands and all that they started"),
+    "audit": ("audit", "list who ran what in a capsule"),
+    "cp": ("cp", "copy files into or out of a capsule"),
+    "diff": ("diff", "list what a capsule has changed"),
+    "apply": ("apply", "write an overlay mount's changes to its host folder"),
+    "install": ("install", "install packages in a capsule"),
+    "user": ("user", "add or remove a capsule's users"),
+    "mount": ("mount", "mount a host folder or a volume in a capsule"),
+    "unmount": ("unmount", "unmount it"),
+    "network": ("network", "set what a capsule may reach"),
+    "port": ("port", "reach a capsule's port from the host"),
+    "secret": ("secret", "store secrets and mount them"),
+    "volume": ("volume", "list or delete volumes"),
+    "image": ("image", "import, list or delete images"),
+    "snapshot": ("snapshot", "make an image of a capsule's files"),
+    "fork": ("fork", "start copies of a capsule and print their ids"),
+    "stats": ("stats", "show what capsules are using"),
+    "top": ("top", "watch what capsules are using"),
+    "metrics": ("metrics", "print the daemon's figures for Prometheus"),
+    "mcp": ("mcp", "serve a capsule to a model, over MCP on standard input and output"),
+    "dial-stdio": ("dial_stdio", "connect standard input and output to the daemon, for ssh://"),
+    "completion": ("completion", "print a script that completes verbs, options and capsules' names"),
+    "doctor": ("doctor", "check what works on this host"),
+}
+
+
+def load_verb(name: str) -> tuple[Verb, Parser]:
+    module, summary = VERBS[name]
+    verb: Verb = importlib.import_module(f".{module}", __name__).VERB
+    examples = "".join(f"\n  capsule {line}" for line in verb.examples)
+    parser = Parser(
+        prog=f"capsule {name}", description=f"{summary[0].upper()}{summary[1:]}.", epilog=f"examples:{examples}"
+    )
+    verb.declare(parser)
+    return verb, parser

@@ -1,0 +1,52 @@
+"""`capsule exec`: run a command in a capsule."""
+
+import os
+from typing import cast
+
+from ..._transport.streams import CHUNK
+from ...blocking import Client
+from ...options import SpawnOptions
+from .. import attached
+from ..output import complain, print_json
+from ..parser import Arguments, Parser, Verb
+
+
+def _declare(parser: Parser) -> None:
+    attached.declare(parser)
+    add = parser.add_argument
+    add("-d", "--detach", action="store_true", help="run it in the background and print its id; input needs -i")
+    add("--shell", metavar="NAME", help="carry directory, variables and functions over from commands of this name")
+    add("--schedule", choices=["sequential", "async", "immediate"], help="its place in the capsule's queue")
+    parser.add_command(after_capsule=True)
+
+
+def execute(client: Client, arguments: Arguments) -> int:
+    line = attached.command_line(arguments)
+    options = attached.command_options(arguments)
+    capsule = client.capsule(arguments.capsule)
+    options["variables"] = {**options["variables"], **dict(arguments.env)}
+    options["directory"] = arguments.workdir
+    options["user"] = arguments.user
+    options["shell"] = arguments.shell
+    # A person at a terminal should neither wait for the queue nor hold it up.
+    options["schedule"] = arguments.schedule or ("immediate" if arguments.tty else None)
+    if not arguments.detach:
+        return attached.run(capsule, line, arguments, options)
+    source = attached.standard_input(arguments) if arguments.interactive and not os.isatty(0) else None
+    command = capsule.spawn(line, **cast(SpawnOptions, {**options, "input": source is not None}))
+    result = command.describe().result
+    if result.status in ("spawn_failed", "blocked"):
+        complain(result.stderr.strip())
+        return attached.report_end(capsule, result)
+    if source:
+        while data := source.read(CHUNK):
+            command.write(data)
+        command.write(close=True)
+    if arguments.json:
+        print_json(result)
+    else:
+        print(command.id)
+    return 0
+
+
+VERB = Verb(_declare, execute, ["exec box -- git status", "exec -it box python3", "exec -d box -c 'npm start'"])

@@ -1,0 +1,39 @@
+"""`capsule run`: run one command in a new capsule, which is then removed."""
+
+import contextlib
+
+from ...blocking import Client
+from ...wire.errors import NotFound
+from .. import attached, new_capsule, overlays
+from ..parser import Arguments, Parser, Verb
+
+
+def _declare(parser: Parser) -> None:
+    attached.declare(parser)
+    new_capsule.declare(parser)
+    parser.add_command(after_capsule=False)
+
+
+def _run(client: Client, arguments: Arguments) -> int:
+    line = attached.command_line(arguments)
+    options = new_capsule.start_options(arguments)
+    has_overlay = any(mount.mode == "overlay" for mount in options["mounts"])
+    options["ephemeral"] = not has_overlay
+    options["ends_with_client"] = True
+    capsule = new_capsule.start_capsule(client, arguments, options)
+    try:
+        return attached.run(capsule, line, arguments, attached.command_options(arguments))
+    finally:
+        with contextlib.suppress(NotFound):
+            if has_overlay or arguments.json:
+                capsule.terminate()
+            # A result that is printed names files, which must outlast us.
+            if not ((has_overlay and overlays.offer_changes(capsule)) or arguments.json):
+                capsule.delete()
+
+
+VERB = Verb(
+    _declare,
+    _run,
+    ["run -- python3 -c 'print(6 * 7)'", "run -v .:/src:overlay -w /src --timeout 5m -c 'make && make test'"],
+)
