@@ -10,7 +10,6 @@ import signal
 import subprocess
 import sys
 import threading
-import uuid
 
 import pytest
 
@@ -25,7 +24,6 @@ from capsule_client import (
     OutputOverdue,
     Terminal,
 )
-from capsule_client._transport.requests import new_id
 from support import eventually, marker, out, processes
 
 
@@ -229,11 +227,6 @@ def test_input_goes_on_from_where_the_caller_stopped_reading_text(capsule):
     with open(reading) as pipe:
         pipe.readline()
         assert capsule.run(["cat"], input=pipe).stdout == "a\nb\n"
-
-
-def test_new_ids_are_random_uuids():
-    ids = {new_id() for _ in range(1000)}
-    assert len(ids) == 1000 and all(str(uuid.UUID(id, version=4)) == id for id in ids)
 
 
 @pytest.mark.parametrize("kind", [bytes, bytearray, memoryview])

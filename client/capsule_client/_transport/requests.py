@@ -1,6 +1,7 @@
 """Builds the protocol's requests from the arguments that the client's methods take."""
 
 import os
+import uuid
 from collections.abc import Iterable
 from datetime import timedelta
 from typing import Any
@@ -17,9 +18,8 @@ from ..wire.times import TICKS_PER_SECOND, format_timespan
 
 
 def new_id() -> str:
-    """Every call that makes something carries one, so that it can be repeated. `uuid` is slow to import."""
-    digits = os.urandom(16).hex()
-    return f"{digits[:8]}-{digits[8:12]}-4{digits[13:16]}-a{digits[17:20]}-{digits[20:]}"
+    """Make the `id` of a request that creates something, so that sending it twice creates only one."""
+    return str(uuid.uuid4())
 
 
 def timespan(duration: Duration | None) -> str | None:

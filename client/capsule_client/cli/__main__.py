@@ -2,7 +2,6 @@
 
 import gc
 import signal
-import sys
 
 
 def main() -> None:
@@ -10,12 +9,8 @@ def main() -> None:
     # Until there is something to cancel, Ctrl-C may simply end us.
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
         signal.signal(signal.SIGINT, signal.SIG_DFL)
-    # msgspec would import this, and `inspect` with it, though on our Pythons it needs neither.
-    sys.modules["typing_extensions"] = None  # type: ignore[assignment]
-    try:
-        from .main import main
-    finally:
-        del sys.modules["typing_extensions"]
+    from .main import main
+
     gc.freeze()
     gc.enable()
     main()
