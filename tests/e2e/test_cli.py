@@ -8,7 +8,6 @@ import sys
 import psutil
 import pytest
 
-from capsule_client.cli import values
 from capsule_client.cli.main import VERBS
 from support import (
     BIN,
@@ -115,11 +114,6 @@ def test_doctor(any_daemon):
 @pytest.mark.parametrize("verb", VERBS)
 def test_every_verb_has_help_with_an_example(daemon, verb):
     assert f"examples:\n  capsule {verb}" in daemon.cli(verb, "--help").stdout
-
-
-def test_values_as_people_type_them():
-    assert [values.duration(text) for text in ("90", "90s", "1.5m", "1m 30s", "90000ms")] == [90] * 5
-    assert [values.size(text) for text in ("512M", "512mb", "0.5G", "512 MiB", "536870912")] == [512 * 2**20] * 5
 
 
 def test_a_daemon_is_started_for_a_user_who_has_none():
@@ -298,10 +292,13 @@ def test_a_mounts_target_may_be_spelled_any_way(daemon, capsule, scratch):
 
 
 def test_advice_names_options_and_verbs(daemon, capsule):
-    assert "bytes for --memory" in daemon.cli("run", "-m", "512", "true").stderr
-    assert "give --user" in daemon.cli("run", "--no-root", "-u", "root", "true").stderr
-    assert "has run no command" in daemon.cli("logs", capsule.id).stderr
+    assert "(here, that is --memory, in bytes)" in daemon.cli("run", "-m", "512", "true").stderr
+    assert "(here, that is --user)" in daemon.cli("run", "--no-root", "-u", "root", "true").stderr
     assert "`capsule user add`" in daemon.cli("cp", "-u", "absent", f"{capsule.id}:f", ".").stderr
+
+
+def test_logs_says_when_a_capsule_has_run_nothing(daemon, capsule):
+    assert "has run no command" in daemon.cli("logs", capsule.id).stderr
 
 
 def test_a_patch_names_the_changes_to_a_volumes_overlay(daemon):

@@ -13,7 +13,7 @@ from .._exit_status import OWN_FAILURE
 from ..blocking import Client
 from ..wire.errors import CapsuleError
 from ..wire.framing import keep_large_buffers
-from .output import complain
+from .output import complain, explain
 from .parser import Parser
 from .verbs import VERBS, load_verb
 
@@ -96,7 +96,7 @@ def main() -> NoReturn:
     except BrokenPipeError:
         status = 128 + signal.SIGPIPE
     except (CapsuleError, OSError) as error:
-        complain(f"{error.filename}: {error.strerror}" if isinstance(error, OSError) and error.filename else str(error))
+        complain(explain(error))
         status = OWN_FAILURE
     # Tearing the interpreter down takes longer than a command does.
     os._exit(status)

@@ -6,17 +6,17 @@ from collections.abc import Callable, Iterable
 import msgspec
 
 from .._exit_status import OWN_FAILURE
-from ..wire.errors import CapsuleError
+from ..wire.errors import CapsuleError, RpcError
 
-# The daemon's advice, in our words.
-OWN_WORDS = {
-    "set defaultUser": "give --user",
-    "set asHostRoot": "give --as-host-root",
-    "with addUser": "with `capsule user add`",
-    "- at `$.limits.memoryBytes`": "bytes for --memory",
-    "- at `$.limits.diskBytes`": "bytes for --disk",
-    "- at `$.limits.processes`": "for --pids-limit",
-    "- at `$.limits.cpus`": "for --cpus",
+# For each parameter that the daemon may blame in an error, what the CLI calls it.
+HINTS = {
+    "defaultUser": "--user",
+    "user": "--user; `capsule user add` adds one",
+    "asHostRoot": "--as-host-root",
+    "limits.memoryBytes": "--memory, in bytes",
+    "limits.diskBytes": "--disk, in bytes",
+    "limits.processes": "--pids-limit",
+    "limits.cpus": "--cpus",
 }
 
 
@@ -25,10 +25,18 @@ def harmless(text: str, keep: str = "") -> str:
     return "".join(c if c.isprintable() or c in keep else c.encode("unicode_escape").decode() for c in text)
 
 
+def explain(error: Exception) -> str:
+    """Put an error into words, adding the option to change if the daemon blamed a parameter."""
+    if isinstance(error, RpcError) and error.field in HINTS:
+        return f"{error} (here, that is {HINTS[error.field]})"
+    if isinstance(error, OSError) and error.filename:
+        return f"{error.filename}: {error.strerror}"
+    return str(error)
+
+
 def complain(message: str) -> None:
-    for theirs, ours in OWN_WORDS.items():
-        message = message.replace(theirs, ours)
-    print(f"capsule: {harmless(message, keep=chr(10))}", file=sys.stderr, flush=True)
+    """Print a message on standard error, under the program's name."""
+    print(f"capsule: {harmless(message, keep='\n')}", file=sys.stderr, flush=True)
 
 
 def print_json(value: object) -> None:
@@ -42,6 +50,6 @@ def for_each(names: Iterable[str], act: Callable[[str], object]) -> int:
         try:
             act(name)
         except CapsuleError as error:
-            complain(str(error))
+            complain(explain(error))
             status = OWN_FAILURE
     return status

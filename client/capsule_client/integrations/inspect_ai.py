@@ -39,8 +39,9 @@ def _translated(path: str = "", user: str | None = None) -> Iterator[None]:
         # What a model wrote, such as a NUL, is for the model to hear of. It must not end the evaluation.
         raise ToolError(str(error)) from error
     except (NotFound, CapsuleEnded, Unsupported) as error:
-        about_user = user is not None and repr(user) in str(error)
-        raise (util.SandboxUserUnsupportedError if about_user else util.SandboxUnavailableError)(str(error)) from error
+        if user is not None and error.field == "user":
+            raise util.SandboxUserUnsupportedError(str(error)) from error
+        raise util.SandboxUnavailableError(str(error)) from error
 
 
 @util.sandboxenv(name="capsule")
