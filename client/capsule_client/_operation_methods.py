@@ -34,9 +34,9 @@ class OperationMethods:
         """An entry of the queue, once it is final or the wait is over."""
         return await self._session.call(GetCommand(self.id, id, FOREVER_MS if wait_ms is None else wait_ms))
 
-    async def _operate(self, kind: type[wire.Queued], options: QueueOptions, *fields: Any) -> CapsuleProcessCommand:
+    async def _operate(self, kind: type[wire.Queued], options: QueueOptions, **fields: Any) -> CapsuleProcessCommand:
         id = new_id()
-        call = kind(self.id, *fields, id=id, maximum_duration=timespan(options.get("maximum_duration")))
+        call = kind(self.id, id=id, maximum_duration=timespan(options.get("maximum_duration")), **fields)
         entry = await self._session.queue(call, id)
         if not options.get("wait", True):
             return entry
@@ -54,25 +54,26 @@ class OperationMethods:
     async def add_user(
         self, username: str, sudo_as_users: Sequence[str] = (), **options: Unpack[QueueOptions]
     ) -> CapsuleProcessCommand:
-        return await self._operate(wire.AddUser, options, username, listed("sudo_as_users", sudo_as_users))
+        others = listed("sudo_as_users", sudo_as_users)
+        return await self._operate(wire.AddUser, options, username=username, sudo_as_users=others)
 
     async def remove_user(self, username: str, **options: Unpack[QueueOptions]) -> CapsuleProcessCommand:
-        return await self._operate(wire.RemoveUser, options, username)
+        return await self._operate(wire.RemoveUser, options, username=username)
 
     async def install_package(self, name: str, **options: Unpack[QueueOptions]) -> CapsuleProcessCommand:
-        return await self._operate(wire.InstallPackage, options, name)
+        return await self._operate(wire.InstallPackage, options, package_name=name)
 
     async def remove_package(self, name: str, **options: Unpack[QueueOptions]) -> CapsuleProcessCommand:
-        return await self._operate(wire.RemovePackage, options, name)
+        return await self._operate(wire.RemovePackage, options, package_name=name)
 
     async def mount_secret(self, mount: SecretMount, **options: Unpack[QueueOptions]) -> CapsuleProcessCommand:
-        return await self._operate(wire.MountSecret, options, *msgspec.structs.astuple(mount))
+        return await self._operate(wire.MountSecret, options, **msgspec.structs.asdict(mount))
 
     async def unmount_secret(self, mount_name: str, **options: Unpack[QueueOptions]) -> CapsuleProcessCommand:
-        return await self._operate(wire.UnmountSecret, options, mount_name)
+        return await self._operate(wire.UnmountSecret, options, mount_name=mount_name)
 
     async def mount(self, mount: Mount, **options: Unpack[QueueOptions]) -> CapsuleProcessCommand:
-        return await self._operate(wire.MountVfs, options, *msgspec.structs.astuple(absolute(mount)))
+        return await self._operate(wire.MountVfs, options, **msgspec.structs.asdict(absolute(mount)))
 
     async def unmount(self, mount_name: str, **options: Unpack[QueueOptions]) -> CapsuleProcessCommand:
-        return await self._operate(wire.UnmountVfs, options, mount_name)
+        return await self._operate(wire.UnmountVfs, options, mount_name=mount_name)
