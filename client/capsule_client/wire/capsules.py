@@ -3,7 +3,7 @@
 from typing import Literal
 
 from .base import Answer, Call, Count, Listing, Name, OnCapsule, Text, Uuid, Variables, Word
-from .commands import Milliseconds
+from .commands import Milliseconds, WaitMs
 from .results import CapsuleProcessCommand
 from .settings import CapsuleProcessCommandInput, Limits, Mount, Network, PackageName, Policy, SecretMount, User
 from .times import Timespan
@@ -18,29 +18,39 @@ class CapsuleSummary(Answer):
     name: str | None
     labels: dict[str, str]
     image: str
+    """The image that it was started from."""
     status: CapsuleStatus
     failure_details: str | None
+    """Why it ended, if its status is `Error`."""
     default_user: str
+    """The user that commands run as unless they name another."""
     directory: str
+    """The working directory of commands, where relative paths start."""
     hostname: str
     date_created: str
     date_started: str | None
     date_ended: str | None
     network: Network
     limits: Limits
+    """The limits in force. One that is null is not enforced."""
     virtual_file_system_mounts: list[Mount]
-    # Those whose changes can still be listed and applied.
+    """The volumes and host folders that are mounted."""
     unmounted_overlays: list[Mount]
+    """Overlays that were unmounted, and whose changes can still be listed and applied."""
     secret_mounts: list[SecretMount]
     created_users: list[str]
+    """The users that were added to it, or to the capsule that its image was made from."""
     installed_packages: list[str]
+    """The packages that were installed in it, or in the capsule that its image was made from."""
     owner: int
+    """The uid of the user who started it."""
 
 
 class CapsuleProcess(CapsuleSummary):
     """A capsule and the newest 100 entries of its queue."""
 
     commands: list[CapsuleProcessCommand]
+    """The newest 100 entries of its queue."""
 
 
 class Start(Call[CapsuleProcess]):
@@ -48,25 +58,45 @@ class Start(Call[CapsuleProcess]):
 
     method = "capsuleRuns.start"
     id: Uuid | None = None
+    """A UUID for the new capsule, which makes the request safe to repeat. By default the daemon picks one."""
     name: Name | None = None
+    """A name to use instead of the id. None of the caller's other live capsules may have it."""
     labels: dict[Word, Text] = {}
+    """Keys and values to find it by in `capsuleRuns.list`."""
     image: Word = "host"
+    """An imported image, a snapshot, or `host` for the host's own programs."""
     default_user: Word | Count | None = None
+    """The name or uid that commands run as unless they name another; by default, the image's user."""
     directory: Word | None = None
+    """The working directory, which is made if missing; by default the image's, else `/workspace`."""
     variables: Variables = {}
+    """Environment variables for every command."""
     network: Network | None = None
+    """What it may reach; by default, only its own loopback."""
     limits: Limits | None = None
+    """How much memory, CPU and disk, and how many processes, it may use."""
     policy: Policy | None = None
+    """What it refuses to run. The stricter of this and the daemon's own policy wins."""
     virtual_file_system_mounts: list[Mount] = []
+    """Volumes and host folders to mount before anything runs."""
     secret_mounts: list[SecretMount] = []
+    """Stored secrets to mount before anything runs."""
     users: list[User] = []
+    """Users to add first. If one cannot be added, the capsule ends in `Error`."""
     packages: list[PackageName] = []
+    """Packages to install after the users. If one cannot be installed, the capsule ends in `Error`."""
     commands: list[CapsuleProcessCommandInput] = []
+    """Shell commands to queue after the users and packages."""
     auto_terminate: bool = False
+    """Terminate it once the users, packages and commands of this request are done."""
     maximum_duration: Timespan | None = None
+    """Terminate it this long after it started."""
     idle_timeout: Timespan | None = None
+    """Terminate it after this long with no command, file call or open forwarded connection."""
     ends_with_client: bool = False
+    """Terminate it when the calling process exits. Closing the connection does not count."""
     ephemeral: bool = False
+    """Remove its files as soon as it ends."""
 
 
 class Get(OnCapsule[CapsuleProcess]):
@@ -80,24 +110,26 @@ class ListCapsules(Listing[CapsuleSummary]):
 
     method = "capsuleRuns.list"
     status: CapsuleStatus | None = None
+    """List only capsules with this status."""
     labels: dict[Word, Text] = {}
+    """List only capsules that have all of these labels."""
 
 
 class WaitCapsule(OnCapsule[CapsuleProcess]):
     """Answer once the capsule has ended or the wait is over."""
 
     method = "capsuleRuns.wait"
-    wait_ms: Milliseconds | None = None
+    wait_ms: WaitMs | None = None
 
 
 class Kill(OnCapsule[CapsuleProcess]):
-    """End a capsule with no grace."""
+    """End a capsule at once, with SIGKILL and no SIGTERM before it."""
 
     method = "capsuleRuns.kill"
 
 
 class Delete(OnCapsule[None]):
-    """Kill a capsule if need be, then forget its records, output and files."""
+    """Kill a capsule if it is live, then remove its records, output and files."""
 
     method = "capsuleRuns.delete"
 
@@ -107,21 +139,33 @@ class GetCommand(OnCapsule[CapsuleProcessCommand]):
 
     method = "capsuleRuns.getCommand"
     command_id: Word
+    """The entry's id, or the start of it."""
     wait_ms: Milliseconds = 0
+    """How long to wait for the entry to end, in milliseconds. 0 answers at once."""
 
 
 class ProcessStats(Answer):
+    """What one process is using."""
+
     pid: int
+    """Its pid inside the capsule."""
     command: str
+    """Its command line, cut to 1,000 characters."""
     cpu_ms: int
+    """Its CPU time, with that of the children it has waited for."""
     memory_bytes: int
+    """Its resident memory."""
 
 
 class Stats(Answer):
+    """What a capsule is using."""
+
     cpu_ms: int | None
+    """The CPU time used since it started, or null if that is not known."""
     memory_bytes: int
     process_count: int
     disk_bytes: int
+    """The size of what it has written to its own files and overlays."""
     processes: list[ProcessStats]
 
 

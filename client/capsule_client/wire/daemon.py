@@ -6,13 +6,16 @@ from .base import Answer, Call
 
 
 class DaemonInfo(Answer):
+    """A daemon's version, and what it can do on its host."""
+
     version: str
     pid: int
     rootless: bool
-    # Whether this daemon, on this host, has each feature.
+    """Whether it runs without root."""
     features: dict[str, bool]
-    # For each feature that it lacks, how to get it.
+    """Whether this daemon, on this host, has each feature."""
     remedies: dict[str, str]
+    """For each feature that it lacks, how to get it."""
 
 
 class Info(Call[DaemonInfo]):
@@ -28,7 +31,10 @@ class Discover(Call[dict[str, Any]]):
 
 
 class MetricsText(Answer):
+    """The daemon's metrics."""
+
     text: str
+    """The metrics, in Prometheus' text format."""
 
 
 class Metrics(Call[MetricsText]):

@@ -1,4 +1,4 @@
-"""Closing a bare descriptor, for the client and for what runs inside."""
+"""Closes a bare file descriptor. The client and the sandbox's helpers share it."""
 
 import contextlib
 import os
@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 @contextlib.contextmanager
 def closing(fd: int) -> Iterator[int]:
+    """Close a file descriptor when the block ends."""
     try:
         yield fd
     finally:

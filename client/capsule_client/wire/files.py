@@ -4,29 +4,49 @@ from typing import Annotated, Literal
 
 from msgspec import Meta
 
-from .base import LARGEST_READ, Answer, Count, Listing, Name, OnCapsule, ReadLength, Word
+from .base import LARGEST_READ, Answer, CapsuleId, Count, Listing, Name, OnCapsule, ReadLength, Word
+
+FileUser = Word | Count
+"""The name or uid whose rights to use; by default, the capsule's default user."""
+FileMode = Annotated[int, Meta(ge=0, le=0o7777)]
+"""The file's permission bits. By default, a file that exists keeps its own."""
 
 
 class OnFile[R](OnCapsule[R]):
+    """The base of requests about one path in a capsule."""
+
     path: Word
+    """A path in the capsule. A relative one starts at the capsule's directory."""
 
 
 class FileSlice(Answer):
+    """A part of a file."""
+
     data: bytes
     total_bytes: int
+    """The size of the whole file."""
 
 
 class FileEntry(Answer):
+    """A file, folder or link."""
+
     name: str
     kind: Literal["file", "directory", "symlink", "other"]
     size: int
+    """Its size in bytes."""
     mode: int
+    """Its permission bits."""
     modified: str
+    """When it was last modified, in ISO 8601 and UTC."""
     target: str | None
+    """What it points to, if it is a link."""
 
 
 class FileStatus(FileEntry):
+    """A file, folder or link, and where it really is."""
+
     real_path: str
+    """Its absolute path, with every link resolved."""
 
 
 class ReadFile(OnFile[FileSlice]):
@@ -34,8 +54,10 @@ class ReadFile(OnFile[FileSlice]):
 
     method = "files.read"
     offset: Count = 0
+    """The byte to start at."""
     length: ReadLength = LARGEST_READ
-    user: Word | Count | None = None
+    """The most bytes to read."""
+    user: FileUser | None = None
 
 
 class WriteFile(OnFile[None]):
@@ -43,48 +65,53 @@ class WriteFile(OnFile[None]):
 
     method = "files.write"
     data: bytes = b""
+    """The bytes to write, in base64."""
     append: bool = False
+    """Add to the end of the file instead of replacing it."""
     offset: Count | None = None
-    mode: Annotated[int, Meta(ge=0, le=0o7777)] | None = None
-    user: Word | Count | None = None
+    """Write at this byte and keep the rest of the file. It cannot be given with `append`."""
+    mode: FileMode | None = None
+    user: FileUser | None = None
 
     def is_repeatable(self) -> bool:
         return not self.append
 
 
 class WriteStream(OnFile[None]):
-    """As `files.write`, for any size: after a `files.ready` notification, read the content from the connection."""
+    """Write a file of any size, whose content follows on the connection after a `files.ready` notification."""
 
     method = "files.writeStream"
     append: bool = False
-    mode: Annotated[int, Meta(ge=0, le=0o7777)] | None = None
-    user: Word | Count | None = None
+    """Add to the end of the file instead of replacing it."""
+    mode: FileMode | None = None
+    user: FileUser | None = None
 
     def is_repeatable(self) -> bool:
         return not self.append
 
 
 class StatFile(OnFile[FileStatus]):
-    """Describe a path, leaving a last link alone."""
+    """Describe a path. If it is a link, describe the link itself."""
 
     method = "files.stat"
-    user: Word | Count | None = None
+    user: FileUser | None = None
 
 
 class ListFiles(Listing[FileEntry]):
-    """List a folder, by name."""
+    """List a folder's entries, sorted by name."""
 
     method = "files.list"
-    capsule_id: Word
+    capsule_id: CapsuleId
     path: Word = "."
-    user: Word | Count | None = None
+    """The folder. A relative path starts at the capsule's directory."""
+    user: FileUser | None = None
 
 
 class MakeFolder(OnFile[None]):
     """Make a folder and its parents."""
 
     method = "files.mkdir"
-    user: Word | Count | None = None
+    user: FileUser | None = None
 
 
 class RemoveFile(OnFile[None]):
@@ -92,15 +119,17 @@ class RemoveFile(OnFile[None]):
 
     method = "files.remove"
     recursive: bool = False
-    user: Word | Count | None = None
+    """Remove a folder with all that is in it."""
+    user: FileUser | None = None
 
 
 class MoveFile(OnFile[None]):
-    """Rename, also from one mount to another."""
+    """Rename a file or folder, even from one mount to another."""
 
     method = "files.move"
     destination: Word
-    user: Word | Count | None = None
+    """The new path. A relative one starts at the capsule's directory."""
+    user: FileUser | None = None
 
 
 class MakeLink(OnFile[None]):
@@ -108,24 +137,27 @@ class MakeLink(OnFile[None]):
 
     method = "files.symlink"
     target: Word
-    user: Word | Count | None = None
+    """What the link points to, stored as it is given."""
+    user: FileUser | None = None
 
 
 class Upload(OnFile[None]):
     """After a `files.ready` notification, read a tree from the connection and write it at `path`."""
 
     method = "files.upload"
-    user: Word | Count | None = None
+    user: FileUser | None = None
 
 
 class Download(OnFile[None]):
     """After a `files.ready` notification, write the tree at `path` to the connection."""
 
     method = "files.download"
-    user: Word | Count | None = None
+    user: FileUser | None = None
 
 
 class Change(Answer):
+    """A path that a capsule has changed."""
+
     path: str
     change: Literal["added", "modified", "deleted"]
 
@@ -134,13 +166,16 @@ class Diff(Listing[Change]):
     """List what the capsule has changed at or beneath a path, in its image and its overlay mounts."""
 
     method = "capsuleRuns.diff"
-    capsule_id: Word
+    capsule_id: CapsuleId
     path: Word = "/"
-    # Only this overlay of a host folder, which may have been unmounted.
+    """List only changes at or beneath this path."""
     mount_name: Name | None = None
+    """List only the changes in this overlay of a host folder, which may have been unmounted."""
 
 
 class Applied(Answer):
+    """How many paths were added, modified and deleted on the host."""
+
     added: int
     modified: int
     deleted: int
@@ -151,3 +186,4 @@ class ApplyChanges(OnCapsule[Applied]):
 
     method = "capsuleRuns.applyChanges"
     mount_name: Name
+    """The overlay mount, which may have been unmounted."""

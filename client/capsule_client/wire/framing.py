@@ -1,4 +1,4 @@
-"""One message a line."""
+"""Splits a stream of bytes into messages, one on each line."""
 
 from .base import MIB
 
@@ -15,7 +15,7 @@ class Lines:
         self._dropping = False
 
     def feed(self, data: bytes) -> list[bytes | None]:
-        """The lines that `data` completes; no data is the end. None stands for a line past the limit."""
+        """Return the lines that `data` completes, with None for one past the limit. No data ends the stream."""
         lines: list[bytes | None] = []
         start = 0
         # `find` runs at the speed of memchr, which `split` does not.
@@ -34,7 +34,9 @@ class Lines:
             return
         self._pieces.append(piece)
         self._length += len(piece)
-        if self._limit is not None and self._length - piece.endswith(b"\r") > self._limit:
+        # A carriage return may be the start of the line's ending, which does not count.
+        length = self._length - 1 if piece.endswith(b"\r") else self._length
+        if self._limit is not None and length > self._limit:
             self._pieces = []
             self._dropping = True
             lines.append(None)

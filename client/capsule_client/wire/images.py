@@ -4,7 +4,7 @@ from typing import Annotated
 
 from msgspec import Meta
 
-from .base import END, Answer, Call, Listing, OnCapsule, Owner, Uuid, Word
+from .base import END, Answer, Call, Listing, OnCapsule, Owner, RequestId, Word
 from .capsules import CapsuleProcess
 
 ImageName = Annotated[str, Meta(pattern=rf"^[A-Za-z0-9_][A-Za-z0-9_.:/@+-]*{END}", max_length=255)]
@@ -14,18 +14,23 @@ LOCAL_KINDS = ("oci", "oci-archive", "docker-archive")
 
 
 class ImageInfo(Answer):
+    """An imported image or a snapshot."""
+
     name: str
     digest: str
     size_bytes: int
     date_created: str
     owner: int
+    """The uid of the user who made it."""
 
 
 class ImportProgress(Answer):
-    """The parameters of an `images.progress` notification: bytes of the source."""
+    """The parameters of an `images.progress` notification."""
 
     done: int
+    """How many bytes of the source have been read."""
     total: int | None
+    """The size of the source in bytes, or null if that is not known."""
 
 
 class ImportImage(Call[ImageInfo]):
@@ -33,10 +38,16 @@ class ImportImage(Call[ImageInfo]):
 
     method = "images.import"
     name: ImageName
+    """The name to store the image under."""
     source: Word
+    """An absolute path on the daemon's host to a root folder or a tar of one; such a path after `oci:`, `oci-archive:`
+    or `docker-archive:`; or `docker://` and an image in a registry.
+    """
     auth_file: Word | None = None
+    """The absolute path of a registry's credentials, as `skopeo login` writes them."""
     observe: bool = False
-    id: Uuid | None = None
+    """Send `images.progress` notifications."""
+    id: RequestId | None = None
 
 
 class ListImages(Listing[ImageInfo]):
@@ -50,6 +61,7 @@ class DeleteImage(Call[None]):
 
     method = "images.delete"
     name: ImageName
+    """The image's name."""
     owner: Owner | None = None
 
 
@@ -58,10 +70,13 @@ class Snapshot(OnCapsule[ImageInfo]):
 
     method = "capsuleRuns.snapshot"
     name: ImageName
-    id: Uuid | None = None
+    """The name to store the image under."""
+    id: RequestId | None = None
 
 
 class Forks(Answer):
+    """The capsules that a fork started."""
+
     items: list[CapsuleProcess]
 
 
@@ -70,4 +85,5 @@ class Fork(OnCapsule[Forks]):
 
     method = "capsuleRuns.fork"
     count: Annotated[int, Meta(ge=1, le=1000)] = 1
-    id: Uuid | None = None
+    """How many capsules to start."""
+    id: RequestId | None = None

@@ -1,4 +1,4 @@
-"""msgspec's complaints, with words in place of our patterns."""
+"""Rewords msgspec's validation errors for people."""
 
 from typing import get_args
 
@@ -20,6 +20,7 @@ WORDS: dict[object, str] = {
 
 
 def clarify(message: str) -> str:
+    """Replace the regular expression in a validation error with words that say what it allows."""
     if "matching regex" in message:
         for kind, words in WORDS.items():
             message = message.replace(f"matching regex {get_args(kind)[1].pattern!r}", words)

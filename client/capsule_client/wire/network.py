@@ -14,16 +14,21 @@ class SetNetwork(OnCapsule[CapsuleProcess]):
 
     method = "capsuleRuns.setNetwork"
     network: Network
+    """The new setting, which replaces the old one. It can neither enter nor leave the mode `full`."""
 
 
 class Address(Answer):
+    """A TCP address on the daemon's host."""
+
     host: str
     port: int
 
 
 class ForwardPort(OnCapsule[Address]):
-    """Lead a loopback port of the host, for the caller and root alone, to a port of the capsule."""
+    """Forward a loopback port of the host to a port of the capsule. Only the caller and root can connect to it."""
 
     method = "capsuleRuns.forwardPort"
     port: Annotated[int, Meta(ge=1, le=65535)]
+    """The TCP port in the capsule."""
     host_port: Annotated[int, Meta(ge=0, le=65535)] | None = None
+    """The port on the host. If it is 0 or left out, a free one is chosen."""

@@ -1,4 +1,4 @@
-"""The methods that queue one entry and answer it at once."""
+"""The methods that add one entry to a capsule's queue, and answer that entry at once."""
 
 from typing import ClassVar
 
@@ -11,11 +11,15 @@ DEFAULT_DURATION = "00:05:00"
 
 
 class Queued(OnCapsule[CapsuleProcessCommand], kw_only=True):
+    """The base of requests that add one entry to a capsule's queue."""
+
     operation: ClassVar[OperationType]
     # The parameter that names what it acts on.
     subject: ClassVar[str] = ""
     id: Uuid | None = None
+    """A UUID for the entry, which makes the request safe to repeat. By default the daemon picks one."""
     maximum_duration: Timespan | None = None
+    """Stop it this long after it starts. The default is five minutes, or no limit for a terminate."""
 
 
 class Exec(Queued):
@@ -24,9 +28,13 @@ class Exec(Queued):
     method = "capsuleRuns.exec"
     operation = "Command"
     command: Text
+    """Shell text for `bash -c`, or for `sh -c` where there is no bash."""
     arguments: list[Text] | None = None
+    """Words that are quoted and added to the end of the text."""
     run_as_user: Word | None = None
+    """The user to run as; by default, the capsule's default user."""
     is_async: bool = False
+    """Let the next entry start without waiting for this one to end."""
 
 
 class Terminate(Queued):
@@ -35,14 +43,16 @@ class Terminate(Queued):
     method = "capsuleRuns.terminate"
     operation = "Terminate"
     drain: bool = False
+    """Let every earlier entry of the queue end first."""
 
 
 class AddUser(Queued):
-    """Add a user, or set whom an existing one may act as through sudo. Its own name alone takes sudo away."""
+    """Add a user, or set whom an existing one may act as through sudo."""
 
     method = "capsuleRuns.addUser"
     operation = "AddUser"
     subject = "username"
+    # These are the fields of `settings.User`, which describes them.
     username: UserName
     sudo_as_users: list[UserName] = []
 
@@ -54,6 +64,7 @@ class RemoveUser(Queued):
     operation = "RemoveUser"
     subject = "username"
     username: UserName
+    """The user to remove."""
 
 
 class InstallPackage(Queued):
@@ -63,6 +74,7 @@ class InstallPackage(Queued):
     operation = "InstallPackage"
     subject = "packageName"
     package_name: PackageName
+    """The package, perhaps with a version, as the image's package manager writes it."""
 
 
 class RemovePackage(Queued):
@@ -72,14 +84,16 @@ class RemovePackage(Queued):
     operation = "RemovePackage"
     subject = "packageName"
     package_name: PackageName
+    """The package, as the image's package manager names it."""
 
 
 class MountSecret(Queued):
-    """Show a secret as a file in memory, and perhaps as a variable."""
+    """Mount a stored secret as a file in memory, and perhaps set it as a variable too."""
 
     method = "capsuleRuns.mountSecret"
     operation = "MountSecret"
     subject = "mountName"
+    # These are the fields of `settings.SecretMount`, which describes them.
     mount_name: Name
     secret_name: Name
     user: Word | None = None
@@ -88,12 +102,13 @@ class MountSecret(Queued):
 
 
 class UnmountSecret(Queued):
-    """Take a secret away. It stays masked."""
+    """Remove a secret's file and variable from the capsule. Its value stays masked in output."""
 
     method = "capsuleRuns.unmountSecret"
     operation = "UnmountSecret"
     subject = "mountName"
     mount_name: Name
+    """The name that the secret was mounted under."""
 
 
 class MountVfs(Queued):
@@ -102,6 +117,7 @@ class MountVfs(Queued):
     method = "capsuleRuns.mountVfs"
     operation = "MountVfs"
     subject = "mountName"
+    # These are the fields of `settings.Mount`, which describes them.
     mount_name: Name
     volume: Name | None = None
     host_path: Word | None = None
@@ -111,9 +127,10 @@ class MountVfs(Queued):
 
 
 class UnmountVfs(Queued):
-    """Unmount. An overlay's changes can still be applied, until its name is used again."""
+    """Unmount a volume or a host folder. An overlay's changes can still be applied, until its name is used again."""
 
     method = "capsuleRuns.unmountVfs"
     operation = "UnmountVfs"
     subject = "mountName"
     mount_name: Name
+    """The name that it was mounted under."""

@@ -15,13 +15,21 @@ UserName = Annotated[str, Meta(pattern=rf"^[A-Za-z_][A-Za-z0-9_.-]*{END}", max_l
 PackageName = Annotated[str, Meta(pattern=rf"^[A-Za-z0-9_][A-Za-z0-9_.+:=~@/^-]*(?<!-){END}", max_length=256)]
 NetworkMode = Literal["none", "allowlist", "full"]
 MountMode = Literal["readOnly", "readWrite", "overlay"]
+Ignored = Any
+"""Ignored. It is accepted so that an entry of a queue can be sent back as it is."""
 
 
 class Limits(Struct, rename="camel", forbid_unknown_fields=True, frozen=True):
+    """How much a capsule may use. Giving a limit that the host cannot enforce is an error."""
+
     memory_bytes: Annotated[int, Meta(ge=8 * MIB, le=2**53)] | None = None
+    """The most memory for all of its processes together; by default, half the host's."""
     cpus: Annotated[float, Meta(ge=0.01, le=4096)] | None = None
+    """How many cores' worth of CPU time it may use, such as 0.5."""
     processes: Annotated[int, Meta(ge=1, le=4_000_000)] | None = None
+    """The most processes and threads at one time; by default, 4,096."""
     disk_bytes: Annotated[int, Meta(ge=4 * MIB, le=2**43)] | None = None
+    """The room for what it writes to its own files and overlays. Its image and volumes do not count."""
 
     def __post_init__(self) -> None:
         # JSON would carry it as null, which is no limit.
@@ -30,58 +38,91 @@ class Limits(Struct, rename="camel", forbid_unknown_fields=True, frozen=True):
 
 
 class Policy(Params):
+    """What a capsule refuses to do."""
+
     deny: list[Word] = []
+    """Glob patterns. A command whose whole line matches one is blocked."""
     allow_elevated: bool = True
+    """Whether commands and file calls may act as the capsule's root, and users be given sudo to it."""
     allow_package_network: bool = True
+    """Whether installing a package may reach the image's package sources, in any network mode."""
 
 
 class Network(Params):
+    """What a capsule may reach."""
+
     mode: NetworkMode
+    """`none` is only its own loopback. `allowlist` adds the hosts in `allow`, through an HTTP proxy. `full` is
+    everything but the host's loopback and link-local addresses.
+    """
     allow: list[Word] = []
+    """For `allowlist`: each a `host` or `*.domain`, on ports 80 and 443 unless `:port` follows."""
 
 
 class Mount(Params):
-    """A volume or a host folder."""
+    """A volume or a host folder to mount in a capsule."""
 
     mount_name: Name
+    """A name for the mount, unique within the capsule."""
     volume: Name | None = None
+    """The name of a volume, which is made on first use. Give either this or `hostPath`."""
     host_path: Word | None = None
+    """The absolute path of a folder on the daemon's host. Give either this or `volume`."""
     mode: MountMode | None = None
+    """By default `readWrite` for a volume and `readOnly` for a host folder. With `overlay`, writes stay in the capsule.
+    """
     target: Word | None = None
+    """Where it appears in the capsule; by default, `/mnt/<mountName>`."""
     as_host_root: bool = False
+    """Allow `readWrite` on a folder that the host's root owns, where the capsule then writes as root."""
 
 
 class SecretMount(Params):
+    """A stored secret to mount in a capsule."""
+
     mount_name: Name
+    """A name for the mount. The secret appears as the file `/mnt/secrets/<mountName>`."""
     secret_name: Name
+    """The name that it was stored under with `secrets.set`."""
     user: Word | None = None
+    """The user who may read it; by default, the capsule's default user."""
     variable: Identifier | None = None
+    """Also set it as this environment variable, for that user's commands."""
     redact: bool = True
+    """Show each of its lines of eight bytes or more as `***` in all later output."""
 
 
 class User(Params):
+    """A user to add to a capsule."""
+
     username: UserName
+    """The user's name."""
     sudo_as_users: list[UserName] = []
+    """Whom it may act as through sudo, which the image must have. To take sudo away, give only its own `username`."""
 
 
 class CapsuleProcessCommandInput(Params):
     """Shell text to queue at the start. Only the first four fields are read."""
 
     command: Text
+    """Shell text for `bash -c`, or for `sh -c` where there is no bash."""
     arguments: list[Text] | None = None
+    """Words that are quoted and added to the end of the text."""
     run_as_user: Word | None = None
+    """The user to run as; by default, the capsule's default user."""
     maximum_duration: Timespan | None = None
-    id: Any = None
-    operation_type: Any = None
-    status: Any = None
-    output_standard: Any = None
-    output_error: Any = None
-    exit_code: Any = None
-    failure_details: Any = None
-    is_async: Any = None
-    date_queued: Any = None
-    date_started: Any = None
-    date_ended: Any = None
-    output_standard_full_length: Any = None
-    output_error_full_length: Any = None
-    timed_out: Any = None
+    """Stop it this long after it starts; by default, five minutes."""
+    id: Ignored = None
+    operation_type: Ignored = None
+    status: Ignored = None
+    output_standard: Ignored = None
+    output_error: Ignored = None
+    exit_code: Ignored = None
+    failure_details: Ignored = None
+    is_async: Ignored = None
+    date_queued: Ignored = None
+    date_started: Ignored = None
+    date_ended: Ignored = None
+    output_standard_full_length: Ignored = None
+    output_error_full_length: Ignored = None
+    timed_out: Ignored = None

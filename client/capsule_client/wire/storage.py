@@ -12,7 +12,9 @@ class SetSecret(Call[None]):
 
     method = "secrets.set"
     name: Name
+    """The name to store it under."""
     data: Annotated[bytes, Meta(max_length=MIB)]
+    """Its value, in base64."""
 
 
 class ListSecrets(Listing[str]):
@@ -26,13 +28,17 @@ class DeleteSecret(Call[None]):
 
     method = "secrets.delete"
     name: Name
+    """The secret's name."""
     owner: Owner | None = None
 
 
 class VolumeInfo(Answer):
+    """A volume: a folder that the daemon keeps, and that outlives the capsules which mount it."""
+
     name: str
     date_created: str
     owner: int
+    """The uid of the user it belongs to."""
 
 
 class ListVolumes(Listing[VolumeInfo]):
@@ -46,4 +52,5 @@ class DeleteVolume(Call[None]):
 
     method = "volumes.delete"
     name: Name
+    """The volume's name."""
     owner: Owner | None = None

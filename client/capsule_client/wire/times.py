@@ -1,4 +1,4 @@
-"""Timespans and dates as the queue's shape writes them. Both count in ticks of 100 ns."""
+"""Reads and writes the protocol's timespans and dates. Both count in ticks of 100 ns."""
 
 import re
 import time
@@ -17,6 +17,7 @@ Timespan = Annotated[str, Meta(pattern=_TIMESPAN, description="[d.]hh:mm:ss[.fff
 
 
 def parse_timespan(text: str) -> int:
+    """Return the ticks in a timespan that is written `[d.]hh:mm:ss[.fffffff]`."""
     match = re.match(_TIMESPAN, text)
     if match is None:
         raise ValueError(f"{text!r} is not a timespan, [d.]hh:mm:ss[.fffffff]")
@@ -26,17 +27,22 @@ def parse_timespan(text: str) -> int:
 
 
 def format_timespan(ticks: int) -> str:
+    """Write ticks as `[d.]hh:mm:ss[.fffffff]`."""
     seconds, fraction = divmod(ticks, TICKS_PER_SECOND)
     minutes, seconds = divmod(seconds, 60)
     hours, minutes = divmod(minutes, 60)
     days, hours = divmod(hours, 24)
-    return f"{f'{days}.' if days else ''}{hours:02}:{minutes:02}:{seconds:02}{f'.{fraction:07}' if fraction else ''}"
+    prefix = f"{days}." if days else ""
+    suffix = f".{fraction:07}" if fraction else ""
+    return f"{prefix}{hours:02}:{minutes:02}:{seconds:02}{suffix}"
 
 
 def format_date(nanoseconds: int) -> str:
+    """Write nanoseconds since the epoch as an ISO 8601 date in UTC."""
     seconds, fraction = divmod(nanoseconds // 100, TICKS_PER_SECOND)
     return f"{time.strftime('%Y-%m-%dT%H:%M:%S', time.gmtime(seconds))}.{fraction:07}Z"
 
 
 def optional_date(nanoseconds: int | None) -> str | None:
+    """Write a date as `format_date` does, or return None for None."""
     return None if nanoseconds is None else format_date(nanoseconds)
