@@ -1,4 +1,4 @@
-"""A result as one exit status, the way a shell or `timeout` would give it."""
+"""Turns a command's result into one exit status, as a shell or `timeout` would give it."""
 
 import signal
 from typing import NamedTuple
@@ -14,23 +14,34 @@ NO_SUCH_PROGRAM = 127
 
 
 def _signal_number(name: str) -> int:
-    offset = name.removeprefix("SIGRTMIN")
-    return signal.Signals[name].value if name in signal.Signals.__members__ else signal.SIGRTMIN + int(offset)
+    if name in signal.Signals.__members__:
+        return signal.Signals[name].value
+    return signal.SIGRTMIN + int(name.removeprefix("SIGRTMIN"))
 
 
 class ExitStatus(NamedTuple):
+    """An exit status and, if the command did not end by itself, the reason as a code and in words."""
+
     status: int
-    # Only for a command that did not end by itself.
     reason: EndReason | None = None
     why: str | None = None
 
 
+def _status_without_exit_code(result: RunResult) -> int:
+    if result.timed_out:
+        return DEADLINE
+    if result.signal:
+        return 128 + _signal_number(result.signal)
+    return OWN_FAILURE
+
+
 async def exit_status_of(command: AsyncCommand, result: RunResult) -> ExitStatus:
+    """Work out a result's exit status, asking the daemon why the command ended if the result does not say."""
     if result.exit_code is not None:
         return ExitStatus(result.exit_code)
     if result.status == "blocked":
         return ExitStatus(CANNOT_RUN)
-    status = DEADLINE if result.timed_out else 128 + _signal_number(result.signal) if result.signal else OWN_FAILURE
+    status = _status_without_exit_code(result)
     if result.status == "completed":
         return ExitStatus(status)
     try:

@@ -1,4 +1,4 @@
-"""A capsule's files."""
+"""The methods of a capsule that work with its files."""
 
 import contextlib
 import os
@@ -18,13 +18,13 @@ NameOrUid = str | int | None
 
 
 def _last_part(path: str) -> str:
-    """Empty where `cp` copies a folder's contents rather than the folder."""
+    """Return the name that a copy gets within a folder. It is empty where `cp` would copy only the contents."""
     name = posixpath.basename(path.rstrip("/"))
     return "" if name in (".", "..") else name
 
 
 class FileMethods:
-    """A relative path starts at the capsule's directory. Each call has the rights of `user`, or the default user's."""
+    """The part of `AsyncCapsule` that works with files. These calls bypass the queue."""
 
     _session: Session
     id: str
@@ -32,6 +32,7 @@ class FileMethods:
     async def read_file(
         self, path: Path, offset: int = 0, length: int | None = None, *, user: NameOrUid = None
     ) -> bytes:
+        """Return a file's bytes: all of them, or at most `length` from `offset`."""
         pieces = []
         remaining = 2**63 if length is None else length
         while True:
@@ -55,18 +56,23 @@ class FileMethods:
             await transfer(self._session, call, sending(lambda stream: send_bytes(stream, content)))
 
     async def stat(self, path: Path, *, user: NameOrUid = None) -> wire.FileStatus:
+        """Return a path's kind, size, mode and real path. If it is a link, describe the link itself."""
         return await self._session.call(wire.StatFile(self.id, os.fspath(path), user))
 
     async def list_files(self, path: Path = ".", *, user: NameOrUid = None) -> list[wire.FileEntry]:
+        """List a folder's entries, sorted by name."""
         return await collect(self._session, wire.ListFiles(self.id, os.fspath(path), user))
 
     async def mkdir(self, path: Path, *, user: NameOrUid = None) -> None:
+        """Make a folder and any missing parents."""
         await self._session.call(wire.MakeFolder(self.id, os.fspath(path), user))
 
     async def remove(self, path: Path, *, recursive: bool = False, user: NameOrUid = None) -> None:
+        """Remove a file, a link or an empty folder. With `recursive`, remove a folder and all that is in it."""
         await self._session.remove(wire.RemoveFile(self.id, os.fspath(path), recursive, user))
 
     async def move(self, path: Path, destination: Path, *, user: NameOrUid = None) -> None:
+        """Rename a file or folder, even from one mount to another."""
         await self._session.remove(wire.MoveFile(self.id, os.fspath(path), os.fspath(destination), user))
 
     async def symlink(self, path: Path, target: Path, *, user: NameOrUid = None) -> None:
@@ -76,7 +82,7 @@ class FileMethods:
     async def upload(
         self, source: Path, destination: Path = ".", *, user: NameOrUid = None, progress: Progress | None = None
     ) -> None:
-        """Copy a file or tree into the capsule, as `cp -r` does. `progress` gets each piece's length."""
+        """Copy a file or tree into the capsule, as `cp -r` does. `progress` gets the length of each piece."""
         source = os.fspath(source)
         target = os.fspath(destination)
         os.stat(source)
@@ -87,7 +93,10 @@ class FileMethods:
     async def download(
         self, source: Path, destination: Path = ".", *, user: NameOrUid = None, progress: Progress | None = None
     ) -> None:
-        """Copy a file or tree out, as `cp -r` does. Nothing is written outside the destination."""
+        """Copy a file or tree out of the capsule, as `cp -r` does. `progress` gets the length of each piece.
+
+        Nothing is written outside the destination.
+        """
         source = os.fspath(source)
         target = os.path.realpath(destination)
         if os.path.islink(destination) and os.path.exists(destination) and not os.path.isdir(destination):
@@ -106,9 +115,15 @@ class FileMethods:
         return False
 
     async def diff(self, path: Path = "/", mount_name: str | None = None) -> list[wire.Change]:
-        """What has changed at or beneath a path, in the image and in overlay mounts, or in the one named."""
+        """List what the capsule has added, modified or deleted at or beneath a path.
+
+        That covers its image and its overlay mounts, or only the overlay `mount_name`.
+        """
         return await collect(self._session, wire.Diff(self.id, os.fspath(path), mount_name))
 
     async def apply_changes(self, mount_name: str) -> wire.Applied:
-        """Write an overlay mount's changes to its host folder. `Conflict` names what the host has changed too."""
+        """Write an overlay mount's changes to its host folder, and return how many there were.
+
+        It raises `Conflict`, naming the files, if the host has changed any of them too.
+        """
         return await self._session.call(wire.ApplyChanges(self.id, mount_name))

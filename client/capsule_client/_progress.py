@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 
 
 class Bar(NamedTuple):
+    """The controls of a progress bar. By default they do nothing."""
+
     advance: Callable[[int], object] = lambda _: None
     # Takes a function that works out the total, which only a bar that is shown needs.
     expect: Callable[[Callable[[], int | None]], object] = lambda _: None
@@ -14,7 +16,7 @@ class Bar(NamedTuple):
 
 @contextlib.contextmanager
 def progress_bar(label: str, *, hidden: bool = False, in_bytes: bool = True) -> Iterator[Bar]:
-    """On a terminal only."""
+    """Show a progress bar during the block, if standard error is a terminal."""
     if hidden or not sys.stderr.isatty():
         yield Bar()
         return

@@ -1,4 +1,4 @@
-"""Stopping a command from elsewhere."""
+"""Lets one thread or task stop the commands that others are running."""
 
 import contextlib
 import threading
@@ -8,7 +8,7 @@ from .exceptions import Aborted
 
 
 class AbortSignal:
-    """Fire it from any thread or task: each `run` that was given it cancels its command and raises the reason."""
+    """Cancels every `run` that was given it as `signal`. It can be fired from any thread or task."""
 
     def __init__(self) -> None:
         self._lock = threading.RLock()
@@ -17,9 +17,14 @@ class AbortSignal:
 
     @property
     def aborted(self) -> bool:
+        """Whether `abort` has been called."""
         return self.reason is not None
 
     def abort(self, reason: BaseException | str = "aborted") -> None:
+        """Cancel the commands, and make each `run` raise `reason`, or `Aborted` if that is text.
+
+        Only the first call counts.
+        """
         with self._lock:
             if self.reason is None:
                 self.reason = Aborted(reason) if isinstance(reason, str) else reason
@@ -28,6 +33,7 @@ class AbortSignal:
 
     @contextlib.contextmanager
     def listening(self, listener: Callable[[BaseException], None]) -> Iterator[None]:
+        """Call `listener` with the reason if the signal fires during the block. If it already has, raise that."""
         with self._lock:
             if self.reason is not None:
                 raise self.reason

@@ -1,4 +1,8 @@
-"""The blocking client: the async one's methods, driven with no event loop. It is safe to share between threads."""
+"""The blocking client, which is safe to share between threads.
+
+Each method runs its async namesake with no event loop, and takes that one's docstring. They are listed by hand so that
+type checkers see them; a unit test fails if one is missing.
+"""
 
 import functools
 from collections.abc import AsyncGenerator, Callable, Coroutine, Iterator
@@ -16,6 +20,8 @@ type Method[**P, T] = Callable[Concatenate[Any, P], Coroutine[Any, Any, T]]
 
 
 def _wrapping[T, **P, W](method: Method[P, T], wrap: Callable[[T], W]) -> Callable[Concatenate[Any, P], W]:
+    """Make a blocking method from an async one, passing its result through `wrap`."""
+
     @functools.wraps(method)
     def call(self: Any, /, *arguments: P.args, **options: P.kwargs) -> W:
         return wrap(drive(method(self.inner, *arguments, **options)))
@@ -24,10 +30,12 @@ def _wrapping[T, **P, W](method: Method[P, T], wrap: Callable[[T], W]) -> Callab
 
 
 def _blocking[T, **P](method: Method[P, T]) -> Callable[Concatenate[Any, P], T]:
+    """Make a blocking method from an async one."""
     return _wrapping(method, lambda result: result)
 
 
 def _iterate[T](items: AsyncGenerator[T]) -> Iterator[T]:
+    """Make an ordinary iterator from an async generator."""
     try:
         while True:
             yield drive(items.asend(None))
@@ -51,6 +59,7 @@ class Command:
         return _iterate(self.inner.__aiter__())
 
     def chunks(self, offset: int = 0) -> Iterator[OutputChunk]:
+        """Yield the command's output in chunks of bytes as it comes, from `offset` until the command ends."""
         return _iterate(self.inner.chunks(offset))
 
     wait = _blocking(AsyncCommand.wait)
@@ -81,9 +90,11 @@ class Capsule:
         drive(self.inner.__aexit__(kind))
 
     def command(self, id: str) -> Command:
+        """Return a handle on a command, given its id or the start of its id. Nothing is sent yet."""
         return Command(self.inner.command(id))
 
     def fork(self, count: int = 1) -> list[Capsule]:
+        """Start `count` new capsules with this one's files, settings and mounts, and return handles on them."""
         return [Capsule(fork) for fork in drive(self.inner.fork(count))]
 
     run = _blocking(AsyncCapsule.run)
@@ -124,13 +135,18 @@ class Capsule:
 
 
 class Client:
-    """With no address it finds a daemon, or starts one for the user."""
+    """Talks to a daemon, blocking until each call is done. It is safe to share between threads.
+
+    `address` is a socket's path or `ssh://HOST`. Without one, the client finds a daemon, or starts one for the user. A
+    call waits up to `reconnect_seconds` for a daemon that is restarting.
+    """
 
     def __init__(self, address: Path | None = None, *, reconnect_seconds: float = RECONNECT_SECONDS) -> None:
         self.inner = AsyncClient(address, reconnect_seconds=reconnect_seconds, io=BlockingIo())
 
     @property
     def address(self) -> str:
+        """The daemon's socket or `ssh://` address. If none was given, it is empty until the first call."""
         return self.inner.address
 
     def __enter__(self) -> Self:
@@ -140,15 +156,19 @@ class Client:
         self.close()
 
     def close(self) -> None:
+        """Close the connections to the daemon. Capsules and commands keep running."""
         self.inner.close()
 
     def call[R](self, call: Call[R]) -> R:
+        """Send any request of the protocol, given as its type in `capsule_client.wire`, and return the result."""
         return drive(self.inner.call(call))
 
     def capsule(self, id: str) -> Capsule:
+        """Return a handle on a capsule, given its id, the start of its id, or its name. Nothing is sent yet."""
         return Capsule(self.inner.capsule(id))
 
     def command(self, id: str) -> Command:
+        """Return a handle on a command, given its id or the start of its id. Nothing is sent yet."""
         return Command(self.inner.command(id))
 
     info = _blocking(AsyncClient.info)

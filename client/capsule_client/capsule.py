@@ -19,7 +19,12 @@ from .wire.settings import Network
 
 
 class AsyncCapsule(FileMethods, OperationMethods):
-    """Leaving its `with` block terminates it."""
+    """A handle on one capsule, for running commands in it and working with its files.
+
+    Leaving its `with` block terminates the capsule, and keeps its records and files until `delete`. In the file
+    methods, a relative path starts at the capsule's directory, and `user` is whose rights to use, by default the
+    default user's.
+    """
 
     def __init__(self, session: Session, id: str) -> None:
         self._session = session
@@ -39,18 +44,22 @@ class AsyncCapsule(FileMethods, OperationMethods):
             await self.terminate()
 
     async def run(self, command: CommandLine, **options: Unpack[RunOptions]) -> RunResult:
-        """Run a command to its end. A list runs no shell; a string does.
+        """Run a command to its end, and return its result. A string is shell text, and a list is a program's argv.
 
-        A non-zero exit is a result unless `check` is set; a deadline raises `DeadlineExceeded`.
-        Whatever interrupts the call also cancels the command.
+        A non-zero exit raises `CommandFailed` only if `check` is set. A deadline raises `DeadlineExceeded`. Whatever
+        interrupts the call also cancels the command.
         """
         return await ForegroundRun(self._session, self.id, command, options).run()
 
     async def spawn(self, command: CommandLine, **options: Unpack[SpawnOptions]) -> AsyncCommand:
-        """Start a command in the background. With `input=True` it can be written to."""
+        """Start a command in the background, and return a handle on it. With `input=True` it can be written to."""
         fields: dict[str, Any] = {**options, "wait_ms": 0}
         call = run_call(self.id, command, fields)
-        result = await (self._session.call(call) if "id" in options else self._session.queue(call, fields["id"]))
+        if "id" in options:
+            # The caller can find the command again, so an interruption need not cancel it.
+            result = await self._session.call(call)
+        else:
+            result = await self._session.queue(call, fields["id"])
         return AsyncCommand(self._session, result.command_id)
 
     async def exec(
@@ -62,7 +71,7 @@ class AsyncCapsule(FileMethods, OperationMethods):
         maximum_duration: Duration | None = None,
         is_async: bool = False,
     ) -> CapsuleProcessCommand:
-        """Queue shell text, and return its entry at once."""
+        """Add shell text to the queue, and return its entry at once. `get_command` waits for its end."""
         words = listed("arguments", arguments)
         id = new_id()
         limit = timespan(maximum_duration)
@@ -70,18 +79,22 @@ class AsyncCapsule(FileMethods, OperationMethods):
         return await self._session.queue(call, id)
 
     async def set_network(self, setting: Network) -> None:
+        """Change the allowlist, or move between `none` and `allowlist`. Connections no longer allowed are cut."""
         await self._session.call(network.SetNetwork(self.id, setting))
 
     async def forward_port(self, port: int, host_port: int | None = None) -> network.Address:
-        """A loopback address of the host that leads to this port, until the capsule ends."""
+        """Forward a loopback port of the host to `port` in the capsule, and return the host's address.
+
+        A free port is chosen unless you give `host_port`. It stays open until the capsule ends.
+        """
         return await self._session.call(network.ForwardPort(self.id, port, host_port))
 
     async def snapshot(self, name: str) -> images.ImageInfo:
-        """Make an image of its files. It is paused for the copy."""
+        """Save the capsule's files as an image with this name. The capsule is paused during the copy."""
         return await self._session.call(images.Snapshot(self.id, name, new_id()))
 
     async def fork(self, count: int = 1) -> list[AsyncCapsule]:
-        """New capsules with its files, settings and mounts."""
+        """Start `count` new capsules with this one's files, settings and mounts, and return handles on them."""
         call = images.Fork(self.id, count, new_id())
 
         async def delete(session: Session) -> None:
@@ -92,34 +105,43 @@ class AsyncCapsule(FileMethods, OperationMethods):
         return [AsyncCapsule(self._session, fork.id) for fork in forks.items]
 
     async def stats(self) -> capsules.Stats:
+        """Return the CPU time, memory and disk that the capsule uses, and its processes."""
         return await self._session.call(capsules.GetStats(self.id))
 
     def command(self, id: str) -> AsyncCommand:
+        """Return a handle on a command, given its id or the start of its id. Nothing is sent yet."""
         return AsyncCommand(self._session, id)
 
     async def history(self) -> list[CapsuleProcessCommand]:
+        """List every command and operation in the capsule's queue, oldest first."""
         return await collect(self._session, commands.ListCommands(self.id))
 
     async def audit(self) -> list[AuditEntry]:
+        """List who asked for each command and operation. This works even after the capsule is deleted."""
         return await collect(self._session, commands.ListAudit(self.id))
 
     async def get(self) -> capsules.CapsuleProcess:
+        """Return the capsule's status and settings, with the newest 100 entries of its queue."""
         return await self._session.call(capsules.Get(self.id))
 
     async def wait(self, wait_ms: int | None = None) -> capsules.CapsuleProcess:
-        """The capsule, once it has ended or the wait is over."""
+        """Wait until the capsule has ended, or for at most `wait_ms`, and return what `get` does."""
         return await self._session.call(capsules.WaitCapsule(self.id, wait_ms))
 
     async def terminate(self, *, drain: bool = False) -> None:
-        """End it, at once or after what is queued, and wait until it has."""
+        """End the capsule and wait until it has ended. Its processes get SIGTERM, then SIGKILL.
+
+        With `drain`, what is already queued runs first. The records and files stay until `delete`.
+        """
         with contextlib.suppress(CapsuleEnded):
             entry = await self._session.call(operations.Terminate(self.id, drain, id=new_id()))
             if (await self.get_command(entry.id)).status == "AbortedOnTermination":
                 await self.wait()
 
     async def kill(self) -> None:
+        """End the capsule at once, with SIGKILL. The records and files stay until `delete`."""
         await self._session.call(capsules.Kill(self.id))
 
     async def delete(self) -> None:
-        """Kill it if need be, and remove its records, output and files."""
+        """Kill the capsule if it is live, and remove its records, output and files."""
         await self._session.remove(capsules.Delete(self.id))

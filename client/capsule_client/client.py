@@ -1,4 +1,4 @@
-"""The connection to a daemon."""
+"""The async client, which starts capsules and manages a daemon's secrets, volumes and images."""
 
 import os
 from collections.abc import Callable, Mapping
@@ -23,9 +23,10 @@ RECONNECT_SECONDS = 60
 
 
 class AsyncClient:
-    """For trio and asyncio. With no address it finds a daemon, or starts one for the user.
+    """Talks to a daemon, under trio or asyncio.
 
-    A call waits `reconnect_seconds` for a daemon that is restarting.
+    `address` is a socket's path or `ssh://HOST`. Without one, the client finds a daemon, or starts one for the user. A
+    call waits up to `reconnect_seconds` for a daemon that is restarting.
     """
 
     def __init__(
@@ -43,7 +44,7 @@ class AsyncClient:
 
     @property
     def address(self) -> str:
-        """Empty until a daemon has been looked for."""
+        """The daemon's socket or `ssh://` address. If none was given, it is empty until the first call."""
         return self._session.dialer.address
 
     async def __aenter__(self) -> Self:
@@ -53,21 +54,27 @@ class AsyncClient:
         self.close()
 
     def close(self) -> None:
-        """Capsules and commands go on."""
+        """Close the connections to the daemon. Capsules and commands keep running."""
         self._session.close()
 
     async def call[R](self, call: Call[R]) -> R:
-        """Any method of the protocol, as its type in `capsule_client.wire`."""
+        """Send any request of the protocol, given as its type in `capsule_client.wire`, and return the result."""
         return await self._session.call(call)
 
     async def info(self) -> daemon.DaemonInfo:
+        """Return the daemon's version, and which features it has on its host."""
         return await self.call(daemon.Info())
 
     async def metrics(self) -> str:
+        """Return the daemon's metrics, in Prometheus' text format."""
         return (await self.call(daemon.Metrics())).text
 
     async def start(self, **options: Unpack[StartOptions]) -> AsyncCapsule:
-        """Start a capsule."""
+        """Start a capsule, and return a handle on it once its sandbox and mounts are up.
+
+        The options are the parameters of `capsuleRuns.start`, in snake case. If the call is interrupted, the capsule is
+        deleted, unless you gave it an `id`.
+        """
         call = start_call(options)
 
         async def delete(session: Session) -> None:
@@ -76,33 +83,41 @@ class AsyncClient:
         # Over ssh, the process that the daemon sees lives as long as its connection does.
         keep = call.ends_with_client and self._session.dialer.is_remote
         undo = None if "id" in options else lambda: self._session.clean_up(delete, may_be_slow=True)
-        return self.capsule((await Exchange(self._session, call, keeps_connection=keep).complete(undo)).id)
+        started = await Exchange(self._session, call, keeps_connection=keep).complete(undo)
+        return self.capsule(started.id)
 
     def capsule(self, id: str) -> AsyncCapsule:
-        """A handle on a capsule, by its id, its name or the start of its id."""
+        """Return a handle on a capsule, given its id, the start of its id, or its name. Nothing is sent yet."""
         return AsyncCapsule(self._session, id)
 
     def command(self, id: str) -> AsyncCommand:
+        """Return a handle on a command, given its id or the start of its id. Nothing is sent yet."""
         return AsyncCommand(self._session, id)
 
     async def capsules(
         self, status: CapsuleStatus | None = None, labels: Mapping[str, str] | None = None
     ) -> list[CapsuleSummary]:
+        """List capsules, oldest first: all of them, or only those with this status and these labels."""
         return await collect(self._session, ListCapsules(status, dict(labels or {})))
 
     async def set_secret(self, name: str, value: bytes | str) -> None:
+        """Store a secret, or replace its value. Capsules that have it mounted keep the old value."""
         await self.call(storage.SetSecret(name, value.encode() if isinstance(value, str) else value))
 
     async def secrets(self) -> list[str]:
+        """List the names of the stored secrets."""
         return await collect(self._session, storage.ListSecrets())
 
     async def delete_secret(self, name: str, *, owner: int | None = None) -> None:
+        """Delete a stored secret. Root can delete another user's by giving that user's uid as `owner`."""
         await self._session.remove(storage.DeleteSecret(name, owner))
 
     async def volumes(self) -> list[storage.VolumeInfo]:
+        """List the volumes."""
         return await collect(self._session, storage.ListVolumes())
 
     async def delete_volume(self, name: str, *, owner: int | None = None) -> None:
+        """Delete a volume that no live capsule has mounted. Root can give another user's uid as `owner`."""
         await self._session.remove(storage.DeleteVolume(name, owner))
 
     async def import_image(
@@ -113,7 +128,11 @@ class AsyncClient:
         auth_file: Path | None = None,
         progress: Callable[[ImportProgress], object] | None = None,
     ) -> ImageInfo:
-        """From a root folder, a tar of one, or `oci:`, `oci-archive:`, `docker-archive:` or `docker://`."""
+        """Import an image under a new name, and return its details.
+
+        `source` is a root folder, a tar of one, or starts with `oci:`, `oci-archive:`, `docker-archive:` or
+        `docker://`. `auth_file` holds a registry's credentials. `progress` is called as the source is read.
+        """
         auth = None if auth_file is None else os.path.abspath(auth_file)
         call = ImportImage(name, absolute_source(os.fspath(source)), auth, progress is not None, new_id())
         exchange = Exchange(self._session, call)
@@ -122,7 +141,9 @@ class AsyncClient:
         return await exchange.complete()
 
     async def images(self) -> list[ImageInfo]:
+        """List the imported images and the snapshots."""
         return await collect(self._session, ListImages())
 
     async def delete_image(self, name: str, *, owner: int | None = None) -> None:
+        """Delete an image that no live capsule uses. Root can give another user's uid as `owner`."""
         await self._session.remove(DeleteImage(name, owner))

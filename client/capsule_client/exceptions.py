@@ -1,4 +1,4 @@
-"""What the client raises beside the protocol's errors."""
+"""The exceptions that the client itself raises. The protocol's errors are in `wire.errors`."""
 
 from .wire.errors import CapsuleError
 from .wire.results import CapsuleProcessCommand, RunResult
@@ -9,7 +9,7 @@ class ConnectionFailed(CapsuleError, ConnectionError):
 
 
 class Aborted(CapsuleError):
-    """An abort signal fired with no exception for its reason."""
+    """An `AbortSignal` was fired with text, rather than an exception, as its reason."""
 
 
 class OutputEnded(CapsuleError, EOFError):
@@ -21,6 +21,8 @@ class OutputOverdue(CapsuleError, TimeoutError):
 
 
 class OperationFailed(CapsuleError):
+    """An operation, such as installing a package, did not succeed. `entry` is its entry in the queue."""
+
     def __init__(self, entry: CapsuleProcessCommand) -> None:
         super().__init__(entry)
         self.entry = entry
@@ -30,6 +32,8 @@ class OperationFailed(CapsuleError):
 
 
 class CommandFailed(CapsuleError):
+    """A command that was run with `check=True` did not exit with 0. `result` is its result."""
+
     def __init__(self, result: RunResult) -> None:
         super().__init__(result)
         self.result = result
@@ -46,6 +50,7 @@ class DeadlineExceeded(CommandFailed, TimeoutError):
 
 
 def checked(result: RunResult, check: bool) -> RunResult:
+    """Return a result, or raise if the command passed its deadline or, with `check`, failed."""
     if result.timed_out:
         raise DeadlineExceeded(result)
     if check and result.status != "running" and result.exit_code != 0:

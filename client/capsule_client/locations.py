@@ -1,4 +1,4 @@
-"""Where the socket and the state are when nobody says."""
+"""The default paths of the daemon's socket, state and config."""
 
 import os
 
@@ -7,22 +7,26 @@ SOCKET_NAME = "capsuled.sock"
 
 
 def default_state() -> str:
+    """Return the folder where this user's daemon keeps its state."""
     return os.path.join(os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state"), "capsuled")
 
 
 def own_socket() -> str:
-    """Where this user's daemon listens."""
+    """Return the path where this user's daemon listens."""
     if runtime := os.environ.get("XDG_RUNTIME_DIR"):
         return os.path.join(runtime, "capsuled", SOCKET_NAME)
     return SYSTEM_SOCKET if os.geteuid() == 0 else os.path.join(default_state(), SOCKET_NAME)
 
 
 def search_path() -> list[str]:
-    """A daemon links its socket into its state folder, where a session with other variables still finds it."""
+    """Return the sockets to try, in order, when no address is given.
+
+    The last is a link in the state folder, which finds the daemon even if `XDG_RUNTIME_DIR` has changed.
+    """
     return list(dict.fromkeys([own_socket(), SYSTEM_SOCKET, os.path.join(default_state(), SOCKET_NAME)]))
 
 
 def own_config() -> str:
-    """The config file of this user's service."""
+    """Return the path of the config file of this user's daemon."""
     folder = "/etc" if os.geteuid() == 0 else os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config")
     return os.path.join(folder, "capsuled.toml")

@@ -1,4 +1,8 @@
-"""The keyword arguments of `start`, `run` and `spawn`: the protocol's parameters, in snake case."""
+"""The keyword arguments of `start`, `run` and `spawn`.
+
+They repeat the fields of `wire.capsules.Start` and `wire.commands.Run`, which describe them, with the looser types that
+callers may pass. A unit test fails if one is missing.
+"""
 
 import os
 from collections.abc import AsyncIterable, Callable, Iterable, Mapping, Sequence
@@ -18,6 +22,8 @@ Source = IO[bytes] | IO[str] | Iterable[bytes | str] | AsyncIterable[bytes | str
 
 
 class StartOptions(TypedDict, total=False):
+    """The keyword arguments of `start`. `mounts` is the protocol's `virtualFileSystemMounts`."""
+
     id: str
     name: str | None
     labels: Mapping[str, str]
@@ -41,6 +47,8 @@ class StartOptions(TypedDict, total=False):
 
 
 class CommandOptions(TypedDict, total=False):
+    """The keyword arguments that `run` and `spawn` share."""
+
     id: str
     directory: Path | None
     variables: Mapping[str, str]
@@ -61,14 +69,25 @@ class CommandOptions(TypedDict, total=False):
 
 
 class SpawnOptions(CommandOptions, total=False):
+    """The keyword arguments of `spawn`."""
+
     stdin: str | None
     input: bool
+    """Keep the command's input open for `write`."""
 
 
 class RunOptions(CommandOptions, total=False):
+    """The keyword arguments of `run`."""
+
     stdin: str | bytes | None
+    """Text or bytes for the command's input, of any size."""
     input: Source | None
+    """A file or an iterator to send after `stdin`, as fast as the command reads."""
     terminal: Terminal | None
+    """Streams to connect to the command."""
     observe: Callable[[Channel, str], object] | None
+    """A function to call with each piece of output, as `(channel, text)`."""
     signal: AbortSignal | None
+    """A signal whose `abort` cancels the command."""
     check: bool
+    """Raise `CommandFailed` unless the command exits with 0."""

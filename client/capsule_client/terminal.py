@@ -1,4 +1,4 @@
-"""The caller's streams, and the host's terminal."""
+"""The streams that a caller connects to a command."""
 
 from typing import IO, Any, NamedTuple
 

@@ -1,4 +1,4 @@
-"""Unix socket addresses of any length."""
+"""Makes Unix socket paths of any length usable."""
 
 import contextlib
 import os
@@ -9,6 +9,7 @@ LONGEST_ADDRESS = 107
 
 @contextlib.contextmanager
 def short_address(path: str) -> Iterator[str]:
+    """Yield an address for `path` that fits in a socket address, going through `/proc` if it is too long."""
     if len(os.fsencode(path)) <= LONGEST_ADDRESS:
         yield path
         return

@@ -1,4 +1,4 @@
-"""Waiting under trio or asyncio."""
+"""The `Io` of the async client."""
 
 import contextlib
 import math
@@ -13,6 +13,8 @@ from .io import Work
 
 
 class AnyioIo:
+    """Waits by suspending the current task, under trio or asyncio."""
+
     blocks = False
 
     async def send(self, connection: socket.socket, data: bytes) -> None:

@@ -1,4 +1,4 @@
-"""The client's side of the protocol, with no I/O: calls become bytes, and bytes become messages."""
+"""Turns requests into bytes, and bytes into messages, with no I/O."""
 
 import functools
 import os
@@ -18,7 +18,7 @@ BYTES = bytes, bytearray, memoryview
 
 
 class Message(msgspec.Struct):
-    """An answer, or a notification."""
+    """An answer or a notification from the daemon, with its content not yet decoded."""
 
     id: int | None = None
     result: msgspec.Raw = msgspec.Raw(b"null")
@@ -28,6 +28,7 @@ class Message(msgspec.Struct):
 
 
 def _plain(value: object) -> object:
+    """Convert a path or a mapping, which msgspec cannot encode, to a string or a dict."""
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     if isinstance(value, Mapping):
@@ -36,7 +37,7 @@ def _plain(value: object) -> object:
 
 
 def _as_text(value: Any) -> Any:
-    """Bytes are sent as base64, which only `data` is read as."""
+    """Decode any bytes within a value as UTF-8. They would be sent as base64, which only `data` is read as."""
     if isinstance(value, dict):
         return {_as_text(key): _as_text(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
@@ -50,12 +51,14 @@ _decode = msgspec.json.Decoder(Message).decode
 
 
 def encode_call(call: Call[Any], id: int | None = CALL_ID) -> bytes:
-    """With no id, as a notification."""
+    """Encode a request as one line. With no id it is a notification, which gets no answer."""
     params = msgspec.to_builtins(call, builtin_types=BYTES, enc_hook=_plain)
     for name, value in params.items():
         if name != "data" and not isinstance(value, str | int):
             params[name] = _as_text(value)
-    request = {"jsonrpc": "2.0", "method": call.method, "params": params} | ({} if id is None else {"id": id})
+    request = {"jsonrpc": "2.0", "method": call.method, "params": params}
+    if id is not None:
+        request["id"] = id
     try:
         line = _encode(request)
     except UnicodeEncodeError as error:
@@ -71,6 +74,7 @@ def _answer_decoder(call: type[Call[Any]]) -> Callable[[msgspec.Raw], Any]:
 
 
 def decode_answer[R](call: Call[R], message: Message) -> R:
+    """Return the result in the answer to a request, or raise its error."""
     if message.error:
         raise from_wire(message.error)
     answer: R = _answer_decoder(type(call))(message.result)
@@ -78,8 +82,11 @@ def decode_answer[R](call: Call[R], message: Message) -> R:
 
 
 class MessageReader:
+    """Collects the bytes of one connection into messages."""
+
     def __init__(self) -> None:
         self._lines = Lines()
 
     def feed(self, data: bytes) -> list[Message]:
+        """Return the messages that `data` completes."""
         return [_decode(line) for line in self._lines.feed(data) if line]

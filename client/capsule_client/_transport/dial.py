@@ -1,9 +1,10 @@
-"""Finding the daemon, and starting one for the user when there is none."""
+"""Finds the daemon, and starts one for the user when there is none."""
 
 import contextlib
 import os
 import socket
 import sys
+import threading
 import time
 
 from ..exceptions import ConnectionFailed
@@ -18,6 +19,7 @@ RIVAL_SECONDS = 3
 
 
 def connect(path: str) -> socket.socket:
+    """Connect to the Unix socket at a path."""
     connection = socket.socket(socket.AF_UNIX)
     try:
         with short_address(path) as address:
@@ -29,6 +31,7 @@ def connect(path: str) -> socket.socket:
 
 
 def _try(paths: list[str]) -> tuple[socket.socket, str] | None:
+    """Connect to the first of these sockets that accepts, and return the connection and its path."""
     for path in paths:
         with contextlib.suppress(OSError):
             return connect(path), path
@@ -36,29 +39,35 @@ def _try(paths: list[str]) -> tuple[socket.socket, str] | None:
 
 
 def is_running(address: str) -> bool:
+    """Say whether a daemon listens at the address or, if that is empty, at any of the usual ones."""
     found = _try([address] if address else search_path())
     if found:
         found[0].close()
     return found is not None
 
 
+def _daemon_argv() -> list[str]:
+    # An AppArmor profile goes by the program's path.
+    program = os.path.join(os.path.dirname(sys.executable), "capsuled")
+    argv = [program] if os.access(program, os.X_OK) else [sys.executable, "-P", "-m", "capsuled"]
+    argv += ["--idle-exit", str(IDLE_SECONDS), "--socket", own_socket()]
+    if os.path.lexists(own_config()):
+        argv += ["--config", own_config()]
+    return argv
+
+
 def start_daemon() -> tuple[socket.socket, str]:
+    """Start a daemon for this user, and return a connection to it and its socket's path."""
     import subprocess  # Rarely needed, and slow to import.
-    import threading
 
     log = os.path.join(default_state(), "daemon.log")
     os.makedirs(default_state(), exist_ok=True)
     with open(os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600), "ab") as output:
         start = output.tell()
-        # An AppArmor profile goes by the program's path.
-        program = os.path.join(os.path.dirname(sys.executable), "capsuled")
-        argv = [program] if os.access(program, os.X_OK) else [sys.executable, "-P", "-m", "capsuled"]
-        argv += ["--idle-exit", str(IDLE_SECONDS), "--socket", own_socket()]
-        argv += ["--config", own_config()] if os.path.lexists(own_config()) else []
         # What systemd told the caller's service is not meant for the daemon.
         env = {name: value for name, value in os.environ.items() if not name.startswith(SYSTEMD_VARIABLES)}
         daemon = subprocess.Popen(
-            argv, stdin=subprocess.DEVNULL, stdout=output, stderr=output, env=env, start_new_session=True
+            _daemon_argv(), stdin=subprocess.DEVNULL, stdout=output, stderr=output, env=env, start_new_session=True
         )
     threading.Thread(target=daemon.wait, daemon=True).start()
     deadline = time.monotonic() + START_SECONDS
@@ -74,7 +83,7 @@ def start_daemon() -> tuple[socket.socket, str]:
 
 
 class Dialer:
-    """Once it has reached a daemon it stays with that one, where its capsules are."""
+    """Opens connections to one daemon. Once it has reached one it stays with it, since its capsules are there."""
 
     def __init__(self, address: str | os.PathLike[str] | None) -> None:
         self.address = os.fspath(address or os.environ.get("CAPSULED_SOCKET", ""))
@@ -83,6 +92,7 @@ class Dialer:
         self.reached = False
 
     def dial(self, *, to_keep: bool = False) -> socket.socket:
+        """Open a connection. Over ssh, one that is `to_keep` stays open even while the daemon restarts."""
         if self.is_remote:
             from . import ssh  # Rarely needed, and slow to import.
 
@@ -95,12 +105,13 @@ class Dialer:
         return connection
 
     def revive(self) -> None:
-        """Start the user's own daemon again. Any other has someone else to restart it."""
+        """Start the daemon again, if it is the user's own. Any other has someone else to restart it."""
         link = os.path.join(default_state(), SOCKET_NAME)
         if not self._given and os.path.realpath(link) == os.path.realpath(self.address):
             start_daemon()[0].close()
 
     def explain(self, error: OSError) -> ConnectionFailed:
+        """Turn a failure to connect into an error that gives the remedy."""
         if isinstance(error, ConnectionFailed):
             return error
         remedy = "start capsuled there, or give no socket to have one started for you"

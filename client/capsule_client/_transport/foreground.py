@@ -1,4 +1,4 @@
-"""Running one command to its end, with its streams."""
+"""Runs one command to its end, feeding its input and passing on its output."""
 
 import contextlib
 import functools
@@ -20,18 +20,30 @@ from .streams import CHUNK, OutputSink, read_source
 
 
 async def write_all(session: Session, command_id: str, data: bytes | str) -> None:
+    """Write data of any size to a command's input, one request for each chunk."""
     data = data.encode() if isinstance(data, str) else data
     for start in range(0, len(data), CHUNK):
         await session.call(Write(command_id, data[start : start + CHUNK], id=new_id()))
 
 
 def _host_terminal(has_input: bool) -> Terminal:
+    """Return this process's own streams, for an interactive command that was given none."""
     sys.stdout.flush()
     output, input = (getattr(stream, "buffer", stream) for stream in (sys.stdout, sys.stdin))
     return Terminal(None if has_input else input, output)
 
 
+def _split_input(stdin: str | bytes | None, source: Source | None) -> tuple[str | None, list[Source]]:
+    """Return the input that fits in the request, which holds only short text, and the sources to write after it."""
+    sources: list[Source] = [] if source is None else [source]
+    if stdin is None or (isinstance(stdin, str) and len(stdin) <= CHUNK):
+        return stdin, sources
+    return None, [stdin, *sources]
+
+
 class ForegroundRun:
+    """One call of `run`. It takes out the options that the client handles, and sends the rest to the daemon."""
+
     def __init__(self, session: Session, capsule_id: str, command: CommandLine, options: RunOptions) -> None:
         fields: dict[str, Any] = dict(options)
         self._session = session
@@ -46,11 +58,7 @@ class ForegroundRun:
         if terminal and terminal.input is not None:
             stdin = None
             source = terminal.input
-        self._sources: list[Source] = [] if source is None else [source]
-        if stdin is not None and (not isinstance(stdin, str) or len(stdin) > CHUNK):
-            # A request has room only for text, and only for so much.
-            self._sources.insert(0, stdin)
-            stdin = None
+        stdin, self._sources = _split_input(stdin, source)
         self._keyboard = self._screen = None
         if fields.get("interactive"):
             self._keyboard = terminal_fd(source)
@@ -64,17 +72,22 @@ class ForegroundRun:
         self._exchange = Exchange(session, call)
 
     async def run(self) -> RunResult:
+        """Run the command and return its result. Any exception cancels the command."""
         exchange = self._exchange
         aborting = self._signal.listening(exchange.interrupt) if self._signal else contextlib.nullcontext()
         with contextlib.closing(exchange), aborting:
             try:
-                await (self._converse() if self._sources or self._screen is not None else self._receive())
+                if self._sources or self._screen is not None:
+                    await self._converse()
+                else:
+                    await self._receive()
             except BaseException:
                 await exchange.withdraw(self._id)
                 raise
         return checked(exchange.answer, self._check)
 
     async def _receive(self) -> None:
+        """Pass on the output until the result comes."""
         while chunk := await self._exchange.next():
             if self._sink:
                 await self._sink.deliver(chunk.channel, chunk.data)
@@ -82,6 +95,7 @@ class ForegroundRun:
             await self._sink.finish()
 
     async def _converse(self) -> None:
+        """Receive the output while feeding the input and following the window's size."""
         io = self._session.io
         async with contextlib.AsyncExitStack() as stack:
             if not await self._exchange.admitted():
@@ -97,6 +111,7 @@ class ForegroundRun:
             await self._receive()
 
     async def _feed(self, io: Io) -> None:
+        """Write every source to the command's input, then close it. A failure interrupts the run."""
         try:
             for source in self._sources:
                 async with contextlib.aclosing(read_source(source, io)) as pieces:
@@ -107,6 +122,7 @@ class ForegroundRun:
             self._exchange.interrupt(error)
 
     async def _resize(self, screen: int, events: int, io: Io) -> None:
+        """Resize the command's terminal whenever ours is resized."""
         with contextlib.suppress(OSError, CapsuleError):
             while True:
                 await io.readable(events)

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 
 
 def terminal_fd(stream: object) -> int | None:
+    """Return a stream's descriptor if it is a terminal, and otherwise None."""
     try:
         fd: int = stream.fileno()  # type: ignore[attr-defined]
     except AttributeError, OSError, ValueError:
@@ -16,13 +17,14 @@ def terminal_fd(stream: object) -> int | None:
 
 
 def window_size(fd: int) -> tuple[int, int]:
+    """Return a terminal's rows and columns."""
     columns, rows = os.get_terminal_size(fd)
     return rows or 24, columns or 80
 
 
 @contextlib.contextmanager
 def raw_mode(fd: int) -> Iterator[None]:
-    """Every key goes to the command, Ctrl-C included."""
+    """Put a terminal in raw mode during the block, so that every key goes to the command, Ctrl-C included."""
     import termios
     import tty
 
@@ -37,7 +39,7 @@ def raw_mode(fd: int) -> Iterator[None]:
 
 @contextlib.contextmanager
 def resize_events() -> Iterator[int]:
-    """A descriptor that counts the window's changes. Only the main thread hears of them."""
+    """Yield an eventfd that becomes readable when the window is resized. Only the main thread is told of that."""
     fd = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
     with contextlib.ExitStack() as stack:
         stack.callback(os.close, fd)

@@ -1,6 +1,7 @@
-"""How the client waits. Its logic is written once, as coroutines over this interface.
+"""The interface through which the client waits, and its blocking form.
 
-Under `BlockingIo` none of them ever suspends, so `drive` runs one to its end with no event loop.
+The client's logic is written once, as coroutines over `Io`. Under `BlockingIo` none of them ever suspends, so `drive`
+runs one to its end with no event loop.
 """
 
 import contextlib
@@ -17,23 +18,34 @@ Work = Callable[["Io"], Coroutine[Any, Any, None]]
 
 
 class Io(Protocol):
+    """The ways in which the client waits."""
+
     blocks: bool
 
-    async def send(self, connection: socket.socket, data: bytes) -> None: ...
-    async def receive(self, connection: socket.socket, size: int, timeout: float | None) -> bytes: ...
-    async def readable(self, fd: int) -> None: ...
-    async def sleep(self, seconds: float) -> None: ...
+    async def send(self, connection: socket.socket, data: bytes) -> None:
+        """Send all of the data."""
+
+    async def receive(self, connection: socket.socket, size: int, timeout: float | None) -> bytes:
+        """Return up to `size` bytes, or raise `TimeoutError`."""
+
+    async def readable(self, fd: int) -> None:
+        """Wait until a descriptor can be read."""
+
+    async def sleep(self, seconds: float) -> None:
+        """Wait for this long."""
+
     async def offload[T](self, function: Callable[[], T]) -> T:
-        """Call something that may block."""
+        """Call a function that may block, without holding up an event loop."""
 
     def shielded(self, seconds: float = math.inf) -> contextlib.AbstractContextManager[object]:
-        """Clean-up that must run though its caller is cancelled. A task moves on after `seconds`."""
+        """Protect a block from its caller's cancellation. An async task leaves the block after `seconds`."""
 
     def beside(self, work: Work) -> contextlib.AbstractAsyncContextManager[None]:
         """Run `work` during the block, and stop it afterwards. It must raise nothing of its own."""
 
 
 def drive[T](coroutine: Coroutine[Any, Any, T]) -> T:
+    """Run a coroutine that never suspends, and return its result."""
     try:
         coroutine.send(None)
     except StopIteration as finished:
@@ -44,10 +56,12 @@ def drive[T](coroutine: Coroutine[Any, Any, T]) -> T:
 
 
 class Stopped(BaseException):
-    """Ends the work of a `beside` block that is over."""
+    """Raised in the work of a `beside` block, to end it once the block is over."""
 
 
 class BlockingIo:
+    """Waits by blocking the current thread."""
+
     blocks = True
 
     def __init__(self, stop: int | None = None) -> None:
@@ -67,8 +81,9 @@ class BlockingIo:
 
     def _poll(self, fd: int, timeout: float | None) -> None:
         poll = select.poll()
-        for watched in {fd, fd if self._stop is None else self._stop}:
-            poll.register(watched, select.POLLIN)
+        poll.register(fd, select.POLLIN)
+        if self._stop is not None:
+            poll.register(self._stop, select.POLLIN)
         ready = dict(poll.poll(None if timeout is None else max(0, timeout) * 1000))
         if self._stop in ready:
             raise Stopped

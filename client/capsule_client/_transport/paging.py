@@ -1,4 +1,4 @@
-"""Whole lists from pages."""
+"""Reads a whole list from the daemon."""
 
 import msgspec
 
@@ -9,6 +9,7 @@ PAGE = 20_000
 
 
 async def collect[T](session: Session, call: Listing[T]) -> list[T]:
+    """Request every page of a list, and return all of the items."""
     page = await session.call(msgspec.structs.replace(call, limit=PAGE))
     items = page.items
     while page.next is not None:

@@ -23,6 +23,7 @@ def new_id() -> str:
 
 
 def timespan(duration: Duration | None) -> str | None:
+    """Write seconds or a `timedelta` as the protocol's timespan. A string is taken to be one already."""
     if duration is None or isinstance(duration, str):
         return duration
     seconds = duration.total_seconds() if isinstance(duration, timedelta) else duration
@@ -32,19 +33,21 @@ def timespan(duration: Duration | None) -> str | None:
 
 
 def listed[T](name: str, items: Iterable[T]) -> list[T]:
+    """Make a list of the argument `name`. A string is refused, since it would become a list of characters."""
     if isinstance(items, str):
         raise InvalidParams(f"`{name}` takes a list, such as [{items[:100]!r}]")
     return [*items]
 
 
 def absolute(mount: Mount) -> Mount:
-    """The daemon does not share our working directory."""
+    """Make a mount's host path absolute, since the daemon does not share our working directory."""
     if not isinstance(mount, Mount) or mount.host_path is None:
         return mount
     return msgspec.structs.replace(mount, host_path=os.path.abspath(mount.host_path))
 
 
 def absolute_source(source: str) -> str:
+    """Make the path in an image's source absolute."""
     kind, _, path = source.partition(":")
     if kind in LOCAL_KINDS:
         return f"{kind}:{os.path.join(os.getcwd(), os.path.expanduser(path))}"
@@ -52,6 +55,7 @@ def absolute_source(source: str) -> str:
 
 
 def start_call(options: StartOptions) -> Start:
+    """Build the request for `start` from its keyword arguments."""
     fields: dict[str, Any] = {"id": new_id(), **options}
     fields["virtual_file_system_mounts"] = [absolute(mount) for mount in listed("mounts", fields.pop("mounts", []))]
     commands = listed("commands", fields.get("commands", []))
@@ -62,6 +66,7 @@ def start_call(options: StartOptions) -> Start:
 
 
 def run_call(capsule_id: str, command: CommandLine, fields: dict[str, Any]) -> Run:
+    """Build the request for `run` or `spawn`, giving it an id if it has none."""
     fields["id"] = fields.get("id") or new_id()
     if isinstance(command, str):
         return Run(capsule_id, command=command, **fields)

@@ -1,4 +1,7 @@
-"""Calls over a pool of connections, one call on each at a time, so that threads and tasks need no lock."""
+"""Sends requests over a pool of connections, and sends them again when the daemon restarts.
+
+A connection carries one request at a time, so threads and tasks need no lock.
+"""
 
 import collections
 import contextlib
@@ -33,6 +36,8 @@ CleanUp = Callable[["Session"], Coroutine[Any, Any, object]]
 
 
 class Session:
+    """The pool of connections that a client and its handles share."""
+
     def __init__(self, dialer: Dialer, io: Io, reconnect_seconds: float) -> None:
         self.dialer = dialer
         self.io = io
@@ -43,6 +48,7 @@ class Session:
         self._closed = False
 
     async def take(self, *, to_keep: bool) -> socket.socket:
+        """Take an idle connection from the pool, or open a new one. One that is `to_keep` is always new."""
         if self._pid != os.getpid():
             # A fork must not read its parent's answers.
             self._pid = os.getpid()
@@ -55,10 +61,13 @@ class Session:
         return connection
 
     async def dial(self, *, to_keep: bool = False) -> socket.socket:
-        is_quick = self.dialer.reached and not self.dialer.is_remote
-        return self.dialer.dial() if is_quick else await self.io.offload(lambda: self.dialer.dial(to_keep=to_keep))
+        """Open a connection outside the pool. If that may be slow, an event loop is not held up."""
+        if self.dialer.reached and not self.dialer.is_remote:
+            return self.dialer.dial()
+        return await self.io.offload(lambda: self.dialer.dial(to_keep=to_keep))
 
     def give_back(self, connection: socket.socket, *, keep: bool) -> None:
+        """Return a connection to the pool or, with `keep`, hold it open and unused until `close`."""
         if keep and not self._closed:
             self._kept.append(connection)
         elif self._closed or len(self._idle) >= MOST_IDLE:
@@ -72,15 +81,17 @@ class Session:
                 self._idle.pop().close()
 
     def close(self) -> None:
+        """Close the connections that are not in use. The others are closed as they come back."""
         self._closed = True
         self._idle += self._kept
         self._drop_idle()
 
     async def call[R](self, call: Call[R]) -> R:
+        """Send a request, and return its result."""
         return await Exchange(self, call).complete()
 
     async def remove(self, call: Call[None]) -> None:
-        """When a removal has to be repeated, finding nothing means that the first one worked."""
+        """Send a request that removes something. If it had to be repeated, finding nothing counts as success."""
         exchange = Exchange(self, call)
         try:
             await exchange.complete()
@@ -89,7 +100,10 @@ class Session:
                 raise
 
     async def clean_up(self, work: CleanUp, *, may_be_slow: bool = False) -> None:
-        """After an interruption. If that would keep a task waiting, or a second one comes, a thread does the work."""
+        """Run `work` to undo an interrupted call, even though the caller is cancelled.
+
+        If that would keep a task waiting, or a second interruption comes, a thread does the work instead.
+        """
         hurried = copy.copy(self)
         is_done = False
         if not self.io.blocks:
@@ -109,13 +123,16 @@ class Session:
             drive(work(session))
 
     async def queue[R](self, call: Call[R], id: str) -> R:
-        """A call that adds this entry to a queue. If it is interrupted, the entry is cancelled."""
+        """Send a request that adds the entry `id` to a queue. If the call is interrupted, cancel the entry."""
         exchange = Exchange(self, call)
         return await exchange.complete(lambda: exchange.withdraw(id))
 
 
 class Exchange[R]:
-    """One call. When the daemon restarts it is sent again, and its output goes on from where it was."""
+    """One request, its notifications and its answer.
+
+    When the daemon restarts the request is sent again, and its output goes on from where it was.
+    """
 
     def __init__(self, session: Session, call: Call[R], *, keeps_connection: bool = False) -> None:
         self._keeps_connection = keeps_connection
@@ -123,7 +140,7 @@ class Exchange[R]:
         self._io = session.io
         self._call = call
         self._connection: socket.socket | None = None
-        self._messages = MessageReader()
+        self._reader = MessageReader()
         self._arrived: collections.deque[Message] = collections.deque()
         self._read_size = SMALL_READ
         self._offset: int | None = None
@@ -137,15 +154,20 @@ class Exchange[R]:
 
     @property
     def sent(self) -> bool:
+        """Whether the daemon may have received the request."""
         return self._connection is not None or (self.repeated and not self._gave_up)
 
     @property
     def answer(self) -> R:
+        """The result, once `next` has returned None. If the daemon answered with an error, that is raised."""
         assert self._final is not None
         return decode_answer(self._call, self._final)
 
     async def complete(self, undo: Callable[[], Awaitable[None]] | None = None) -> R:
-        """`undo` runs if the call is interrupted, since nobody would learn of what it made."""
+        """Send the request, and return its result.
+
+        `undo` runs if the call is interrupted, since nobody would learn of what the request made.
+        """
         try:
             while await self.next():
                 pass
@@ -158,14 +180,17 @@ class Exchange[R]:
             self.close()
 
     async def admitted(self) -> bool:
-        """Send the call, and learn whether the daemon took it: it admits requests in order."""
+        """Send the request, and say whether the daemon accepted it, without waiting for its result.
+
+        The daemon admits requests in order, so a refusal comes before the answer to a ping that is sent after it.
+        """
         self._awaits_ping = True
         while self._awaits_ping:
             await self._advance(None)
         return not any(message.error for message in self._arrived)
 
     async def next(self, deadline: float | None = None) -> OutputChunk | None:
-        """The next piece of output, or None once the answer is there."""
+        """Return the next chunk of output, or None once the answer has come."""
         while self._final is None:
             if not self._arrived:
                 await self._advance(deadline)
@@ -180,13 +205,14 @@ class Exchange[R]:
         return None
 
     def interrupt(self, reason: BaseException) -> None:
-        """Make the wait raise. Safe from any thread."""
+        """Make the wait for the answer raise `reason`. It can be called from any thread."""
         self._interruption = self._interruption or reason
         if connection := self._connection:
             with contextlib.suppress(OSError):
                 connection.shutdown(socket.SHUT_RD)
 
     async def _advance(self, deadline: float | None) -> None:
+        """Send the request if need be, and receive once. If the connection is lost, prepare for another attempt."""
         sent = self._connection is not None
         try:
             connection = self._connection or await self._send()
@@ -204,17 +230,25 @@ class Exchange[R]:
             return
         self._lost_at = None
         self._read_size = LARGE_READ if len(data) >= SMALL_READ else SMALL_READ
-        for message in self._messages.feed(data):
+        self._take_messages(data)
+
+    def _take_messages(self, data: bytes) -> None:
+        """Queue the messages that `data` completes, except for the answer to the ping."""
+        for message in self._reader.feed(data):
             if message.id == PING_ID or (message.id is None and message.error):
                 self._awaits_ping = False
             if message.id != PING_ID:
                 self._arrived.append(message)
 
     async def _send(self) -> socket.socket:
+        """Send the request on a connection from the pool. If output has already come, ask only for the rest."""
         call: Call[Any] = self._call
         if self._offset is not None and isinstance(call, Run | Attach):
-            call = Attach((call.id if isinstance(call, Run) else call.command_id) or "", self._offset)
-        data = encode_call(call) + (encode_call(Info(), PING_ID) if self._awaits_ping else b"")
+            command_id = call.id if isinstance(call, Run) else call.command_id
+            call = Attach(command_id or "", self._offset)
+        data = encode_call(call)
+        if self._awaits_ping:
+            data += encode_call(Info(), PING_ID)
         self._connection = await self._session.take(to_keep=self._keeps_connection)
         try:
             await self._io.send(self._connection, data)
@@ -225,6 +259,7 @@ class Exchange[R]:
         return self._connection
 
     async def _recover(self, error: OSError, sent: bool) -> None:
+        """Wait a moment before the next attempt, or raise if there should be none."""
         dialer = self._session.dialer
         self._drop_connection()
         if not dialer.reached:
@@ -246,7 +281,7 @@ class Exchange[R]:
         self._connection = None
         if connection:
             connection.close()
-        self._messages = MessageReader()
+        self._reader = MessageReader()
         self._arrived.clear()
 
     async def withdraw(self, command_id: str) -> None:
@@ -260,6 +295,7 @@ class Exchange[R]:
             await self._session.clean_up(lambda session: session.call(Cancel(command_id)))
 
     def close(self) -> None:
+        """Give the connection back to the pool if the answer came, and otherwise close it."""
         if self._connection and self._final and self._final.id is not None and not self._interruption:
             self._session.give_back(self._connection, keep=self._keeps_connection)
             self._connection = None

@@ -1,4 +1,4 @@
-"""A daemon on another host: each connection is an `ssh` that runs `capsule dial-stdio` there."""
+"""Connects to a daemon on another host. Each connection is an `ssh` that runs `capsule dial-stdio` there."""
 
 import contextlib
 import os
@@ -17,17 +17,26 @@ from .codec import encode_call
 def _argv(address: str, stay: bool) -> list[str]:
     try:
         url = urllib.parse.urlsplit(address)
-        options = [*(["-p", str(url.port)] if url.port else []), *(["-l", url.username] if url.username else [])]
+        options = ["-p", str(url.port)] if url.port else []
     except ValueError as error:
         raise ConnectionFailed(f"{address!r} is not ssh://[USER@]HOST[:PORT][/SOCKET]: {error}") from None
-    remote = ["capsule", *(["-H", urllib.parse.unquote(url.path)] if url.path.strip("/") else []), "dial-stdio"]
-    remote += ["--stay"] * stay
+    if url.username:
+        options += ["-l", url.username]
+    remote = ["capsule"]
+    if url.path.strip("/"):
+        remote += ["-H", urllib.parse.unquote(url.path)]
+    remote.append("dial-stdio")
+    if stay:
+        remote.append("--stay")
     program = shlex.split(os.environ.get("CAPSULE_SSH") or "ssh")
     return [*program, "-T", *options, "--", url.hostname or "", shlex.join(remote)]
 
 
 def connect(address: str, *, stay: bool) -> socket.socket:
-    """Returns once the daemon has answered, so that a failure can quote ssh."""
+    """Start ssh, and return a socket that leads to the daemon.
+
+    It first waits for the daemon to answer, so that a failure can quote what ssh said.
+    """
     ours, theirs = socket.socketpair()
     with tempfile.TemporaryFile() as errors, contextlib.ExitStack() as on_failure:
         on_failure.enter_context(ours)

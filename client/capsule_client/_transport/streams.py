@@ -1,4 +1,4 @@
-"""Between the caller's files, iterators and callbacks and a command's bytes."""
+"""Moves a command's input and output to and from the caller's files, iterators and callbacks."""
 
 import codecs
 import contextlib
@@ -22,7 +22,7 @@ SMALL_PIPE = 64 * 1024
 
 
 def _has_read_ahead(text: io.TextIOWrapper) -> bool:
-    """A text layer refuses new settings while it holds decoded text."""
+    """Say whether a text stream holds decoded text that was not yet read. If so, it refuses new settings."""
     try:
         text.reconfigure(errors=text.errors)
     except io.UnsupportedOperation:
@@ -31,7 +31,10 @@ def _has_read_ahead(text: io.TextIOWrapper) -> bool:
 
 
 def _waitable(source: object) -> io.FileIO | io.BufferedReader | None:
-    """Waiting before each read lets us stop without swallowing what comes after the command's end."""
+    """Return the binary file beneath a source if it is a pipe, socket or terminal, and otherwise None.
+
+    Waiting on it before each read lets us stop without swallowing what comes after the command's end.
+    """
     binary = source.buffer if isinstance(source, io.TextIOWrapper) and not _has_read_ahead(source) else source
     if isinstance(binary, io.FileIO | io.BufferedReader) and isinstance(getattr(binary, "raw", binary), io.FileIO):
         is_stream = stat.S_IFMT(os.fstat(binary.fileno()).st_mode) in (stat.S_IFIFO, stat.S_IFSOCK)
@@ -40,6 +43,7 @@ def _waitable(source: object) -> io.FileIO | io.BufferedReader | None:
 
 
 def _already_read(source: io.FileIO | io.BufferedReader) -> bytes:
+    """Return what a file has in its buffer, without blocking."""
     if isinstance(source, io.FileIO):
         return b""
     blocking = os.get_blocking(source.fileno())
@@ -51,8 +55,10 @@ def _already_read(source: io.FileIO | io.BufferedReader) -> bytes:
 
 
 def _reader(source: Any) -> Callable[[], bytes | str | None]:
-    """Gives what is there without waiting for more, and None at the end."""
-    for name in ("read1", "readline" if isinstance(source, io.TextIOBase) and not source.seekable() else "read"):
+    """Return a function that gives a source's next piece without waiting for a full chunk, and None at the end."""
+    # On a stream of text, `read` would wait until it had a whole chunk.
+    is_text_stream = isinstance(source, io.TextIOBase) and not source.seekable()
+    for name in ("read1", "readline" if is_text_stream else "read"):
         if read := getattr(source, name, None):
             return lambda: read(CHUNK) or None
     items: Iterator[bytes | str] = iter(source)
@@ -60,6 +66,7 @@ def _reader(source: Any) -> Callable[[], bytes | str | None]:
 
 
 async def read_source(source: Source, waiting: Io) -> AsyncGenerator[bytes | str]:
+    """Yield the pieces of anything that `run` takes as input."""
     if isinstance(source, (str, *BYTES)):
         yield source if isinstance(source, str) else bytes(source)
     elif isinstance(source, AsyncIterable):
@@ -84,26 +91,29 @@ async def read_source(source: Source, waiting: Io) -> AsyncGenerator[bytes | str
 
 
 class Decoders:
-    """Text for each channel, with characters kept whole across chunks."""
+    """Decodes each channel as UTF-8, keeping characters whole across chunks."""
 
     def __init__(self) -> None:
         new = codecs.getincrementaldecoder("utf-8")
         self._decoders: dict[Channel, codecs.IncrementalDecoder] = {"stdout": new("replace"), "stderr": new("replace")}
 
     def decode(self, channel: Channel, data: bytes) -> str:
-        """No data is the channel's end."""
+        """Return the text that `data` completes. Empty data ends the channel."""
         return self._decoders[channel].decode(data, final=not data)
 
 
 def _write_all(stream: IO[bytes], data: bytes) -> None:
+    """Write all of the data, even to a raw stream that takes only a part at a time."""
+    if not isinstance(stream, io.RawIOBase):
+        stream.write(data)
+        return
     view = memoryview(data)
     while view:
-        written = stream.write(view if isinstance(stream, io.RawIOBase) else bytes(view))
-        if not isinstance(stream, io.RawIOBase):
-            return
+        written = stream.write(view)
         if written is None:
             select.select([], [stream], [])
-        view = view[written or 0 :]
+        else:
+            view = view[written:]
 
 
 class OutputSink:
@@ -115,6 +125,7 @@ class OutputSink:
         self._decoders = Decoders()
 
     async def deliver(self, channel: Channel, data: bytes) -> None:
+        """Pass on one chunk of output."""
         stream = self._streams.get(channel)
         as_text = isinstance(stream, io.TextIOBase)
         text = self._decoders.decode(channel, data) if as_text or self._observe else ""
@@ -128,5 +139,6 @@ class OutputSink:
             await pending
 
     async def finish(self) -> None:
+        """Pass on what is left of a character that was cut short."""
         await self.deliver("stdout", b"")
         await self.deliver("stderr", b"")

@@ -1,4 +1,4 @@
-"""Copying trees, each over a connection of its own that carries raw bytes between the request and its answer."""
+"""Copies files and trees. Each copy has its own connection, with raw bytes between the request and its answer."""
 
 import contextlib
 import functools
@@ -24,7 +24,7 @@ Copy = Callable[[socket.socket, io.BufferedReader], None]
 
 
 class _Output(io.RawIOBase):
-    """A closed connection must raise, in a program that has SIGPIPE at its default too."""
+    """Writes to a socket without SIGPIPE, which would kill a program that has that signal at its default."""
 
     def __init__(self, connection: socket.socket) -> None:
         self._connection = connection
@@ -34,6 +34,10 @@ class _Output(io.RawIOBase):
 
     def write(self, data: Any) -> int:
         return self._connection.send(data, socket.MSG_NOSIGNAL)
+
+
+def _ignore_progress(_length: int) -> None:
+    pass
 
 
 def sending(write: Callable[[io.BufferedIOBase], None]) -> Copy:
@@ -48,18 +52,22 @@ def sending(write: Callable[[io.BufferedIOBase], None]) -> Copy:
 
 
 def sending_tree(path: str, progress: Progress | None) -> Copy:
-    return sending(lambda stream: Sender(stream, progress or abs).send(os.fsencode(path)))
+    """Make the copy step that sends the file or tree at a local path."""
+    return sending(lambda stream: Sender(stream, progress or _ignore_progress).send(os.fsencode(path)))
 
 
 def receiving_tree(path: str, progress: Progress | None) -> Copy:
+    """Make the copy step that writes what the daemon sends at a local path."""
+
     def copy(_: socket.socket, stream: io.BufferedReader) -> None:
         with contextlib.suppress(InterruptedError):
-            Receiver(stream, progress or abs, follows=True).receive(os.fsencode(path))
+            Receiver(stream, progress or _ignore_progress, follows=True).receive(os.fsencode(path))
 
     return copy
 
 
 def _converse(connection: socket.socket, call: Transfer, copy: Copy) -> None:
+    """Send the request, run the copy step once the daemon is ready, and read the answer."""
     connection.sendall(encode_call(call), socket.MSG_NOSIGNAL)
     with open(connection.fileno(), "rb", BUFFER_BYTES, closefd=False) as stream:
         assert isinstance(stream, io.BufferedReader)
@@ -72,7 +80,7 @@ def _converse(connection: socket.socket, call: Transfer, copy: Copy) -> None:
 
 async def transfer(session: Session, call: Transfer, copy: Copy) -> None:
     """Make a call that carries a tree. If a restart cuts it short, it starts over."""
-    for attempt in reversed(range(ATTEMPTS)):
+    for attempts_left in reversed(range(ATTEMPTS)):
         was_sent = False
         try:
             with await session.dial() as connection:
@@ -84,7 +92,7 @@ async def transfer(session: Session, call: Transfer, copy: Copy) -> None:
                         connection.shutdown(socket.SHUT_RDWR)
         except OSError as error:
             # An error that names a file is about our own side of the copy.
-            if error.filename is not None or not attempt:
+            if error.filename is not None or not attempts_left:
                 raise
             if was_sent and not call.is_repeatable():
                 raise ConnectionFailed(

@@ -18,6 +18,7 @@ from .parser import Arguments, Parser
 
 
 def declare(parser: Parser) -> None:
+    """Add the options about a command."""
     add = parser.add_argument
     add("-c", "--command", metavar="TEXT", help="shell text to run, instead of a program")
     add("-i", "--interactive", action="store_true", help="pass standard input on even when it is a terminal")
@@ -30,6 +31,7 @@ def declare(parser: Parser) -> None:
 
 
 def command_line(arguments: Arguments) -> CommandLine:
+    """Return the program with its arguments, or the shell text."""
     if bool(arguments.words) == (arguments.command is not None):
         arguments.parser.error("give either a program, after --, or shell text with -c")
     line: CommandLine = arguments.words or arguments.command
@@ -37,6 +39,7 @@ def command_line(arguments: Arguments) -> CommandLine:
 
 
 def command_options(arguments: Arguments) -> CommandOptions:
+    """Turn the options about a command into keyword arguments for `run` or `spawn`."""
     return {
         "deadline_ms": max(1, round(arguments.timeout * 1000)) if arguments.timeout else 0,
         "output_limit_bytes": arguments.output_limit,
@@ -50,6 +53,7 @@ def _raw(fd: int, mode: str) -> IO[Any]:
 
 
 def standard_input(arguments: Arguments) -> IO[Any] | None:
+    """Return our standard input if the command should get it, and otherwise None."""
     with contextlib.suppress(OSError):
         # A terminal is passed on only when asked for, and /dev/null needs no passing on.
         piped = not (os.isatty(0) or os.path.samestat(os.fstat(0), os.stat(os.devnull)))
@@ -59,6 +63,7 @@ def standard_input(arguments: Arguments) -> IO[Any] | None:
 
 
 def run(capsule: Capsule, line: CommandLine, arguments: Arguments, base: CommandOptions) -> int:
+    """Run a command on our standard streams, and return the status to exit with."""
     streams = () if arguments.json else (_raw(1, "wb"), _raw(2, "wb"))
     options = cast(RunOptions, base)
     options["terminal"] = Terminal(standard_input(arguments), *streams)
@@ -73,6 +78,7 @@ def run(capsule: Capsule, line: CommandLine, arguments: Arguments, base: Command
 
 
 def report_end(capsule: Capsule, result: RunResult) -> int:
+    """Tell the user why a command was stopped, if it was, and return the status to exit with."""
     ending = drive(exit_status_of(capsule.inner.command(result.command_id), result))
     if result.status in ("killed", "timed_out"):
         complain(f"the command was stopped: {ending.why}")

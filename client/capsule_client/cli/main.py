@@ -1,7 +1,6 @@
-"""Choosing the verb, and turning every ending into an exit status. Only the verb's own module is imported."""
+"""Runs the verb that the command line names, and turns the outcome into an exit status."""
 
 import argparse
-import importlib
 import os
 import signal
 import sys
@@ -28,7 +27,7 @@ examples:
 
 
 class Interrupted(KeyboardInterrupt):
-    """A signal that should cancel the command and restore the terminal."""
+    """Raised for a signal, so that the command is cancelled and the terminal restored on the way out."""
 
 
 def _interrupt(number: int, _frame: FrameType | None) -> NoReturn:
@@ -36,6 +35,7 @@ def _interrupt(number: int, _frame: FrameType | None) -> NoReturn:
 
 
 def _top_parser() -> Parser:
+    """Build the parser of the options that come before the verb."""
     listing = "\n".join(f"  {name:<11} {summary}" for name, (_, summary) in VERBS.items())
     parser = Parser(
         prog="capsule",
@@ -49,36 +49,54 @@ def _top_parser() -> Parser:
     return parser
 
 
-def _dispatch(argv: Sequence[str]) -> int:
-    host = None
-    if not argv or argv[0] not in VERBS:
-        top = _top_parser()
-        options = top.parse_args(argv)
-        host = options.host
-        argv = options.words
-        if options.version or not argv or argv[0] == "help":
-            print(
-                importlib.import_module("importlib.metadata").version("capsuled")
-                if options.version
-                else top.format_help()
-            )
-            return 0
-        if argv[0] not in VERBS:
-            close = importlib.import_module("difflib").get_close_matches(argv[0], VERBS)
-            top.error(f"no verb {argv[0]!r}" + (f" (did you mean {close[0]}?)" if close else ""))
-    verb, parser = load_verb(argv[0])
+def _version() -> str:
+    import importlib.metadata  # Rarely needed, and slow to import.
+
+    return importlib.metadata.version("capsuled")
+
+
+def _unknown_verb(name: str) -> str:
+    """Return the message for a word that is no verb, with the closest one that is."""
+    import difflib  # Rarely needed, and slow to import.
+
+    if close := difflib.get_close_matches(name, VERBS):
+        return f"no verb {name!r} (did you mean {close[0]}?)"
+    return f"no verb {name!r}"
+
+
+def _run_verb(host: str | None, name: str, argv: Sequence[str]) -> int:
+    verb, parser = load_verb(name)
     with Client(host) as client:
-        return verb.act(client, parser.parse_all(argv[1:])) or 0
+        return verb.act(client, parser.parse_all(argv)) or 0
+
+
+def _dispatch(argv: Sequence[str]) -> int:
+    """Carry out a command line, and return the exit status."""
+    if argv and argv[0] in VERBS:
+        return _run_verb(None, argv[0], argv[1:])
+    top = _top_parser()
+    options = top.parse_args(argv)
+    if options.version:
+        print(_version())
+        return 0
+    name, *rest = options.words or ["help"]
+    if name == "help":
+        print(top.format_help())
+        return 0
+    if name not in VERBS:
+        top.error(_unknown_verb(name))
+    return _run_verb(options.host, name, rest)
 
 
 def _fill_closed_streams() -> None:
-    """Otherwise our socket would get the number, and output would be written to it."""
+    """Open `/dev/null` for each closed standard stream, or our socket would get its number and the output."""
     for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
         if getattr(sys, name) is None:
             setattr(sys, name, open(os.devnull, mode))  # noqa: SIM115 - for the life of the process
 
 
 def main() -> NoReturn:
+    """Run the command line, and exit."""
     _fill_closed_streams()
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT):
         if signal.getsignal(number) is signal.SIG_DFL:

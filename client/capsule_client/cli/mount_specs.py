@@ -16,6 +16,7 @@ MOUNT_HELP = "a host folder, ro by default, if SOURCE starts with / . or ~; else
 
 
 def mount(text: str) -> Mount:
+    """Read `SOURCE[:TARGET][:MODE]`, naming the mount after its source."""
     source, *rest = text.split(":")
     mode = MODES[rest.pop()] if rest and rest[-1] in MODES else None
     if len(rest) > 1 or not source or (rest and not rest[0].startswith(("/", "."))):
@@ -28,7 +29,7 @@ def mount(text: str) -> Mount:
 
 
 def distinct(mounts: Iterable[Mount], taken: Iterable[str] = (), *, as_host_root: bool) -> list[Mount]:
-    """Names are made from folders' names, which may clash."""
+    """Add a number to each mount's name that is already taken, since two folders may have one name."""
     names = set(taken)
     result = []
     for each in mounts:
@@ -40,11 +41,12 @@ def distinct(mounts: Iterable[Mount], taken: Iterable[str] = (), *, as_host_root
 
 
 def is_mount_name(given: str) -> bool:
+    """Say whether a word is a mount's name, as opposed to its target."""
     return not given.startswith(("/", "."))
 
 
 def mount_name(given: str | None, mounts: Sequence[Mount], directory: str) -> str:
-    """From a mount's name or target. With neither, there must be only one."""
+    """Return the name of the mount that has this name or target. If none is given, there must be only one mount."""
     if given and is_mount_name(given):
         return given
     target = given and os.path.normpath(os.path.join(directory, given))

@@ -12,6 +12,7 @@ from .parser import Arguments, Parser
 
 
 def declare(parser: Parser) -> None:
+    """Add the options that describe a new capsule."""
     add = parser.add_argument_group("the capsule").add_argument
     add("--image", default="host", help="an imported image or a snapshot; by default, the host's programs")
     add("--name", help="a name to use instead of its id")
@@ -36,6 +37,7 @@ def declare(parser: Parser) -> None:
 
 
 def start_options(arguments: Arguments) -> StartOptions:
+    """Turn those options into the keyword arguments of `Client.start`."""
     return {
         "name": arguments.name,
         "image": arguments.image,
@@ -53,13 +55,20 @@ def start_options(arguments: Arguments) -> StartOptions:
     }
 
 
+def _wait_for_first(capsule: Capsule, count: int) -> None:
+    """Wait for the first entries of the queue, and raise if one fails."""
+    for entry in capsule.history()[:count]:
+        final = capsule.get_command(entry.id)
+        if final.status != "Finished":
+            raise OperationFailed(final)
+
+
 def start_capsule(client: Client, arguments: Arguments, options: StartOptions) -> Capsule:
-    """Returns once its users and packages are there, and leaves nothing behind if they cannot be."""
+    """Start a capsule, wait for its users and packages, and publish its ports. If that fails, delete it."""
     capsule = client.start(**options)
     try:
-        for entry in capsule.history()[:count] if (count := len(arguments.add_user + arguments.install)) else ():
-            if (final := capsule.get_command(entry.id)).status != "Finished":
-                raise OperationFailed(final)
+        if count := len(arguments.add_user + arguments.install):
+            _wait_for_first(capsule, count)
         for port, host_port in arguments.publish:
             address = capsule.forward_port(port, host_port)
             print(f"capsule: port {port} is at {address.host}:{address.port}", file=sys.stderr)

@@ -21,7 +21,7 @@ HINTS = {
 
 
 def harmless(text: str, keep: str = "") -> str:
-    """Text from a capsule must not steer the terminal."""
+    """Escape the control characters that are not in `keep`, so that a capsule's text cannot steer the terminal."""
     return "".join(c if c.isprintable() or c in keep else c.encode("unicode_escape").decode() for c in text)
 
 
@@ -40,11 +40,12 @@ def complain(message: str) -> None:
 
 
 def print_json(value: object) -> None:
+    """Print a value as indented JSON."""
     sys.stdout.buffer.write(msgspec.json.format(msgspec.json.encode(value), indent=2) + b"\n")
 
 
 def for_each(names: Iterable[str], act: Callable[[str], object]) -> int:
-    """One failure does not spare the rest."""
+    """Call `act` for each name, reporting failures without stopping, and return the exit status."""
     status = 0
     for name in names:
         try:

@@ -8,16 +8,18 @@ from .output import complain
 
 
 def mounted(capsule: CapsuleSummary) -> list[Mount]:
+    """List the overlays that a capsule has mounted."""
     return [each for each in capsule.virtual_file_system_mounts if each.mode == "overlay"]
 
 
 def unmounted_changes(capsule: Capsule, found: CapsuleSummary, path: str = "/") -> list[tuple[Mount, list[Change]]]:
-    """The changes of overlays that were unmounted."""
+    """List each overlay that was unmounted and still holds changes, with those changes."""
     pairs = [(mount, capsule.diff(path, mount.mount_name)) for mount in found.unmounted_overlays]
     return [(mount, changes) for mount, changes in pairs if changes]
 
 
 def offer_changes(capsule: Capsule) -> bool:
+    """Tell the user how to review and apply the changes in a capsule's overlays. Say whether there are any."""
     mounts = mounted(capsule.get())
     changed = {mount.mount_name: count for mount in mounts if (count := len(capsule.diff(mount.target or "/")))}
     id = capsule.id[:8]

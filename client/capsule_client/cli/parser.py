@@ -21,6 +21,8 @@ class _Formatter(argparse.RawDescriptionHelpFormatter):
 
 
 class Parser(argparse.ArgumentParser):
+    """An argument parser with the arguments that many verbs share."""
+
     def __init__(self, **settings: Any) -> None:
         settings.update(formatter_class=_Formatter, allow_abbrev=False)
         super().__init__(**settings)
@@ -29,22 +31,25 @@ class Parser(argparse.ArgumentParser):
         self.verbs: dict[str, Parser] = {}
 
     def error(self, message: str) -> NoReturn:
+        """Report a mistake in the command line, and exit."""
         complain(f"{message}; see `{self.prog} --help`")
         sys.exit(OWN_FAILURE)
 
     def add_action(self, name: str, summary: str, act: Callable[[Client, Arguments], object]) -> Parser:
-        """For a verb that has verbs of its own, and acts through `by_action`."""
-        self._actions_of_verb = self._actions_of_verb or self.add_subparsers(metavar="ACTION", required=True)
+        """Add an action, as `ls` is in `capsule image ls`, and return its parser. The verb must act `by_action`."""
+        if self._actions_of_verb is None:
+            self._actions_of_verb = self.add_subparsers(metavar="ACTION", required=True)
         parser: Parser = self._actions_of_verb.add_parser(name, help=summary, description=summary)
         parser.set_defaults(act=act)
         self.verbs[name] = parser
         return parser
 
     def options(self) -> list[str]:
+        """List the names of the options, for completion."""
         return [name for action in self._actions for name in action.option_strings]
 
     def add_removal(self, things: str, delete: Callable[..., object]) -> None:
-        """The action `rm`, through this method of `Client`."""
+        """Add the action `rm`, which calls the `Client` method `delete` for each name."""
 
         def remove(client: Client, arguments: Arguments) -> int:
             return for_each(arguments.name, lambda name: delete(client, name, owner=arguments.owner))
@@ -54,6 +59,7 @@ class Parser(argparse.ArgumentParser):
         parser.add_argument("name", metavar="NAME", nargs="+")
 
     def add_environment(self) -> None:
+        """Add `--env`, `--workdir` and `--user`."""
         add = self.add_argument
         add(
             "-e",
@@ -68,18 +74,22 @@ class Parser(argparse.ArgumentParser):
         add("-u", "--user", help="a name or uid to run as")
 
     def add_json(self) -> None:
+        """Add `--json`."""
         self.add_argument("--json", action="store_true", help="print JSON")
 
     def add_capsule(self, nargs: Any = None) -> None:
+        """Add the argument that names a capsule, or as many as `nargs` says."""
         self.add_argument("capsule", nargs=nargs, metavar="CAPSULE", help="a name, an id or the start of one")
 
     def add_command(self, *, after_capsule: bool) -> None:
-        """Everything from the program on is the command's own, options included."""
+        """Add the program and its arguments. Everything from the program on is its own, options included."""
         self._takes_capsule = after_capsule
-        self.usage = f"{self.prog} [options] {'CAPSULE ' * after_capsule}[--] PROGRAM [ARGUMENT ...]"
+        capsule = "CAPSULE " if after_capsule else ""
+        self.usage = f"{self.prog} [options] {capsule}[--] PROGRAM [ARGUMENT ...]"
         self.add_argument("words", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
 
     def parse_all(self, argv: Sequence[str]) -> Arguments:
+        """Parse a verb's arguments. With a command, options may come both before and after the capsule."""
         arguments = self.parse_args(argv)
         if self._takes_capsule:
             if arguments.words[:1] in ([], ["--"]):
@@ -93,11 +103,14 @@ class Parser(argparse.ArgumentParser):
 
 
 def by_action(client: Client, arguments: Arguments) -> int | None:
+    """Run the action that was chosen among those of `Parser.add_action`."""
     status = arguments.act(client, arguments)
     return status if isinstance(status, int) else None
 
 
 class Verb(NamedTuple):
+    """A verb of the CLI. `declare` adds its arguments, and `act` carries it out and may return an exit status."""
+
     declare: Callable[[Parser], None]
     act: Callable[[Client, Arguments], int | None]
     examples: Sequence[str]

@@ -1,4 +1,4 @@
-"""What the adapters share: a command as frameworks want it, and the built-in file errors."""
+"""What the adapters share: running a command as frameworks expect, and raising Python's own file errors."""
 
 import contextlib
 import errno
@@ -18,6 +18,8 @@ MOST_INLINE = 2_000_000
 
 
 class Outcome(NamedTuple):
+    """A command's exit status, as a shell would give it, and its result."""
+
     status: int
     result: RunResult
 
@@ -25,7 +27,10 @@ class Outcome(NamedTuple):
 async def execute(
     capsule: AsyncCapsule, line: CommandLine, timeout: float | None, **options: Unpack[RunOptions]
 ) -> Outcome:
-    """Beside other commands, since frameworks order calls themselves. Raises `CapsuleEnded` if that cut it short."""
+    """Run a command at once, outside the queue, since frameworks order their calls themselves.
+
+    A timeout is part of the result. It raises `CapsuleEnded` if the capsule's end cut the command short.
+    """
     options["deadline_ms"] = math.ceil(timeout * 1000) if timeout else 0
     options["schedule"] = "immediate"
     try:
@@ -40,7 +45,7 @@ async def execute(
 
 
 async def streams(capsule: AsyncCapsule, result: RunResult, limit: int) -> tuple[str, str]:
-    """The last `limit` bytes of stdout and of stderr, of a command that was run with `retain=MOST_INLINE`."""
+    """Return the last `limit` bytes of stdout and of stderr, for a command that ran with `retain=MOST_INLINE`."""
     if result.byte_count <= min(limit, MOST_INLINE):
         return result.stdout, result.stderr
     command = capsule.command(result.command_id)
@@ -49,7 +54,10 @@ async def streams(capsule: AsyncCapsule, result: RunResult, limit: int) -> tuple
 
 
 async def combined(capsule: AsyncCapsule, result: RunResult, limit: int) -> str:
-    """The last `limit` bytes of both streams together, of a command that retained as much of that as it could."""
+    """Return the last `limit` bytes of both streams together.
+
+    The command must have run with a `retain` of `limit` or `MOST_INLINE`, whichever is less.
+    """
     if result.byte_count <= min(limit, MOST_INLINE) and not (result.stdout and result.stderr):
         return result.stdout + result.stderr
     return (await capsule.command(result.command_id).read("combined", -limit)).decode(errors="replace")
@@ -57,6 +65,7 @@ async def combined(capsule: AsyncCapsule, result: RunResult, limit: int) -> str:
 
 @contextlib.contextmanager
 def builtin_errors(path: str) -> Iterator[None]:
+    """Turn a `FileError` in the block into the matching `OSError`, such as `FileNotFoundError`."""
     try:
         yield
     except FileError as error:

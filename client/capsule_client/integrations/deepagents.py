@@ -33,7 +33,7 @@ def _error_name(error: FileError | InvalidParams) -> str:
 
 
 def _uncut[Tool: Callable[..., Any]](tool: Tool) -> Tool:
-    """These tools parse what `execute` gives, and would take a part of it for the whole."""
+    """Lift the output limit for a file tool, which parses what `execute` gives and would take a part for the whole."""
 
     @functools.wraps(tool)
     def call(self: CapsuleSandbox, *arguments: Any, **options: Any) -> Any:
@@ -45,7 +45,7 @@ def _uncut[Tool: Callable[..., Any]](tool: Tool) -> Tool:
 
 
 class CapsuleSandbox(BaseSandbox):
-    """The caller starts and ends the capsule. Deep Agents' own file tools need `python3` in it."""
+    """Gives an agent a capsule, which the caller starts and ends. The agent's file tools need `python3` in it."""
 
     def __init__(self, capsule: Capsule, *, timeout: float = 600, max_output_bytes: int = MOST_INLINE) -> None:
         self.capsule = capsule
@@ -65,9 +65,11 @@ class CapsuleSandbox(BaseSandbox):
 
     @property
     def id(self) -> str:
+        """The capsule's id."""
         return self.capsule.id
 
     def execute(self, command: str, *, timeout: int | None = None) -> ExecuteResponse:
+        """Run shell text, and return the end of its output with its exit status."""
         seconds = self._timeout if timeout is None else timeout
         capsule = self.capsule.inner
         try:
@@ -81,9 +83,11 @@ class CapsuleSandbox(BaseSandbox):
         return ExecuteResponse(output + note, status, truncated=result.byte_count > self._limit)
 
     def upload_files(self, files: list[tuple[str, bytes]]) -> list[FileUploadResponse]:
+        """Write files at absolute paths, and report the outcome of each."""
         return [self._upload(path, data) for path, data in files]
 
     def download_files(self, paths: list[str]) -> list[FileDownloadResponse]:
+        """Read files at absolute paths, and report the content or error of each."""
         return list(map(self._download, paths))
 
     def _upload(self, path: str, data: bytes) -> FileUploadResponse:

@@ -19,7 +19,7 @@ from .common import MOST_INLINE, builtin_errors, execute, streams
 
 
 class CapsuleConfig(BaseModel, frozen=True, extra="forbid"):
-    """A plain string in its place names the image."""
+    """The settings of each sample's capsule. A plain string in its place names the image."""
 
     image: str = "host"
     user: str | None = None
@@ -32,6 +32,7 @@ class CapsuleConfig(BaseModel, frozen=True, extra="forbid"):
 
 @contextlib.contextmanager
 def _translated(path: str = "", user: str | None = None) -> Iterator[None]:
+    """Turn the client's errors in the block into those that Inspect expects."""
     try:
         with builtin_errors(path):
             yield
@@ -46,7 +47,7 @@ def _translated(path: str = "", user: str | None = None) -> Iterator[None]:
 
 @util.sandboxenv(name="capsule")
 class CapsuleSandbox(SandboxEnvironment):
-    """One capsule for each sample. It ends with the evaluation's process at the latest."""
+    """Gives each sample a capsule, which ends with the evaluation's process at the latest."""
 
     def __init__(self, client: AsyncClient, capsule: AsyncCapsule) -> None:
         super().__init__()
@@ -55,12 +56,14 @@ class CapsuleSandbox(SandboxEnvironment):
 
     @classmethod
     def config_deserialize(cls, config: dict[str, Any]) -> BaseModel:
+        """Rebuild the settings from an evaluation's log."""
         return CapsuleConfig(**config)
 
     @classmethod
     async def sample_init(
         cls, task_name: str, config: SandboxEnvironmentConfigType | None, metadata: dict[str, str]
     ) -> dict[str, SandboxEnvironment]:
+        """Start a sample's capsule."""
         settings = (
             CapsuleConfig(image=config) if isinstance(config, str) else CapsuleConfig.model_validate(config or {})
         )
@@ -84,6 +87,7 @@ class CapsuleSandbox(SandboxEnvironment):
         environments: dict[str, SandboxEnvironment],
         interrupted: bool,
     ) -> None:
+        """Delete a sample's capsule."""
         for environment in environments.values():
             sandbox = environment.as_type(cls)
             with contextlib.closing(sandbox.client), contextlib.suppress(NotFound):
@@ -100,6 +104,7 @@ class CapsuleSandbox(SandboxEnvironment):
         timeout_retry: bool = True,
         concurrency: bool = True,
     ) -> ExecResult[str]:
+        """Run a program, and return its exit status and output."""
         with _translated():
             status, result = await execute(
                 self.capsule,
@@ -119,6 +124,7 @@ class CapsuleSandbox(SandboxEnvironment):
         return ExecResult(success=status == 0, returncode=status, stdout=stdout, stderr=stderr)
 
     async def write_file(self, file: str, contents: str | bytes, *, user: str | None = None) -> None:
+        """Write a file, making its folders if need be."""
         with _translated(file, user):
             await self.capsule.write_file(file, contents, user=user)
 
@@ -127,6 +133,7 @@ class CapsuleSandbox(SandboxEnvironment):
     @overload
     async def read_file(self, file: str, text: Literal[False], *, user: str | None = None) -> bytes: ...
     async def read_file(self, file: str, text: bool = True, *, user: str | None = None) -> str | bytes:
+        """Return a file's content, unless it is larger than Inspect allows."""
         limit = SandboxEnvironmentLimits.MAX_READ_FILE_SIZE
         with _translated(file, user):
             data = await self.capsule.read_file(file, length=limit + 1, user=user)
@@ -135,8 +142,11 @@ class CapsuleSandbox(SandboxEnvironment):
         return data.decode() if text else data
 
     async def connection(self, *, user: str | None = None) -> util.SandboxConnection:
-        words = ["capsule", "-H", self.client.address, "shell", *(["-u", user] if user else []), self.capsule.id]
+        """Return the command that opens a shell in the capsule."""
+        as_user = ["-u", user] if user else []
+        words = ["capsule", "-H", self.client.address, "shell", *as_user, self.capsule.id]
         return util.SandboxConnection(type="capsule", command=shlex.join(words))
 
     def default_polling_interval(self) -> float:
+        """Return the seconds between Inspect's polls, which are cheap here."""
         return 0.2

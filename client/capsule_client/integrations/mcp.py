@@ -19,7 +19,7 @@ from ..wire.commands import Read, Wait
 from ..wire.errors import CapsuleError
 from ..wire.files import ReadFile
 from ..wire.results import RunResult
-from .common import combined, execute
+from .common import MOST_INLINE, combined, execute
 
 INSTRUCTIONS = "A private Linux sandbox. Files, and processes in the background, last from one call to the next."
 Offset = Annotated[int, Field(ge=0, description="The byte to start at, as an earlier answer gave it.")]
@@ -28,31 +28,39 @@ Seconds = Annotated[float, Field(ge=0, le=86400)]
 
 
 def _ending(result: RunResult) -> str:
+    """Say in words how a command ended."""
     if result.status == "running":
         return "still running"
     if result.exit_code is not None:
         return f"exit code {result.exit_code}"
-    return result.status.replace("_", " ") if result.status != "completed" else f"ended by {result.signal}"
+    if result.status == "completed":
+        return f"ended by {result.signal}"
+    return result.status.replace("_", " ")
 
 
 def _page(data: bytes, offset: int, total: int, tool: str) -> str:
-    """A page ends with a whole character."""
+    """Decode a part of a file or output up to a whole character, and say how to get the rest."""
     text, used = codecs.utf_8_decode(data, "replace", offset + len(data) >= total)
-    more = f"\n[{total - offset - used} more bytes: call {tool} with offset={offset + used}]"
-    return text + more * (offset + used < total)
+    end = offset + used
+    if end < total:
+        text += f"\n[{total - end} more bytes: call {tool} with offset={end}]"
+    return text
 
 
 class Tools:
+    """The tools that the model can call. It reads their docstrings."""
+
     def __init__(self, client: AsyncClient, capsule: AsyncCapsule, limit: int) -> None:
         self._client = client
         self._capsule = capsule
         self._limit = max(16, limit)
 
     async def _own(self, command_id: str) -> AsyncCommand:
-        """The caller's other capsules are none of the model's business."""
+        """Return a command of this capsule. The model must not reach those of the caller's other capsules."""
         return self._capsule.command((await self._capsule.get_command(command_id, 0)).id)
 
     def _lines(self, lines: list[str], skip: int, tool: str) -> str:
+        """Join as many lines as fit in one answer, and say how to get the rest."""
         shown: list[str] = []
         size = 0
         for line in lines[skip:]:
@@ -70,11 +78,11 @@ class Tools:
         """
         if background:
             return f"[started: command_id={(await self._capsule.spawn(command, deadline_ms=0)).id}]"
-        _, result = await execute(self._capsule, command, timeout_seconds, retain=min(self._limit, 2_000_000))
+        _, result = await execute(self._capsule, command, timeout_seconds, retain=min(self._limit, MOST_INLINE))
         skipped = result.byte_count - self._limit
-        cut = f"[the first {skipped} bytes are left out: call follow with command_id={result.command_id}]\n" * (
-            skipped > 0
-        )
+        cut = ""
+        if skipped > 0:
+            cut = f"[the first {skipped} bytes are left out: call follow with command_id={result.command_id}]\n"
         text = await combined(self._capsule, result, self._limit)
         lines = text.removesuffix("\n") + "\n" if text else ""
         return f"{cut}{lines}[{_ending(result)}]"
@@ -84,7 +92,7 @@ class Tools:
         id = (await self._own(command_id)).id
         result = await self._client.call(Wait(id, round(wait_seconds * 1000)))
         found = await self._client.call(Read(id, offset=offset, length=self._limit))
-        hint = f"; later output starts at offset={found.total_bytes}" * (result.status == "running")
+        hint = f"; later output starts at offset={found.total_bytes}" if result.status == "running" else ""
         return f"{_page(found.data, offset, found.total_bytes, 'follow')}\n[{_ending(result)}{hint}]"
 
     async def stop(self, command_id: str) -> str:
@@ -119,6 +127,8 @@ class Tools:
 
 
 def _explaining(tool: Callable[..., Awaitable[str]]) -> Callable[..., Awaitable[str]]:
+    """Wrap a tool so that the model is told of the client's errors."""
+
     @functools.wraps(tool)
     async def call(**arguments: Any) -> str:
         try:
@@ -130,6 +140,7 @@ def _explaining(tool: Callable[..., Awaitable[str]]) -> Callable[..., Awaitable[
 
 
 def build_server(client: AsyncClient, capsule_id: str, limit: int) -> MCPServer[Any]:
+    """Build the server for a capsule. `limit` is the most bytes of output in one answer."""
     server: MCPServer[Any] = MCPServer("capsuled", instructions=INSTRUCTIONS, log_level="WARNING")
     tools = Tools(client, client.capsule(capsule_id), limit)
     reading = (tools.follow, tools.read_file, tools.list_files, tools.diff)
@@ -140,6 +151,8 @@ def build_server(client: AsyncClient, capsule_id: str, limit: int) -> MCPServer[
 
 
 def serve(address: str | None, capsule_id: str, limit: int) -> None:
+    """Serve a capsule on standard input and output, until the input ends."""
+
     async def main() -> None:
         async with AsyncClient(address) as client:
             await build_server(client, capsule_id, limit).run_stdio_async()

@@ -37,20 +37,26 @@ class CapsuleBackend:
 
     @property
     def ref(self) -> WorkspaceRef | None:
+        """The reference to attach with later, or None until the capsule has started."""
         return self._ref
 
     async def capsule(self) -> AsyncCapsule:
-        """For snapshots, diffs and all else that a workspace has no word for."""
+        """Return the capsule, starting it if need be, for snapshots, diffs and all else that a workspace lacks."""
         if self._ref is None:
             async with self._starting:
                 with anyio.CancelScope(shield=True):
-                    self._ref = self._ref or WorkspaceRef(
-                        provider=PROVIDER, id=(await self._client.start(**self._options)).id
-                    )
+                    await self._start_once()
         assert self._ref is not None
         return self._client.capsule(self._ref.id)
 
+    async def _start_once(self) -> None:
+        """Start the capsule, unless another task did while this one waited for the lock."""
+        if self._ref is None:
+            started = await self._client.start(**self._options)
+            self._ref = WorkspaceRef(provider=PROVIDER, id=started.id)
+
     async def destroy(self) -> None:
+        """Delete the capsule and close the connections."""
         async with self._starting:
             if self._ref:
                 with contextlib.suppress(NotFound):
@@ -58,11 +64,12 @@ class CapsuleBackend:
         self.close()
 
     def close(self) -> None:
-        """Let go of the connections, and leave the capsule running."""
+        """Close the connections, and leave the capsule running."""
         self._client.close()
 
     @contextlib.asynccontextmanager
     async def _using(self, path: str = "") -> AsyncIterator[AsyncCapsule]:
+        """Yield the capsule, and turn the client's errors in the block into those that Pydantic AI expects."""
         capsule = await self.capsule()
         try:
             with builtin_errors(path):
@@ -71,6 +78,7 @@ class CapsuleBackend:
             raise workspaces.WorkspaceUnavailableError(str(error)) from error
 
     async def working_dir(self) -> str:
+        """Return the capsule's directory, with links resolved."""
         async with self._using() as capsule:
             if self._directory is None:
                 if (status := (await capsule.get()).status) != "Running":
@@ -86,6 +94,7 @@ class CapsuleBackend:
         env: Mapping[str, str] | None = None,
         timeout: float | None = None,
     ) -> CommandResult:
+        """Run a command in the capsule's directory."""
         return await self.run_in_directory(command, cwd=".", shell=shell, env=env, timeout=timeout)
 
     async def run_in_directory(
@@ -97,6 +106,7 @@ class CapsuleBackend:
         env: Mapping[str, str] | None = None,
         timeout: float | None = None,
     ) -> CommandResult:
+        """Run a command in `cwd`, and return its exit status and output."""
         if isinstance(command, str) != shell:
             raise TypeError("a string needs shell=True, and a list of arguments shell=False")
         if timeout is not None and not 0 < timeout < math.inf:
@@ -120,20 +130,25 @@ class CapsuleBackend:
         return CommandResult(exit_code=status, stdout=stdout, stderr=stderr)
 
     async def read_bytes(self, path: str) -> bytes:
+        """Return a file's content."""
         async with self._using(path) as capsule:
             return await capsule.read_file(path)
 
     async def write_bytes(self, path: str, data: bytes) -> None:
+        """Write a file, making its folders if need be."""
         async with self._using(path) as capsule:
             await capsule.write_file(path, data)
 
     async def stat(self, path: str) -> FileEntry:
+        """Describe a path, following links."""
         async with self._using(path) as capsule:
             found = await capsule.stat(path)
-            found = await capsule.stat(found.real_path) if found.kind == "symlink" else found
+            if found.kind == "symlink":
+                found = await capsule.stat(found.real_path)
         return _entry(path, found.kind, found.size)
 
     async def list_dir(self, path: str) -> Sequence[FileEntry]:
+        """List a folder, describing each link by what it leads to."""
         async with self._using(path) as capsule:
             listed = await capsule.list_files(path)
         entries = [_entry(posixpath.join(path, found.name), found.kind, found.size) for found in listed]
@@ -143,10 +158,12 @@ class CapsuleBackend:
         return entries
 
     async def make_dir(self, path: str) -> None:
+        """Make a folder and its parents."""
         async with self._using(path) as capsule:
             await capsule.mkdir(path)
 
     async def remove(self, path: str) -> None:
+        """Remove a file or tree, unless it holds the working directory."""
         directory = await self.working_dir()
         async with self._using(path) as capsule:
             found = await capsule.stat(path)
@@ -155,17 +172,20 @@ class CapsuleBackend:
             await capsule.remove(path, recursive=True)
 
     async def move(self, src: str, dst: str) -> None:
+        """Move a file or folder, making the destination's parents."""
         async with self._using(src) as capsule:
             await capsule.stat(src)
             await capsule.mkdir(posixpath.dirname(dst) or ".")
             await capsule.move(src, dst)
 
     async def exists(self, path: str) -> bool:
+        """Say whether a path leads to anything."""
         with contextlib.suppress(FileNotFoundError, NotADirectoryError):
             return bool(await self.stat(path))
         return False
 
     async def realpath(self, path: str) -> str:
+        """Resolve the links in a path, whose last parts need not exist."""
         with contextlib.suppress(FileNotFoundError, NotADirectoryError):
             async with self._using(path) as capsule:
                 return (await capsule.stat(path)).real_path

@@ -72,6 +72,8 @@ class _Gateway:
 
 
 class _GatewayDialer(Dialer):
+    """Opens connections to another node's daemon, through that node's `_Gateway`."""
+
     def __init__(self, gateway: Any, node: str) -> None:
         super().__init__(f"ray://{node}")
         self._gateway = gateway
@@ -124,6 +126,7 @@ class PlacedCapsule(Capsule):
 
 
 def _run_task[R, T](function: Callable[[Capsule, T], R], item: T, reconnect_seconds: float, options: StartOptions) -> R:
+    """Call `function` with a new capsule on this node, then delete the capsule."""
     try:
         with Client(reconnect_seconds=reconnect_seconds) as client:
             capsule = client.start(**options)
@@ -137,7 +140,10 @@ def _run_task[R, T](function: Callable[[Capsule, T], R], item: T, reconnect_seco
 
 
 class Cluster:
-    """Call `ray.init` first. A capsule takes its `limits.cpus` (else one) and `limits.memory_bytes` of a node."""
+    """Places capsules on the nodes of a Ray cluster. Call `ray.init` first.
+
+    A capsule reserves its `limits.cpus`, or else one CPU, and its `limits.memory_bytes` of a node.
+    """
 
     def __init__(self, *, reconnect_seconds: float = 15) -> None:
         self._reconnect_seconds = reconnect_seconds
@@ -145,6 +151,7 @@ class Cluster:
         self.lost: set[str] = set()
 
     def _placement(self, options: StartOptions) -> dict[str, Any]:
+        """Return Ray's options for reserving a capsule's share of a node, or raise if no live node is large enough."""
         limits = options.get("limits") or Limits()
         cpus = limits.cpus or 1
         memory = limits.memory_bytes or 0
@@ -156,7 +163,7 @@ class Cluster:
         return {"num_cpus": cpus, "memory": memory or None, "label_selector": avoiding, "scheduling_strategy": "SPREAD"}
 
     def start(self, **options: Unpack[StartOptions]) -> PlacedCapsule:
-        """Waits until some node has room. The capsule ends with its handle at the latest."""
+        """Start a capsule on some node, waiting until one has room. The capsule ends with its handle at the latest."""
         options["ends_with_client"] = True
         while True:
             gateway: Any = ray.remote(_Gateway).options(max_concurrency=MOST_CALLS, **self._placement(options)).remote()
@@ -215,6 +222,7 @@ class Cluster:
 
 
 def _outcome(reference: Any) -> Any:
+    """Return a task's result or its exception."""
     try:
         return ray.get(reference)
     except RayTaskError as error:

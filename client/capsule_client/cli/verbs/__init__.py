@@ -43,6 +43,7 @@ VERBS = {
 
 
 def load_verb(name: str) -> tuple[Verb, Parser]:
+    """Import a verb's module, and return the verb and its parser. No other verb is imported unless it needs one."""
     module, summary = VERBS[name]
     verb: Verb = importlib.import_module(f".{module}", __name__).VERB
     examples = "".join(f"\n  capsule {line}" for line in verb.examples)

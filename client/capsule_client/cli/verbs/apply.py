@@ -13,6 +13,7 @@ def _declare(parser: Parser) -> None:
 
 
 def _overlay_to_apply(capsule: Capsule, given: str | None) -> str:
+    """Return the name of the overlay that the user means, whether or not it is still mounted."""
     if given and mount_specs.is_mount_name(given):
         return given
     found = capsule.get()

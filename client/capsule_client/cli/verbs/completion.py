@@ -1,4 +1,7 @@
-"""`capsule completion`: print a script that completes verbs, options and capsules' names."""
+"""`capsule completion`: print a shell's completion script.
+
+The script asks this program for the words to offer, so they are never out of date.
+"""
 
 import argparse
 import contextlib
@@ -20,6 +23,7 @@ compdef _capsule capsule""",
 
 
 def _candidates(client: Client, before: list[str], current: str) -> list[str]:
+    """List what could be typed after the words `before`."""
     if not before:
         return list(VERBS)
     if before[0] not in VERBS or "--" in before:
@@ -48,7 +52,10 @@ def _completion(client: Client, arguments: Arguments) -> None:
     if arguments.shell in SCRIPTS:
         print(SCRIPTS[arguments.shell])
         return
-    *before, current = arguments.typed[arguments.typed[:1] == ["--"] :] or [""]
+    typed = arguments.typed
+    if typed[:1] == ["--"]:
+        typed = typed[1:]
+    *before, current = typed or [""]
     print("".join(f"{word}\n" for word in _candidates(client, before, current) if word.startswith(current)), end="")
 
 

@@ -13,6 +13,8 @@ CHUNK = 256 * 1024
 
 
 def start_passing(fd: int, connection: socket.socket) -> threading.Thread:
+    """Start a thread that copies from a descriptor to a socket, and passes on the end of the input too."""
+
     def pass_on() -> None:
         with contextlib.suppress(OSError):
             while data := os.read(fd, CHUNK):

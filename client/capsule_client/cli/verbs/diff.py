@@ -23,6 +23,7 @@ def _declare(parser: Parser) -> None:
 
 
 def _on_the_host(path: str) -> bytes:
+    """Return the content to compare for a path on the host."""
     found = os.lstat(path)
     if stat.S_ISREG(found.st_mode):
         with open(path, "rb") as file:
@@ -31,6 +32,7 @@ def _on_the_host(path: str) -> bytes:
 
 
 def _in_the_capsule(capsule: Capsule, path: str) -> bytes:
+    """Return the content to compare for a path in the capsule."""
     found = capsule.stat(path)
     if found.kind == "file":
         return capsule.read_file(path, length=LARGEST_READ)
@@ -38,11 +40,13 @@ def _in_the_capsule(capsule: Capsule, path: str) -> bytes:
 
 
 def _lines(data: bytes) -> list[str]:
+    """Split a file into lines, marking a last one that has no newline as `diff` does."""
     *whole, last = data.decode(errors="backslashreplace").split("\n")
     return [*whole, f"{last}\n\\ No newline at end of file"] if last else whole
 
 
 def _patch(capsule: Capsule, mount: Mount, change: Change) -> list[str]:
+    """Return the lines of a unified diff for one change, or one line that says why there is none."""
     inner = change.path.removeprefix(f"{mount.target}/")
     if mount.host_path is None:
         return [f"{change.change}: {inner} (in an overlay of the volume {mount.volume}, which cannot be applied)"]
@@ -53,9 +57,18 @@ def _patch(capsule: Capsule, mount: Mount, change: Change) -> list[str]:
         return [f"{change.change}: {inner} (cannot be read under this name)"]
     if b"\0" in old + new or LARGEST_READ in (len(old), len(new)):
         return [f"{change.change}: {inner} (binary or large)"]
-    names = (f"{side}/{harmless(inner)}" for side in "ab")
-    hunks = "\n".join(difflib.unified_diff(_lines(old), _lines(new), next(names), next(names), lineterm=""))
+    name = harmless(inner)
+    hunks = "\n".join(difflib.unified_diff(_lines(old), _lines(new), f"a/{name}", f"b/{name}", lineterm=""))
     return hunks.split("\n") if hunks else [f"{change.change}: {inner}"]
+
+
+def _print_patches(capsule: Capsule, mounts: list[Mount], changes: list[Change]) -> None:
+    """Print a patch for each change that lies in an overlay. A later mount hides an earlier one."""
+    for change in changes:
+        holders = [mount for mount in mounts if change.path.startswith(f"{mount.target}/")]
+        if holders:
+            for line in _patch(capsule, holders[-1], change):
+                print(harmless(line, keep="\t"))
 
 
 def _line(change: Change) -> str:
@@ -72,13 +85,10 @@ def _diff(client: Client, arguments: Arguments) -> None:
     if arguments.json:
         print_json(changes + [change for _, more in left_behind for change in more])
         return
-    if not arguments.patch:
-        sys.stdout.writelines(f"{_line(change)}\n" for change in changes)
+    if arguments.patch:
+        _print_patches(capsule, overlays.mounted(found), changes)
     else:
-        mounts = overlays.mounted(found)[::-1]
-        for change in changes:
-            if mount := next((mount for mount in mounts if change.path.startswith(f"{mount.target}/")), None):
-                sys.stdout.writelines(f"{harmless(line, keep=chr(9))}\n" for line in _patch(capsule, mount, change))
+        sys.stdout.writelines(f"{_line(change)}\n" for change in changes)
     for mount, more in left_behind:
         sys.stdout.writelines(f"{_line(change)} (in the unmounted overlay {mount.mount_name})\n" for change in more)
 

@@ -7,7 +7,7 @@ from ..parser import Arguments, Parser, Verb
 
 
 def _try_a_capsule(client: Client) -> str | None:
-    """What went wrong, if anything did."""
+    """Run a command in a new capsule, and return what went wrong, if anything did."""
     try:
         capsule = client.start(ephemeral=True, ends_with_client=True)
         try:

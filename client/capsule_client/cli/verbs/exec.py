@@ -4,8 +4,8 @@ import os
 from typing import cast
 
 from ..._transport.streams import CHUNK
-from ...blocking import Client
-from ...options import SpawnOptions
+from ...blocking import Capsule, Client
+from ...options import CommandLine, CommandOptions, SpawnOptions
 from .. import attached
 from ..output import complain, print_json
 from ..parser import Arguments, Parser, Verb
@@ -20,18 +20,8 @@ def _declare(parser: Parser) -> None:
     parser.add_command(after_capsule=True)
 
 
-def execute(client: Client, arguments: Arguments) -> int:
-    line = attached.command_line(arguments)
-    options = attached.command_options(arguments)
-    capsule = client.capsule(arguments.capsule)
-    options["variables"] = {**options["variables"], **dict(arguments.env)}
-    options["directory"] = arguments.workdir
-    options["user"] = arguments.user
-    options["shell"] = arguments.shell
-    # A person at a terminal should neither wait for the queue nor hold it up.
-    options["schedule"] = arguments.schedule or ("immediate" if arguments.tty else None)
-    if not arguments.detach:
-        return attached.run(capsule, line, arguments, options)
+def _detach(capsule: Capsule, line: CommandLine, arguments: Arguments, options: CommandOptions) -> int:
+    """Start the command in the background, pass on piped input if asked to, and print its id."""
     source = attached.standard_input(arguments) if arguments.interactive and not os.isatty(0) else None
     command = capsule.spawn(line, **cast(SpawnOptions, {**options, "input": source is not None}))
     result = command.describe().result
@@ -47,6 +37,22 @@ def execute(client: Client, arguments: Arguments) -> int:
     else:
         print(command.id)
     return 0
+
+
+def execute(client: Client, arguments: Arguments) -> int:
+    """Run the command in an existing capsule, attached or in the background."""
+    line = attached.command_line(arguments)
+    options = attached.command_options(arguments)
+    capsule = client.capsule(arguments.capsule)
+    options["variables"] = {**options["variables"], **dict(arguments.env)}
+    options["directory"] = arguments.workdir
+    options["user"] = arguments.user
+    options["shell"] = arguments.shell
+    # A person at a terminal should neither wait for the queue nor hold it up.
+    options["schedule"] = arguments.schedule or ("immediate" if arguments.tty else None)
+    if arguments.detach:
+        return _detach(capsule, line, arguments, options)
+    return attached.run(capsule, line, arguments, options)
 
 
 VERB = Verb(_declare, execute, ["exec box -- git status", "exec -it box python3", "exec -d box -c 'npm start'"])

@@ -14,6 +14,7 @@ def _declare(parser: Parser) -> None:
 
 
 def _find_command(client: Client, key: str) -> Command:
+    """Return the newest command of the capsule that `key` names, or else the command that it names."""
     try:
         entries = [entry for entry in client.capsule(key).get().commands if entry.operation_type != "Terminate"]
     except NotFound:
@@ -29,7 +30,10 @@ def _logs(client: Client, arguments: Arguments) -> None:
 
 
 def copy_output(command: Command, end: int) -> None:
-    for chunk in command.chunks() if end else ():
+    """Copy a command's output to our own streams, until it ends or passes the offset `end`."""
+    if end == 0:
+        return
+    for chunk in command.chunks():
         stream = (sys.stdout if chunk.channel == "stdout" else sys.stderr).buffer
         stream.write(chunk.data)
         stream.flush()

@@ -21,7 +21,7 @@ def _declare(parser: Parser) -> None:
 
 
 def _end_input_on_signals() -> None:
-    """The server reads in a thread that only the end of its input stops."""
+    """Make a signal end our standard input, which is all that stops the server's reading thread."""
     ours, theirs = socket.socketpair()
     start_passing(os.dup(0), ours)
     with theirs:

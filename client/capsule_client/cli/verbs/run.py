@@ -2,7 +2,7 @@
 
 import contextlib
 
-from ...blocking import Client
+from ...blocking import Capsule, Client
 from ...wire.errors import NotFound
 from .. import attached, new_capsule, overlays
 from ..parser import Arguments, Parser, Verb
@@ -12,6 +12,15 @@ def _declare(parser: Parser) -> None:
     attached.declare(parser)
     new_capsule.declare(parser)
     parser.add_command(after_capsule=False)
+
+
+def _end(capsule: Capsule, *, has_overlay: bool, printed_result: bool) -> None:
+    """End the capsule, and delete it unless it has changes to apply or output files that the printed result names."""
+    if has_overlay or printed_result:
+        capsule.terminate()
+    has_changes = has_overlay and overlays.offer_changes(capsule)
+    if not has_changes and not printed_result:
+        capsule.delete()
 
 
 def _run(client: Client, arguments: Arguments) -> int:
@@ -25,11 +34,7 @@ def _run(client: Client, arguments: Arguments) -> int:
         return attached.run(capsule, line, arguments, attached.command_options(arguments))
     finally:
         with contextlib.suppress(NotFound):
-            if has_overlay or arguments.json:
-                capsule.terminate()
-            # A result that is printed names files, which must outlast us.
-            if not ((has_overlay and overlays.offer_changes(capsule)) or arguments.json):
-                capsule.delete()
+            _end(capsule, has_overlay=has_overlay, printed_result=arguments.json)
 
 
 VERB = Verb(

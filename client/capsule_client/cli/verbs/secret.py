@@ -11,11 +11,13 @@ from ..parser import Arguments, Parser, Verb, by_action
 
 
 def _set_secret(client: Client, arguments: Arguments) -> None:
-    """The value is never an argument, which `ps` and the shell's history would show."""
+    """Store a secret that is read from standard input. An argument would show in `ps` and the shell's history."""
     value = getpass.getpass("value: ").encode() if sys.stdin.isatty() else sys.stdin.buffer.read(MIB + 1)
     # The newline that `echo` or an editor puts after a single line is no part of a token.
     single = value.removesuffix(b"\n").removesuffix(b"\r")
-    client.set_secret(arguments.name, value if arguments.exact or b"\n" in single or not single.isascii() else single)
+    if not arguments.exact and b"\n" not in single and single.isascii():
+        value = single
+    client.set_secret(arguments.name, value)
 
 
 def _list_secrets(client: Client, arguments: Arguments) -> None:

@@ -1,9 +1,9 @@
 """`capsule stats`: show what capsules are using."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
-from ...blocking import Client
+from ...blocking import Capsule, Client
 from ...wire.capsules import CapsuleSummary, Stats
 from ...wire.errors import NotFound
 from ..output import print_json
@@ -14,12 +14,14 @@ HEADERS = ("ID", "NAME", "CPU", "MEMORY", "LIMIT", "DISK", "PROCESSES", "BUSIEST
 
 
 def all_stats(client: Client) -> Iterator[tuple[CapsuleSummary, Stats]]:
+    """Yield each running capsule with what it is using."""
     for capsule in client.capsules("Running"):
         with contextlib.suppress(NotFound):
             yield capsule, client.capsule(capsule.id).stats()
 
 
 def stats_row(capsule: CapsuleSummary, stats: Stats, cpu: str) -> Sequence[object]:
+    """Return a capsule's cells for the columns of `HEADERS`."""
     busiest = max(stats.processes, key=lambda process: process.cpu_ms, default=None)
     sizes = map(amount, (stats.memory_bytes, capsule.limits.memory_bytes, stats.disk_bytes))
     return capsule.id[:SHORT_ID], capsule.name, cpu, *sizes, stats.process_count, busiest and busiest.command
@@ -30,17 +32,30 @@ def _declare(parser: Parser) -> None:
     parser.add_json()
 
 
-def _stats(client: Client, arguments: Arguments) -> None:
-    capsule = arguments.capsule and client.capsule(arguments.capsule)
-    found = [(capsule.get(), capsule.stats())] if capsule else list(all_stats(client))
-    if arguments.json:
-        print_json(found[0][1] if capsule else {summary.id: stats for summary, stats in found})
-        return
+def _print_capsules(found: Iterable[tuple[CapsuleSummary, Stats]]) -> None:
     print_table(HEADERS, (stats_row(summary, stats, span((stats.cpu_ms or 0) / 1000)) for summary, stats in found))
-    if capsule:
-        rows = ((p.pid, span(p.cpu_ms / 1000), amount(p.memory_bytes), p.command) for p in found[0][1].processes)
-        print()
-        print_table(("PID", "CPU", "MEMORY", "COMMAND"), rows)
+
+
+def _show_one(capsule: Capsule, *, as_json: bool) -> None:
+    """Show what one capsule is using, and each of its processes."""
+    summary = capsule.get()
+    stats = capsule.stats()
+    if as_json:
+        print_json(stats)
+        return
+    _print_capsules([(summary, stats)])
+    print()
+    rows = ((each.pid, span(each.cpu_ms / 1000), amount(each.memory_bytes), each.command) for each in stats.processes)
+    print_table(("PID", "CPU", "MEMORY", "COMMAND"), rows)
+
+
+def _stats(client: Client, arguments: Arguments) -> None:
+    if arguments.capsule:
+        _show_one(client.capsule(arguments.capsule), as_json=arguments.json)
+    elif arguments.json:
+        print_json({summary.id: stats for summary, stats in all_stats(client)})
+    else:
+        _print_capsules(all_stats(client))
 
 
 VERB = Verb(_declare, _stats, ["stats", "stats box"])

@@ -4,6 +4,7 @@ import contextlib
 import sys
 import time
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 from ...blocking import Client
 from .. import values
@@ -12,17 +13,27 @@ from ..tables import format_table
 from .stats import HEADERS, all_stats, stats_row
 
 
+class _Sample(NamedTuple):
+    seconds: float
+    cpu_ms: int
+
+
+def _percent_of_a_core(earlier: _Sample, later: _Sample) -> float:
+    elapsed_ms = (later.seconds - earlier.seconds) * 1000
+    return 100 * (later.cpu_ms - earlier.cpu_ms) / elapsed_ms if elapsed_ms else 0
+
+
 def _frames(client: Client) -> Iterator[list[Sequence[object]]]:
-    """Rows with each capsule's share of a core since the last frame, busiest first."""
-    last: dict[str, tuple[float, int]] = {}
+    """Yield the rows of each frame, busiest first, with each capsule's share of a core since the frame before."""
+    last: dict[str, _Sample] = {}
     while True:
         rows = []
         before = last
         last = {}
         for capsule, stats in all_stats(client):
-            now = last[capsule.id] = time.monotonic(), stats.cpu_ms or 0
-            then = before.get(capsule.id, now)
-            percent = (now[1] - then[1]) / 10 / ((now[0] - then[0]) or 1)
+            now = _Sample(time.monotonic(), stats.cpu_ms or 0)
+            last[capsule.id] = now
+            percent = _percent_of_a_core(before.get(capsule.id, now), now)
             rows.append((percent, stats_row(capsule, stats, f"{percent:.0f}%")))
         yield [row for _, row in sorted(rows, key=lambda pair: -pair[0])]
 

@@ -7,11 +7,8 @@ from ..parser import Arguments, Parser, Verb, by_action
 
 
 def _add_user(client: Client, arguments: Arguments) -> None:
-    print(
-        client.capsule(arguments.capsule).add_user(arguments.name, arguments.sudo_as).output_error,
-        end="",
-        file=sys.stderr,
-    )
+    entry = client.capsule(arguments.capsule).add_user(arguments.name, arguments.sudo_as)
+    print(entry.output_error, end="", file=sys.stderr)
 
 
 def _declare(parser: Parser) -> None:
