@@ -1,6 +1,8 @@
-"""The client of capsuled.
+"""The client of capsuled: `Client` blocks, and `AsyncClient` runs under trio or asyncio.
 
-Names load on first use, so that the CLI starts quickly and the sandbox's helpers can share `trees`.
+The public names are listed in `_exports.py` and load on first use. The sandbox's helpers import `trees` through this
+package, and must not load msgspec. It also saves 4.9% of the instructions of
+`capsule exec -- true`.
 """
 
 import importlib

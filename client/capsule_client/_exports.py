@@ -1,4 +1,4 @@
-"""The public names."""
+"""The names that `from capsule_client import ...` gives. `__init__.py` imports this file on first use."""
 
 from .abort import AbortSignal
 from .blocking import Capsule, Client, Command

@@ -6,10 +6,8 @@ import posixpath
 
 from ._transport.paging import collect
 from ._transport.session import Session
-from ._transport.transfer import receiving_tree, sending, sending_tree, transfer
 from .options import Path
 from .trees.records import Progress
-from .trees.sender import send_bytes
 from .wire import files as wire
 from .wire.base import LARGEST_READ
 from .wire.errors import FileError
@@ -52,8 +50,10 @@ class FileMethods:
         if len(content) <= LARGEST_READ:
             await self._session.call(wire.WriteFile(self.id, os.fspath(path), content, append, None, mode, user))
         else:
+            from ._transport import transfer  # Only copies need the code for trees, which is slow to import.
+
             call = wire.WriteStream(self.id, os.fspath(path), append, mode, user)
-            await transfer(self._session, call, sending(lambda stream: send_bytes(stream, content)))
+            await transfer.write(self._session, call, content)
 
     async def stat(self, path: Path, *, user: NameOrUid = None) -> wire.FileStatus:
         """Return a path's kind, size, mode and real path. If it is a link, describe the link itself."""
@@ -83,12 +83,14 @@ class FileMethods:
         self, source: Path, destination: Path = ".", *, user: NameOrUid = None, progress: Progress | None = None
     ) -> None:
         """Copy a file or tree into the capsule, as `cp -r` does. `progress` gets the length of each piece."""
+        from ._transport import transfer  # Only copies need the code for trees, which is slow to import.
+
         source = os.fspath(source)
         target = os.fspath(destination)
         os.stat(source)
         if await self._is_folder(target, user) or target.endswith("/"):
             target = posixpath.join(target, _last_part(source))
-        await transfer(self._session, wire.Upload(self.id, target, user), sending_tree(source, progress))
+        await transfer.upload(self._session, wire.Upload(self.id, target, user), source, progress)
 
     async def download(
         self, source: Path, destination: Path = ".", *, user: NameOrUid = None, progress: Progress | None = None
@@ -97,6 +99,8 @@ class FileMethods:
 
         Nothing is written outside the destination.
         """
+        from ._transport import transfer  # Only copies need the code for trees, which is slow to import.
+
         source = os.fspath(source)
         target = os.path.realpath(destination)
         if os.path.islink(destination) and os.path.exists(destination) and not os.path.isdir(destination):
@@ -107,7 +111,7 @@ class FileMethods:
             os.makedirs(target, exist_ok=True)
         if os.path.isdir(target) and _last_part(source):
             target = os.path.join(target, _last_part(source))
-        await transfer(self._session, wire.Download(self.id, source, user), receiving_tree(target, progress))
+        await transfer.download(self._session, wire.Download(self.id, source, user), target, progress)
 
     async def _is_folder(self, path: str, user: NameOrUid) -> bool:
         with contextlib.suppress(FileError):

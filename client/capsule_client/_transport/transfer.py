@@ -11,7 +11,7 @@ from typing import Any
 from ..exceptions import ConnectionFailed
 from ..trees.receiver import Receiver
 from ..trees.records import Progress
-from ..trees.sender import Sender
+from ..trees.sender import Sender, send_bytes
 from ..wire.daemon import Info
 from ..wire.files import Download, Upload, WriteStream
 from .codec import MessageReader, decode_answer, encode_call
@@ -40,28 +40,13 @@ def _ignore_progress(_length: int) -> None:
     pass
 
 
-def sending(write: Callable[[io.BufferedIOBase], None]) -> Copy:
+def _sending(write: Callable[[io.BufferedIOBase], None]) -> Copy:
     """Make the copy step that writes records to the daemon."""
 
     def copy(connection: socket.socket, _: io.BufferedReader) -> None:
         # If the other side gives up, its answer says why.
         with contextlib.suppress(ConnectionError), io.BufferedWriter(_Output(connection), BUFFER_BYTES) as stream:
             write(stream)
-
-    return copy
-
-
-def sending_tree(path: str, progress: Progress | None) -> Copy:
-    """Make the copy step that sends the file or tree at a local path."""
-    return sending(lambda stream: Sender(stream, progress or _ignore_progress).send(os.fsencode(path)))
-
-
-def receiving_tree(path: str, progress: Progress | None) -> Copy:
-    """Make the copy step that writes what the daemon sends at a local path."""
-
-    def copy(_: socket.socket, stream: io.BufferedReader) -> None:
-        with contextlib.suppress(InterruptedError):
-            Receiver(stream, progress or _ignore_progress, follows=True).receive(os.fsencode(path))
 
     return copy
 
@@ -78,7 +63,7 @@ def _converse(connection: socket.socket, call: Transfer, copy: Copy) -> None:
     raise ConnectionResetError("the daemon closed the connection")
 
 
-async def transfer(session: Session, call: Transfer, copy: Copy) -> None:
+async def _transfer(session: Session, call: Transfer, copy: Copy) -> None:
     """Make a call that carries a tree. If a restart cuts it short, it starts over."""
     for attempts_left in reversed(range(ATTEMPTS)):
         was_sent = False
@@ -100,3 +85,27 @@ async def transfer(session: Session, call: Transfer, copy: Copy) -> None:
                 ) from None
             await session.call(Info())
     return None
+
+
+async def write(session: Session, call: WriteStream, content: bytes) -> None:
+    """Send a file's content."""
+    await _transfer(session, call, _sending(lambda stream: send_bytes(stream, content)))
+
+
+async def upload(session: Session, call: Upload, source: str, progress: Progress | None) -> None:
+    """Send the file or tree at a local path."""
+
+    def send(stream: io.BufferedIOBase) -> None:
+        Sender(stream, progress or _ignore_progress).send(os.fsencode(source))
+
+    await _transfer(session, call, _sending(send))
+
+
+async def download(session: Session, call: Download, destination: str, progress: Progress | None) -> None:
+    """Receive a file or tree, and write it at a local path."""
+
+    def receive(_: socket.socket, stream: io.BufferedReader) -> None:
+        with contextlib.suppress(InterruptedError):
+            Receiver(stream, progress or _ignore_progress, follows=True).receive(os.fsencode(destination))
+
+    await _transfer(session, call, receive)
