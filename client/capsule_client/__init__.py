@@ -1,8 +1,7 @@
 """The client of capsuled: `Client` blocks, and `AsyncClient` runs under trio or asyncio.
 
 The public names are listed in `_exports.py` and load on first use. The sandbox's helpers import `trees` through this
-package, and must not load msgspec. It also saves 4.9% of the instructions of
-`capsule exec -- true`.
+package, and must not load msgspec. That also saves 4.9% of the instructions of `capsule exec -- true`.
 """
 
 import importlib
