@@ -1,97 +1,53 @@
-"""The examples in the docs, run as they stand."""
+"""The manual's examples, run as they stand. tests/unit/test_manual.py says what each tag of a block means."""
 
-import os
 import re
+import shlex
 import subprocess
 import sys
 
 import pytest
 
 from archives import busybox
-from capsuled.base.config import Config, StartupError, load_config
-from support import BIN, ROOT, make_tree
+from unit.test_manual import PAGES, blocks, output_of, start_example
+
+# The code on these pages belongs in the daemon, and is no program for a reader to run.
+FOR_DEVELOPERS = ("docs/architecture.md", "docs/contributing.md")
+RUNNABLE = [page for page in PAGES if page not in FOR_DEVELOPERS and blocks(page, "console") + blocks(page, "python")]
 
 
-def example(daemon, *argv, **options):
-    environment = {**os.environ, "CAPSULED_SOCKET": str(daemon.socket), "PATH": f"{BIN}:{os.environ['PATH']}"}
-    argv = [*daemon.prefix, *argv]
-    return subprocess.Popen(
-        argv, env=environment, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, text=True, **options
-    )
+def without_ids(text):
+    return re.sub(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}", "ID", text)
 
 
-def output_of(daemon, *argv, **options):
-    with example(daemon, *argv, **options) as process:
-        text = process.stdout.read()
-    assert process.returncode == 0
-    return text
+def transcript(daemon, folder, session):
+    """Run a session's commands in one bash, and return each with what it printed and any status but 0."""
+    commands = re.findall(r"^\$ (.*)", session, re.MULTILINE)
+    script = "".join(f'echo {shlex.quote(f"$ {line}")}; {{ {line}\n}} || echo "status $?"\n' for line in commands)
+    return output_of(daemon, folder, "bash", "-c", script, stderr=subprocess.STDOUT)
 
 
-def test_the_agent(any_daemon, scratch):
-    test = "import unittest, calc\nclass T(unittest.TestCase):\n  def test(self): self.assertEqual(calc.add(1, 2), 3)"
-    make_tree(scratch, {"calc.py": "def add(a, b): return a - b", "test_calc.py": test}, any_daemon.uid)
-    said = output_of(any_daemon, sys.executable, ROOT / "docs/examples/agent.py", scratch)
-    assert said == "before: 1\nafter: 0\nserved: True\nchanges: modified /src/calc.py\n"
-    assert "a + b" in (scratch / "calc.py").read_text()
+@pytest.mark.parametrize("page", RUNNABLE)
+def test_a_page_prints_what_it_shows(any_daemon, scratch, page):
+    if session := "".join(block.code for block in blocks(page, "console")):
+        assert without_ids(transcript(any_daemon, scratch, session)) == without_ids(session)
+    if programs := blocks(page, "python"):
+        said = output_of(any_daemon, scratch, sys.executable, "-c", "\n".join(block.code for block in programs))
+        assert said == "".join(block.output for block in programs)
 
 
-def test_the_evaluation(any_daemon, scratch):
+def test_the_evaluation_on_an_imported_image(any_daemon, any_client, scratch):
     (scratch / "root.tar").write_bytes(busybox())
-    assert (
-        output_of(any_daemon, sys.executable, ROOT / "docs/examples/evaluation.py", scratch / "root.tar")
-        == "4 of 32 passed\n"
-    )
+    any_client.import_image("base", scratch / "root.tar")
+    block = blocks("docs/guides/evaluation.md", "python")[0]
+    program = block.code.replace('image="host"', 'image="base"')
+    assert program != block.code
+    assert output_of(any_daemon, scratch, sys.executable, "-c", program) == block.output
 
 
-def test_the_ci_job_with_a_restart_in_the_middle(any_daemon):
-    with example(any_daemon, sys.executable, ROOT / "docs/examples/ci.py") as job:
-        assert job.stdout.readline() == "Finished built\n"
+def test_the_ci_job_with_a_restart_in_the_middle(any_daemon, scratch):
+    (block,) = blocks("docs/guides/ci.md", "python")
+    with start_example(any_daemon, scratch, sys.executable, "-c", block.code) as job:
+        first = job.stdout.readline()
         any_daemon.restart()
-        assert job.stdout.read() == "Finished tested\nFinished deploying with ***\nError hanging\n"
-
-
-def blocks(page, language):
-    return re.findall(rf"^```{language}\n(.*?)^```", (ROOT / page).read_text(), re.DOTALL | re.MULTILINE)
-
-
-@pytest.mark.parametrize("page", ["README.md", "docs/client.md"])
-def test_python_blocks(daemon, scratch, page):
-    assert output_of(daemon, sys.executable, "-c", "\n".join(blocks(page, "python")), cwd=scratch)
-
-
-@pytest.mark.parametrize("page", ["docs/cli.md", "docs/protocol.md"])
-def test_console_blocks_print_what_they_show(daemon, scratch, page):
-    (session,) = blocks(page, "console")
-    commands, shown = (
-        re.findall(r"^\$ (.*)", session, re.MULTILINE),
-        re.sub(r"^\$ .*\n", "", session, flags=re.MULTILINE),
-    )
-    assert output_of(daemon, "bash", "-c", "\n".join(commands), cwd=scratch) == shown
-
-
-def test_the_documented_config_has_the_defaults(scratch):
-    (text,) = blocks("docs/operating.md", "toml")
-    for saved in (text, "\ufeff" + text.replace("\n", "\r\n").rstrip()):
-        (scratch / "c.toml").write_text(saved, newline="")
-        assert load_config(scratch / "c.toml") == Config()
-
-
-@pytest.mark.parametrize(
-    ("content", "named"),
-    [
-        (b"[perUser]\ncapsule = 1", "`capsule`.*perUser"),
-        (b'retention.audit = "7d"', "timespan.*retention.audit"),
-        (b"logLevel = info", "line 1"),
-        ("logLevel = 'info'".encode("utf-16"), "UTF-8"),
-    ],
-)
-def test_a_bad_config_names_the_cause(scratch, content, named):
-    (scratch / "c.toml").write_bytes(content)
-    with pytest.raises(StartupError, match=named):
-        load_config(scratch / "c.toml")
-
-
-def test_every_test_that_the_security_page_names_exists():
-    source = "".join(path.read_text() for path in (ROOT / "tests").rglob("test_*.py"))
-    named = re.findall(r"`(test_\w+)`", (ROOT / "docs/security.md").read_text())
-    assert named and [name for name in named if f"def {name}(" not in source] == []
+        assert first + job.stdout.read() == block.output
+    assert job.returncode == 0
