@@ -19,6 +19,7 @@ from support import (
     make_tree,
     marker,
     need,
+    needs_root,
     processes,
     scratch_folder,
 )
@@ -276,7 +277,7 @@ def test_a_copy_goes_through_a_pipe_or_a_link(daemon, capsule, scratch):
     assert (scratch / "log").read_text() == "data and more"
 
 
-@pytest.mark.skipif(not IS_ROOT, reason="needs root")
+@needs_root
 def test_a_copy_onto_a_mounted_file(daemon, capsule, scratch):
     capsule.write_file("f", "data")
     make_tree(scratch, {"real": "old", "point": ""})
