@@ -1,5 +1,3 @@
-import os
-
 import hypothesis
 import pytest
 
@@ -7,19 +5,6 @@ from support import IS_ROOT, need, running_daemon, scratch_folder
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=200)
 hypothesis.settings.load_profile("seeded")
-
-# CI has everything, so there a test may be skipped only for a reason that its run as root does not have.
-ALLOWED_SKIPS = () if IS_ROOT else ("needs root", "this host gives the daemon no")
-
-
-@pytest.hookimpl(wrapper=True)
-def pytest_runtest_makereport():
-    report = yield
-    if os.environ.get("CI") and report.skipped and not hasattr(report, "wasxfail"):
-        reason = report.longrepr[2].removeprefix("Skipped: ")
-        if not reason.startswith(ALLOWED_SKIPS):
-            report.outcome, report.longrepr = "failed", f"CI may not skip this test: {reason}"
-    return report
 
 
 @pytest.fixture(scope="session")

@@ -1,4 +1,4 @@
-"""`python tests/fuzz.py TARGET -max_total_time=60` fuzzes one of our parsers with atheris."""
+"""Fuzz one of our parsers with Atheris: `targets.py TARGET -max_total_time=60`. With no arguments, list the targets."""
 
 import contextlib
 import io
@@ -87,5 +87,8 @@ if __name__ == "__main__":
     targets = {
         each.__name__: each for each in (framing, init_messages, account_tables, allowlist_entries, timespans, trees)
     }
+    if len(sys.argv) == 1:
+        print(*targets)
+        sys.exit()
     atheris.Setup([sys.argv[0], *sys.argv[2:]], targets[sys.argv[1]])
     atheris.Fuzz()
