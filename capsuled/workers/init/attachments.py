@@ -36,14 +36,12 @@ class Attached(NamedTuple):
 class Attachments:
     """Keeps the capsule's mounts and secrets, and serves the requests about them."""
 
-    def __init__(self, spawner: Spawner, masks: Masks) -> None:
+    def __init__(self, spawner: Spawner, masks: Masks, handlers: Handlers) -> None:
         self._spawner = spawner
         self._masks = masks
         self._attached: dict[str, Attached] = {}
         self._secrets: int | None = None
         self._values: dict[str, bytes] = {}
-
-    def add_handlers(self, handlers: Handlers) -> None:
         handlers.add(ops.MAKE_DIRECTORY, self._make_directory)
         handlers.add(ops.ATTACH, self._attach)
         handlers.add(ops.DETACH, self._detach)

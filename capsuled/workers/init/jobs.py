@@ -49,7 +49,9 @@ def _after(count: int, then: Callback) -> Callback:
 class Jobs:
     """Keeps all of a capsule's commands, and serves the requests about them."""
 
-    def __init__(self, loop: Loop, spawner: Spawner, announce: Callable[[WorkerEvent], None]) -> None:
+    def __init__(
+        self, loop: Loop, spawner: Spawner, announce: Callable[[WorkerEvent], None], handlers: Handlers
+    ) -> None:
         self._loop = loop
         self._spawner = spawner
         self._announce = announce
@@ -63,8 +65,6 @@ class Jobs:
         self._stops: list[tree.Stop] = []
         self._children = signalfd(signal.SIGCHLD)
         loop.watch(self._children, self._reap)
-
-    def add_handlers(self, handlers: Handlers) -> None:
         handlers.add(ops.SPAWN, self.spawn)
         handlers.add(ops.TELL_PID, self._tell_pid)
         handlers.add(ops.WRITE, self._write)

@@ -19,6 +19,7 @@ from .attachments import Attachments
 from .jobs import Jobs
 from .loop import Loop
 from .shells import dump_shells, load_shells
+from .sockets import Sockets
 from .spawner import Spawner
 
 COLD_SECONDS = 0.02
@@ -28,14 +29,15 @@ class Init:
     """Holds all of a capsule's live state, and the table of the requests that act on it."""
 
     def __init__(self, identities: Identities, oom_score: int) -> None:
+        # Each part adds its handlers as it is made: every function that an init runs costs it a page or two.
+        self._handlers = handlers = Handlers()
         self._loop = Loop()
-        self._spawner = Spawner(identities, oom_score)
-        self._jobs = Jobs(self._loop, self._spawner, self._announce)
-        self._attachments = Attachments(self._spawner, self._jobs.masks)
+        self._spawner = Spawner(identities, oom_score, Sockets(handlers))
+        self._jobs = Jobs(self._loop, self._spawner, self._announce, handlers)
+        self._attachments = Attachments(self._spawner, self._jobs.masks, handlers)
         self._held: dict[str, list[int]] = {}
         self._claimed = False
         self._rehearsed = float("inf")
-        self._handlers = handlers = Handlers()
         handlers.add(ops.PREPARE, self._prepare)
         handlers.add(ops.CLAIM, self._claim)
         handlers.add(ops.GET_VARIABLES, lambda request: request.reply(self._spawner.variables))
@@ -44,9 +46,6 @@ class Init:
         handlers.add(ops.SET_SHELLS, self._set_shells)
         handlers.add(ops.HOLD, self._hold)
         handlers.add(ops.DROP, self._drop)
-        self._jobs.add_handlers(handlers)
-        self._attachments.add_handlers(handlers)
-        self._spawner.sockets.add_handlers(handlers)
 
     def serve(self, link: Link, listener: socket.socket) -> NoReturn:
         """Serve the daemon on `link`, and then each later one that connects to `listener`."""

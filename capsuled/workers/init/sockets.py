@@ -23,11 +23,9 @@ def _own_namespace() -> int:
 class Sockets:
     """Keeps the proxy's listening sockets, and the network namespace of package operations."""
 
-    def __init__(self) -> None:
+    def __init__(self, handlers: Handlers) -> None:
         self._package_namespace: int | None = None
         self._listeners: dict[bool, socket.socket] = {}
-
-    def add_handlers(self, handlers: Handlers) -> None:
         handlers.add(ops.LISTEN, self._listen)
         handlers.add(ops.UNLISTEN, self._unlisten)
         handlers.add(ops.MAKE_SOCKET, self._socket)

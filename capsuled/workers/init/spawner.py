@@ -51,7 +51,7 @@ def _find_program(name: str, path: str) -> str:
 class Spawner:
     """Starts processes, and holds the defaults that all of a capsule's commands share."""
 
-    def __init__(self, identities: Identities, oom_score: int) -> None:
+    def __init__(self, identities: Identities, oom_score: int, sockets: Sockets) -> None:
         self.identities = identities
         self.user = "0"
         self.directory = "/"
@@ -61,7 +61,7 @@ class Spawner:
         self.secrets: dict[str, tuple[int, str, str]] = {}
         self.shells: dict[str, shells.Shell] = {}
         self.scratch = scratch.Scratch()
-        self.sockets = Sockets()
+        self.sockets = sockets
         self._mark: int | None = None
         self._oom_score = oom_score
         self._own_score = os.read(oom_score, 16)
