@@ -1,4 +1,4 @@
-"""Generates the published schemas from the wire types: `python -m capsuled.rpc.schemas schemas`."""
+"""The published schemas, made from the wire types. `docs/reference/generate.py` writes them to `schemas/`."""
 
 import ast
 import functools
@@ -7,8 +7,6 @@ import inspect
 import itertools
 import json
 import pkgutil
-import sys
-from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -157,10 +155,3 @@ def documents() -> dict[str, str]:
         "openrpc.json": openrpc(),
     }
     return {name: json.dumps(document, indent=2) + "\n" for name, document in found.items()}
-
-
-if __name__ == "__main__":
-    from . import handlers  # noqa: F401 - importing them fills the method table
-
-    for file_name, text in documents().items():
-        Path(sys.argv[1], file_name).write_text(text)

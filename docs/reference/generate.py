@@ -1,4 +1,4 @@
-"""Write protocol.md, client.md and cli.md from the code: `python docs/reference/generate.py`.
+"""Write protocol.md, client.md, cli.md and `schemas/` from the code: `python docs/reference/generate.py`.
 
 Types and usage lines are formatted here, since those of `inspect` and `argparse` vary with Python and the terminal.
 """
@@ -20,7 +20,7 @@ import msgspec
 import capsule_client
 import capsuled.rpc.handlers  # noqa: F401 - importing them fills the method table
 from capsule_client.cli.main import VERBS, load_verb
-from capsuled.rpc.schemas import openrpc
+from capsuled.rpc.schemas import documents, openrpc
 
 Json = dict[str, Any]
 NOTICE = "<!-- Do not edit. `python docs/reference/generate.py` writes this page from the code. -->"
@@ -352,3 +352,5 @@ def pages() -> dict[str, str]:
 if __name__ == "__main__":
     for file_name, page_text in pages().items():
         Path(__file__).with_name(file_name).write_text(page_text, encoding="utf-8")
+    for file_name, schema_text in documents().items():
+        Path(__file__).parents[2].joinpath("schemas", file_name).write_text(schema_text, encoding="utf-8")

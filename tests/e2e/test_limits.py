@@ -232,7 +232,8 @@ def test_a_command_fails_rather_than_lose_its_output_for_lack_of_descriptors(scr
     finally:
         daemon.stop()
     assert {result.stdout + result.stderr for result in results if result.status == "completed"} == {"a\nb\n"}
-    assert results[-1].status == "spawn_failed" and "open files" in results[-1].stderr
+    failures = [(result.status, "open files" in result.stderr) for result in results if result.status != "completed"]
+    assert set(failures) == {("spawn_failed", True)}
 
 
 @needs_root
