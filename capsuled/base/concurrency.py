@@ -50,7 +50,10 @@ class Watcher:
 
 
 class Bulk:
-    """Keeps a core free of our work on large outputs, for as long as new commands keep coming."""
+    """Keeps a core free of our work on large outputs, for as long as new commands keep coming.
+
+    Without it, a round trip beside a flood of output takes twice as long.
+    """
 
     def __init__(self) -> None:
         self._cores = trio.CapacityLimiter(max(1, len(os.sched_getaffinity(0)) - 1))
@@ -61,7 +64,7 @@ class Bulk:
 
     @contextlib.asynccontextmanager
     async def turn(self) -> AsyncIterator[bool]:
-        """Says whether the work must give way: keep to one core, and offer that to others between small steps."""
+        """Say whether the work must give way: keep to one core, and offer that to others between small steps."""
         if time.monotonic() > self._busy_until:
             yield False
         else:

@@ -1,7 +1,6 @@
 """The C library's `posix_spawn`. Python's own leaves signals 32 and 33 ignored in the child."""
 
 import ctypes
-import functools
 import os
 from collections.abc import Iterable, Sequence
 
@@ -27,12 +26,6 @@ def _strings(values: Iterable[str]) -> ctypes.Array[ctypes.c_char_p]:
     return (ctypes.c_char_p * (len(encoded) + 1))(*encoded)
 
 
-@functools.lru_cache(maxsize=1)
-def _environment(variables: tuple[tuple[str, str], ...]) -> ctypes.Array[ctypes.c_char_p]:
-    """Build an `envp`. The last one is kept, since most commands have the same variables."""
-    return _strings(f"{name}={value}" for name, value in variables)
-
-
 class _Actions:
     """The C library's list of steps that give a child its standard streams."""
 
@@ -50,15 +43,11 @@ class _Actions:
         libc.posix_spawn_file_actions_destroy(self.value)
 
 
-# These are cached, since descriptors get the same few numbers again and again.
-_actions = functools.lru_cache(maxsize=16)(_Actions)
-
-
 def posix_spawn(program: str, argv: Sequence[str], variables: dict[str, str], streams: tuple[int, ...] | str) -> int:
     """Start a program in a new session, on three descriptors or on the terminal at a path."""
     pid = ctypes.c_int()
-    actions = _actions(streams)
-    environment = _environment(tuple(variables.items()))
+    actions = _Actions(streams)
+    environment = _strings(f"{name}={value}" for name, value in variables.items())
     if failure := _posix_spawn(
         ctypes.byref(pid), os.fsencode(program), actions.value, _attributes, _strings(argv), environment
     ):

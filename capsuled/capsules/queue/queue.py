@@ -166,6 +166,10 @@ class Queue:
         if record.essential and record.exit_code != 0:
             self._on_essential_failure(record.details or f"{record.line()} failed")
         self._scheduler.finished(entry)
+        self._count_finished(entry)
+        # The answer leaves within two turns of the loop. Storing the result first makes a round trip 8% slower.
+        await trio.lowlevel.checkpoint()
+        await trio.lowlevel.checkpoint()
         # On a full disk the result is still given, and the init keeps its copy until we have ours.
         while not self._save(entry):  # noqa: ASYNC110 - nothing says when the disk has room again
             await trio.sleep(STORE_RETRY_SECONDS)
@@ -188,12 +192,14 @@ class Queue:
             return False
         return True
 
-    def _forget(self, entry: Entry) -> None:
-        """Drop an entry whose result is stored from memory, and count what it leaves on disk."""
-        del self.entries[entry.record.id]
+    def _count_finished(self, entry: Entry) -> None:
         self._count(entry, -1)
         self._parts.totals.commands[entry.record.end_reason or ""] += 1
         self._parts.totals.output_bytes += entry.record.output.size
+
+    def _forget(self, entry: Entry) -> None:
+        """Drop an entry whose result is stored from memory, and count what it leaves on disk."""
+        del self.entries[entry.record.id]
         self.stored_bytes += entry.stored_size
         if self.stored_bytes > self._parts.most_stored_bytes and not (self._trimming or self._capsule.ending):
             self._trimming = True

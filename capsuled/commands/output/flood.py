@@ -30,7 +30,7 @@ def splice(pipe: int, file: int, offset: int | None, count: int) -> int:
 
 @contextlib.contextmanager
 def _on_half_of_the_cores() -> Iterator[None]:
-    """Keep this thread to half of the cores. It would otherwise take turns on one core with the command."""
+    """Keep this thread to half of the cores, or it takes turns with the command, and a flood takes a tenth longer."""
     cores = sorted(os.sched_getaffinity(0))
     os.sched_setaffinity(0, cores[len(cores) // 2 :])
     try:

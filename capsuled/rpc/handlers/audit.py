@@ -1,6 +1,7 @@
 """The `audit.*` methods."""
 
 import msgspec
+import trio
 
 from capsule_client.wire.base import Page
 from capsule_client.wire.commands import GetAudit, ListAudit
@@ -14,8 +15,14 @@ from ..paging import page, position, rows_after
 _decode = msgspec.json.Decoder(AuditEntry).decode
 
 
+async def _let_results_be_stored() -> None:
+    """Wait for one turn of the loop. A queue stores a result in the turn after it has been answered."""
+    await trio.lowlevel.checkpoint()
+
+
 @method()
 async def get(context: Context, call: GetAudit) -> AuditEntry:
+    await _let_results_be_stored()
     rows = context.parts.entry_table.audit(context.caller.scope, call.audit_id.lower())
     if not rows:
         raise NotFound(f"no audit entry {call.audit_id!r}")
@@ -24,6 +31,7 @@ async def get(context: Context, call: GetAudit) -> AuditEntry:
 
 @method(only_waits=True)
 async def list_entries(context: Context, call: ListAudit) -> Page[AuditEntry]:
+    await _let_results_be_stored()
     try:
         number = context.capsule(call.capsule_id).number
     except NotFound:
