@@ -27,7 +27,7 @@ from ..capsules.lifetime import Lifetimes
 from ..capsules.operations.base import OperationParts
 from ..capsules.queue.queue import QueueParts
 from ..capsules.recovery import Recovery
-from ..capsules.registry import Registry, log_transition
+from ..capsules.registry import Registry
 from ..capsules.start import Starter
 from ..images.catalog import Images
 from ..images.importing import Importer
@@ -100,7 +100,7 @@ def assemble(config: Config, layout: Layout, tasks: Tasks, socket_path: str) -> 
     layers = Layers(layout, trash)
     images = Images(database, factory, layers)
     importer = Importer(launcher, ids, layers, trash, disk)
-    spares = Spares(factory, trash, layers)
+    spares = Spares(tasks, factory, trash, layers)
     networks = Networks(tasks, launcher, ids, config.network_modes)
 
     mounter = Mounter(factory, volumes, layout.root, os.path.realpath(socket_path))
@@ -108,8 +108,8 @@ def assemble(config: Config, layout: Layout, tasks: Tasks, socket_path: str) -> 
     registry = Registry(CapsuleParts(capsule_table, queues, mounter, networks))
     closer = Closer(tasks, trash, layers, entry_table)
     lifetimes = Lifetimes(tasks)
-    for subscriber in (closer.on_transition, lifetimes.on_transition, log_transition):
-        registry.subscribe(subscriber)
+    registry.subscribe(closer.on_transition)
+    registry.subscribe(lifetimes.on_transition)
 
     review = Review(launcher, mounter, trash)
     snapshots = Snapshots(launcher, mounter, layers, disk)

@@ -26,20 +26,10 @@ def _keys(record: CapsuleRecord) -> list[tuple[int, str]]:
     return [(record.owner, key) for key in (record.id, record.name) if key]
 
 
-def log_transition(capsule: Capsule, transition: Transition) -> None:
-    record = capsule.record
-    if (transition.before, transition.after) == ("starting", "running"):
-        log.info("capsule started", capsule=record.id, name=record.name, owner=record.owner, image=record.options.image)
-    elif transition.enters(OVER) and record.ending:
-        log.info("capsule ended", capsule=record.id, status=record.status, why=record.ending.why)
-    else:
-        log.debug("capsule changed", capsule=record.id, state=transition.after)
-
-
 class Registry:
     def __init__(self, parts: CapsuleParts) -> None:
         self._parts = parts
-        self._subscribers: list[Subscriber] = [self._count_if_ended]
+        self._subscribers: list[Subscriber] = [self._count_if_ended, self._log]
         # Those that have not ended, by number.
         self.live: dict[int, Capsule] = {}
         # Notified of each new live capsule.
@@ -71,7 +61,7 @@ class Registry:
             self.newest_owner = record.owner
             self._by_key.update(dict.fromkeys(_keys(record), capsule))
             self._parts.queues.quotas.add(record.owner, "capsules")
-            self.changed.notify()
+            self._parts.queues.tasks.in_a_moment(self.changed.notify)
         return capsule
 
     def _count_if_ended(self, capsule: Capsule, transition: Transition) -> None:
@@ -81,6 +71,18 @@ class Registry:
                 self._by_key.pop(key, None)
             self._parts.queues.quotas.add(capsule.record.owner, "capsules", -1)
             self._parts.queues.totals.capsules[capsule.record.status] += 1
+
+    def _log(self, capsule: Capsule, transition: Transition) -> None:
+        record, later = capsule.record, self._parts.queues.tasks.in_a_moment
+        if (transition.before, transition.after) == ("starting", "running"):
+            image = record.options.image
+            later(
+                lambda: log.info(
+                    "capsule started", capsule=record.id, name=record.name, owner=record.owner, image=image
+                )
+            )
+        elif transition.enters(OVER) and (ending := record.ending):
+            later(lambda: log.info("capsule ended", capsule=record.id, status=ending.status, why=ending.why))
 
     def with_id(self, owner: int, id: str) -> Capsule | None:
         rows = self._parts.table.with_id(owner, id)

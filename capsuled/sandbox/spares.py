@@ -11,7 +11,7 @@ import trio
 
 from capsule_client.wire.errors import RpcError
 
-from ..base.concurrency import Notifier
+from ..base.concurrency import Notifier, Tasks
 from ..link.state_paths import capsule_folder
 from ..store.layout import new_key
 from ..store.trash import Trash
@@ -47,7 +47,8 @@ class LayerUsers(Protocol):
 
 
 class Spares:
-    def __init__(self, factory: Factory, trash: Trash, layers: LayerUsers) -> None:
+    def __init__(self, tasks: Tasks, factory: Factory, trash: Trash, layers: LayerUsers) -> None:
+        self._tasks = tasks
         self._factory = factory
         self._trash = trash
         self._layers = layers
@@ -85,7 +86,7 @@ class Spares:
             self._ready[kind] = collections.deque()
             for old in [each for each in self._asked if each in self._ready][:-MOST_KINDS]:
                 self._forget(old)
-        self._changed.notify()
+        self._tasks.in_a_moment(self._changed.notify)
 
     def forget_users_of(self, layers: list[str]) -> None:
         """Drop the spares that are made of these layers, which can then be deleted."""

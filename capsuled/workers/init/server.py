@@ -93,7 +93,7 @@ class Init:
         if request.fields["directory"]:
             self._attachments.make_for_default_user(request.fields["directory"])
         if request.fields["warm"]:
-            self._jobs.rehearse(request.link)
+            self._jobs.rehearse(request.link, look_around=True)
             self._rehearsed = time.monotonic()
         request.reply((account.uid, account.gid))
 
@@ -104,7 +104,7 @@ class Init:
         self._claimed = True
         if time.monotonic() - self._rehearsed > COLD_SECONDS:
             # After an idle time the CPU's caches are cold. Warming them saves 7% of a start with its first command.
-            self._jobs.rehearse(request.link)
+            self._jobs.rehearse(request.link, look_around=False)
 
     def _set_proxy(self, request: Request[ops.ProxyVariables, None]) -> None:
         """Set the proxy's variables. They win over the capsule's own, except that its `no_proxy` hosts are added."""
