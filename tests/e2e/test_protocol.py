@@ -143,3 +143,18 @@ def test_a_repeat_may_wait_differently_but_a_write_may_not_differ(daemon, capsul
     assert answers[2]["error"]["data"]["kind"] == "conflict"
     capsule.command(id).write(close=True)
     assert capsule.command(id).wait().stdout == "a"
+
+
+@pytest.mark.parametrize(
+    ("params", "field"),
+    [
+        ({"name": "no spaces"}, "name"),
+        ({"limits": {"memoryBytes": "much"}}, "limits.memoryBytes"),
+        ({"network": {"mode": "none", "allow": ["localhost"]}}, "network.allow"),
+        ({"virtualFileSystemMounts": [{"mountName": "m", "hostPath": "relative"}]}, "hostPath"),
+        ({"defaultUser": "root", "policy": {"allowElevated": False}}, "defaultUser"),
+    ],
+)
+def test_an_error_names_the_parameter_at_fault(daemon, params, field):
+    with daemon.raw() as raw:
+        assert raw.ask("capsuleRuns.start", **params)["error"]["data"]["field"] == field

@@ -26,6 +26,7 @@ def offer_changes(capsule: Capsule) -> bool:
     if changed:
         names = [mount.mount_name for mount in mounts if mount.host_path and mount.mount_name in changed]
         takes = "".join(f"  take them:   capsule apply {id} {name}\n" for name in names)
-        summary = f"kept capsule {id} for its {sum(changed.values())} changes"
+        total = sum(changed.values())
+        summary = f"kept capsule {id} for its {total} change{'s' * (total > 1)}"
         complain(f"{summary}\n  review them: capsule diff --patch {id}\n{takes}  drop them:   capsule rm {id}")
     return bool(changed)
