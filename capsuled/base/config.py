@@ -8,8 +8,9 @@ import msgspec
 
 from capsule_client.wire.base import MIB, Params
 from capsule_client.wire.messages import clarify
+from capsule_client.wire.quantities import parse_duration, parse_size
 from capsule_client.wire.settings import NetworkMode, Policy
-from capsule_client.wire.times import Timespan
+from capsule_client.wire.times import TICKS_PER_SECOND, Timespan, format_timespan
 
 # Above the ranges that useradd and systemd-nspawn hand out.
 FIRST_CAPSULE_ID = 0x7000_0000
@@ -53,9 +54,28 @@ class Config(Params):
     retention: Retention = msgspec.field(default_factory=Retention)
 
 
-def load_config(path: str) -> Config:
+def _in_plain_units(value: object, key: str = "") -> object:
+    """Rewrite the levels, sizes and durations that people type, such as `INFO`, `2G` and `7d`, as `Config` has them."""
     try:
-        return msgspec.convert(tomllib.loads(Path(path).read_text(encoding="utf-8-sig")), Config)
+        match value:
+            case str() if key == "logLevel":
+                return value.lower()
+            case str() if key.endswith("Bytes"):
+                return parse_size(value)
+            # A bare number is refused: it could mean days, and as seconds would have records deleted.
+            case str() if key.startswith("retention.") and value.rstrip()[-1:].isalpha():
+                return format_timespan(round(parse_duration(value) * TICKS_PER_SECOND))
+    except ValueError as error:
+        raise msgspec.ValidationError(f"`{key}`: {error}") from None
+    if isinstance(value, dict):
+        return {name: _in_plain_units(item, f"{key}.{name}" if key else name) for name, item in value.items()}
+    return value
+
+
+def load_config(path: str) -> Config:
+    """Read and check a config file."""
+    try:
+        return msgspec.convert(_in_plain_units(tomllib.loads(Path(path).read_text(encoding="utf-8-sig"))), Config)
     except OSError as error:
         raise StartupError(f"cannot read the config file {path}: {error.strerror}") from error
     except UnicodeDecodeError as error:

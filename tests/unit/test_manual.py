@@ -128,10 +128,21 @@ def test_the_documented_config_has_the_defaults(tmp_path):
 
 
 @pytest.mark.parametrize(
+    "line", ['logLevel = "INFO"', 'retention.audit = "30.00:00:00"', "perUser.queuedBytes = 268435456"]
+)
+def test_a_value_may_be_spelled_in_other_ways(tmp_path, line):
+    (tmp_path / "c.toml").write_text(line)
+    assert load_config(tmp_path / "c.toml") == Config()
+
+
+@pytest.mark.parametrize(
     ("content", "named"),
     [
         (b"[perUser]\ncapsule = 1", "`capsule`.*perUser"),
-        (b'retention.audit = "7d"', "timespan.*retention.audit"),
+        (b'retention.audit = "7"', "timespan.*retention.audit"),
+        (b'retention.audit = "a week"', "retention.audit.*not a duration"),
+        (b'perUser.diskBytes = "2X"', "perUser.diskBytes.*not a size"),
+        (b'memoryBytes = "1M"', "memoryBytes"),
         (b"logLevel = info", "line 1"),
         ("logLevel = 'info'".encode("utf-16"), "UTF-8"),
     ],
