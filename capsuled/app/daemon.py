@@ -1,4 +1,4 @@
-"""The daemon's life.
+"""Running the daemon: opening its socket, recovering capsules, serving requests and shutting down.
 
 It has one way to end: at once. Capsules go on without it, and the next daemon recovers them,
 exactly as after a crash.
@@ -51,7 +51,10 @@ def _listen(layout: Layout, path: str, on_exit: contextlib.ExitStack) -> socket.
 
 
 async def _warm_up(assembly: Assembly) -> None:
-    """Build the `host` image and its first spares. A host that refuses sandboxes is logged, and told to each start."""
+    """Build the `host` image, ask for its first spare sandboxes, and delete unused layers.
+
+    If the host refuses sandboxes, that is only logged here: each start then fails with the reason.
+    """
     parts, owner = assembly.parts, os.geteuid()
     try:
         rootfs = Rootfs((await parts.images.host_layer.current(),), on_host=True, daemon_uid=HOST_IMAGE.daemon_uid)
@@ -103,7 +106,7 @@ async def serve_daemon(config: Config, layout: Layout, path: str, idle_seconds: 
 
 
 async def _tidy(parts: Parts, trash: Trash) -> None:
-    """Remove all that no capsule needs. The next daemon does what there is no time for."""
+    """Before exiting, destroy the spare sandboxes and empty the trash. The next daemon does what time runs out for."""
     with trio.move_on_after(TIDY_SECONDS):
         await parts.spares.close()
         # Connections that are open may delete more meanwhile.

@@ -50,7 +50,7 @@ class Watcher:
 
 
 class Bulk:
-    """Keeps a core free of our work on large outputs, for as long as new commands keep coming.
+    """Limits the threads and helpers that work on large outputs to all cores but one, while new commands keep coming.
 
     Without it, a round trip beside a flood of output takes twice as long.
     """
@@ -64,7 +64,10 @@ class Bulk:
 
     @contextlib.asynccontextmanager
     async def turn(self) -> AsyncIterator[bool]:
-        """Say whether the work must give way: keep to one core, and offer that to others between small steps."""
+        """Wait for a turn at bulk work, and yield whether that work must give way to commands.
+
+        Work that gives way keeps to one core, and offers it to others between small steps.
+        """
         if time.monotonic() > self._busy_until:
             yield False
         else:

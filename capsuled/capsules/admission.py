@@ -21,7 +21,7 @@ class Admission(NamedTuple):
     operation_parts: OperationParts
 
     def entry_for(self, capsule: Capsule, record: EntryRecord, unstored: Unstored | None = None) -> Entry:
-        """Make the entry that carries out a record, whether it is new or an earlier daemon's."""
+        """Build the `Process` or `Operation` for a record, whether that is new or was stored by an earlier daemon."""
         output = capsule.queue.new_output(record)
         if record.operation == "Command":
             return Process(record, output, unstored, deny_root=not capsule.record.policy.allow_elevated)

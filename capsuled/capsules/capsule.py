@@ -101,7 +101,10 @@ class Capsule:
         self.end("Error", sandbox.failure or f"its init was killed{hint}")
 
     def end(self, status: CapsuleStatus, why: str) -> None:
-        """Begin to end it. The first reason stands, though a kill still cuts a grace short."""
+        """Begin to end the capsule, or if it is ending, cut the grace short unless `status` is `Finished`.
+
+        The first status and reason are kept, except that `Killed` replaces `Finished`.
+        """
         record = self.record
         if self.lifecycle.can("end"):
             record.ending = Ending(status, why)
@@ -126,7 +129,7 @@ class Capsule:
         return self.sandbox
 
     def live_network(self) -> CapsuleNetwork:
-        """Return its network, likewise."""
+        """Return its network, or raise `CapsuleEnded` if it is ending. It must be `ready`."""
         self.refuse_if_ending()
         assert self.network is not None
         return self.network
@@ -136,7 +139,7 @@ class Capsule:
         await self.changed.until(lambda: self.record.state not in SETTING_UP and self.record.status != "New")
 
     async def provisioned(self) -> None:
-        """Wait for the users and packages of its start request too."""
+        """Wait until it is `ready`, and the entries that add its start request's users and packages have ended."""
         await self.ready()
         for entry in [entry for entry in self.queue.entries.values() if entry.record.essential]:
             await entry.wait()

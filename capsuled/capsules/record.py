@@ -40,7 +40,7 @@ class Ending(Struct):
 
 
 class ClientProcess(Struct):
-    """The process that a capsule ends with. When it started tells it from a later one with its pid."""
+    """The process that a capsule ends with. Its start time tells it from a later one with the same pid."""
 
     pid: int
     started: int
@@ -58,7 +58,7 @@ class Mounted(Struct):
     since: int
     # The volume's key.
     volume: str | None = None
-    # Of the mounted folder, to notice when the host replaces it.
+    # The inode of the mounted folder, to notice when the host replaces it.
     inode: int = 0
     # Whether an apply is under way, or was cut short.
     applying: bool = False
@@ -77,7 +77,7 @@ class CapsuleRecord(Struct, omit_defaults=True):
     owner: int
     # Names its folders, since an id is unique only for one owner and may be used again.
     key: str
-    # Of the request that started it.
+    # A hash of the request that started it, by which a repeat is recognised.
     fingerprint: str
     # Times are nanoseconds since the epoch.
     created: int

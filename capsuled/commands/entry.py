@@ -21,9 +21,10 @@ RECORD_BYTES = 5000
 
 
 class Entry:
-    """One that has ended is of this class. Subclasses do the work, in the steps that the queue takes them through.
+    """A command or an operation in a capsule's queue. One that is loaded after it has ended is a plain `Entry`.
 
-    Those are `check`, `enqueued`, `begin`, `perform`, `finish` and `stored`, in this order.
+    Subclasses do the work, in steps that are called in this order: `check`, `enqueued`, `begin`, `perform`, `finish`
+    and `stored`.
     """
 
     def __init__(self, record: EntryRecord, output: Output) -> None:
@@ -49,7 +50,7 @@ class Entry:
 
     @property
     def lane(self) -> str | None:
-        """Its named shell. The entries of one run one at a time."""
+        """The name of the shell that it runs in, if any. Entries that share a shell run one at a time."""
         return self.record.options.shell
 
     @property
@@ -59,13 +60,13 @@ class Entry:
         return RECORD_BYTES + 2 * len(self.record.command) + output.size * (2 if output.split else 1)
 
     def check(self) -> None:
-        """Refuse the request, before it is queued."""
+        """Raise if the request is not valid. This is called before the entry is queued."""
 
     def enqueued(self, sandbox: Sandbox) -> None:
         """Leave with the init what a later daemon would need to run it."""
 
     def begin(self, sandbox: Sandbox) -> None:
-        """Do what can be done at once, before the entry has a task."""
+        """Do the part of the start that needs no waiting. This is called before the task for `perform` is started."""
 
     async def perform(self) -> None:
         """Do the work, and `conclude`."""
@@ -84,7 +85,7 @@ class Entry:
         self.changed.notify()
 
     def stored(self) -> None:
-        """Let the init forget what it kept in case the daemon died before the result was stored."""
+        """Tell the init that the result is stored, so that it can drop the copy that it kept for a later daemon."""
 
     async def wait(self) -> None:
         """Wait until its outcome is final."""
@@ -92,7 +93,7 @@ class Entry:
             await self.changed.wait()
 
     async def launched(self) -> None:
-        """Wait until its progress can be told."""
+        """Wait until there is progress to report, such as a pid. Here that is at once."""
 
     def stop(self, reason: StopReason, details: str) -> None:
         """Ask it to stop. Use the queue's `stop`, which also ends one that is still waiting."""

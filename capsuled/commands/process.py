@@ -71,7 +71,10 @@ class Process(Entry):
             await self._sandbox.channel.flushed()
 
     def recover(self, sandbox: Sandbox) -> bool:
-        """Take up what the init kept of it, and say whether it can go on. If not, it was never acknowledged."""
+        """Restore the command's output, input and pipes after a daemon restart, and say whether it can go on.
+
+        It cannot if the init never got its variables and input, in which case its request was never answered.
+        """
         record = self.record
         self._sandbox = sandbox
         self.output.recover()
@@ -249,7 +252,7 @@ class Process(Entry):
             await self.changed.until(lambda: self._exited)
 
     def _judge(self, sandbox: Sandbox) -> None:
-        """Conclude it from what the init reported."""
+        """Record why the command ended, from what the init reported."""
         record = self.record
         if self._end is None:
             record.signal = "SIGKILL" if record.pid else None

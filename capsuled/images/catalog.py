@@ -45,7 +45,7 @@ class Image(msgspec.Struct, omit_defaults=True):
     name: str = HOST
     owner: int = 0
     created: int = 0
-    # Of the request that made it.
+    # A hash of the request that made it, by which a repeat is recognised.
     id: str = ""
     fingerprint: str = ""
 

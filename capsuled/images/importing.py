@@ -92,7 +92,7 @@ class Unpacking:
     """One import, from its open source to its published layers."""
 
     def __init__(self, importer: Importer, reader: Helper, finisher: Helper, stack: contextlib.ExitStack) -> None:
-        """`reader` has become the caller. `finisher` keeps the launcher's rights."""
+        """Prepare an import with two helpers: `reader` has the caller's rights, and `finisher` the launcher's."""
         self._importer = importer
         self._layers = importer.layers
         self._reader = reader
@@ -145,7 +145,7 @@ class Unpacking:
         return scratch
 
     async def _pipe(self, index: int, fields: messages.UnpackLayer) -> list[tuple[str, str]]:
-        """Pass a layer from the reader to a new helper that unpacks it, and return that one's marks."""
+        """Pipe a layer from the reader to a new helper that unpacks it, and return the marks for `MARK_FOLDERS`."""
         async with self._importer.launcher.helper() as unpacker:
             reading, writing = os.pipe()
             try:

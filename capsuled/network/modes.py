@@ -24,7 +24,7 @@ FULL_REMEDY = "install the system packages passt and nftables, and let the daemo
 
 
 class Site(NamedTuple):
-    """The sandbox that a mode serves, and what it takes to do so."""
+    """What a network mode needs to connect one sandbox: the sandbox, its ids, and the daemon's tasks and launcher."""
 
     tasks: Tasks
     launcher: Launcher

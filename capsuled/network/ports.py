@@ -78,7 +78,7 @@ class Ports:
         self._open: dict[int, tuple[int, trio.socket.SocketType, trio.CancelScope]] = {}
 
     def forward(self, port: int, host_port: int | None, caller_uid: int) -> Address:
-        """Lead a port of the host to `port`, unless one does already."""
+        """Forward a port of the host to `port`, unless one is forwarded already, and return the host's address."""
         for outer, (inner, _, _) in self._open.items():
             if inner == port and host_port in (None, 0, outer):
                 return Address(HOST, outer)
@@ -87,7 +87,7 @@ class Ports:
         return self._add(open_listener(host_port or 0, caller_uid), port)
 
     def take_over(self, other: Ports) -> None:
-        """Lead the ports of a capsule's last sandbox to this one."""
+        """Forward the host ports of a capsule's previous sandbox to this one."""
         for inner, listener, _ in other._open.values():
             self._add(socket.socket(fileno=os.dup(listener.fileno())), inner)
 

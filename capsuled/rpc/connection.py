@@ -108,7 +108,10 @@ class Connection:
             await trio.lowlevel.checkpoint()
 
     async def _wind_down(self) -> None:
-        """Give up the requests in flight once the client has closed. One that only stopped sending gets answers."""
+        """Wait until the client closes both ways, then cancel its requests.
+
+        One that only stopped sending gets answers.
+        """
         if self._stream.in_flight:
             await self._stream.hung_up()
             self._nursery.cancel_scope.cancel()

@@ -60,11 +60,14 @@ class Ids:
         return IdMap([below, (daemon_uid, 0, 1), above]).rows
 
     def rows_for_files(self, daemon_uid: int) -> list[tuple[int, int, int]]:
-        """Map the owners of an image's files. Only with a range does that depend on which id is the daemon's user."""
+        """Return the id map for the owners of an image's files. `daemon_uid` matters only in the mode `range`."""
         return self.rows(daemon_uid if self.mode == "range" else 0)
 
     def choose_daemon_uid(self, default_uid: int) -> int:
-        """Pick the id that is the daemon's user in an image: its default user's, who can then write in host folders."""
+        """Return the uid in a capsule that a rootless daemon's own user is mapped to, or 0 for a daemon that is root.
+
+        It is the default user's if that is in range, so that this user can write in host folders.
+        """
         return default_uid if self.rootless and default_uid < COUNT else 0
 
     def belongs_to_capsules(self, uid: int) -> bool:
@@ -75,7 +78,10 @@ class Ids:
         return not self.rootless or uid in (os.geteuid(), 0)
 
     def rights_of(self, caller: Caller) -> CallerIds:
-        """Return the ids that a helper takes to act for a caller. Without root it has its only caller's already."""
+        """Return the uid, gid and groups that a helper switches to for a caller.
+
+        A rootless daemon gives None: its helpers already run as the only user who may call it.
+        """
         return None if self.rootless else (caller.uid, caller.gid, caller.groups)
 
     def socket_owner(self, owner: int) -> int | None:

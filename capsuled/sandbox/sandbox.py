@@ -30,7 +30,7 @@ class Listener(Protocol):
 
     def started(self, event: events.Started) -> None: ...
     def ended(self, event: events.Ended | None) -> None:
-        """Take the command's end. None means that the init is gone, and has taken the command with it."""
+        """Handle the end of the command. None means that the init is gone, and the command with it."""
 
 
 class Sandbox:

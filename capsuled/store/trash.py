@@ -20,7 +20,7 @@ RETRY_SECONDS = 30
 
 class Trash:
     def __init__(self, layout: Layout, delete: Callable[[list[str]], Awaitable[None]]) -> None:
-        """`delete` removes folders, whoever owns what is in them."""
+        """Take over what is in the trash folder. `delete` must remove folders whoever owns what is in them."""
         self._layout = layout
         self._delete = delete
         self._paths = [layout.path("trash", name) for name in os.listdir(layout.path("trash"))]

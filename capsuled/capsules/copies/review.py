@@ -65,7 +65,7 @@ class Review(NamedTuple):
         return msgspec.convert((await self.launcher.ask(messages.DIFF, fields)).value, Page[Change])
 
     async def has_unapplied(self, capsule: Capsule, mounted: Mounted) -> bool:
-        """Say whether an overlay has changes. A folder that was only made to mount on is none."""
+        """Say whether an overlay has changes. A folder that was only made as a mount point does not count."""
         record = capsule.record
         fields: messages.ListChanges = {
             "parts": [self.mounter.describe_overlay(record, mounted)],

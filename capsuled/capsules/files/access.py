@@ -21,7 +21,11 @@ IDLE_SECONDS = 10
 
 
 class FileAccess:
-    """Keeps the helper, and the sandbox for looking, while they are in use and a little longer."""
+    """Runs file calls on one capsule, through a helper process inside it.
+
+    For a capsule that has ended it first starts a view: a sandbox on its files, in which no command runs. The helper
+    and the view are kept for a short while after their last use.
+    """
 
     def __init__(
         self, tasks: Tasks, mounter: Mounter, record: CapsuleRecord, own_sandbox: Callable[[], Sandbox | None]
@@ -138,7 +142,7 @@ class FileAccess:
 
     @contextlib.asynccontextmanager
     async def suspended(self) -> AsyncIterator[None]:
-        """Do as `release`, and make new calls wait for the end of the block."""
+        """End the helpers and the view, and make new file calls wait until the block is over."""
         for helper in filter(None, [self._helper, *self._lent]):
             helper.kill()
         async with self._turns:

@@ -36,7 +36,7 @@ CLOCK_TICK_NS = 20_000_000
 
 
 class Guard:
-    """Follows the fall of one kind of free space. A subclass says when a limit has been passed."""
+    """Watches free bytes or inodes, and stops the capsule that uses them up. A subclass defines the limit."""
 
     def __init__(self, registry: Registry, usage: DiskUsage, space: Space) -> None:
         self._registry = registry
@@ -60,7 +60,7 @@ class Guard:
         raise NotImplementedError
 
     def _is_news(self) -> bool:
-        """Say whether a change among the capsules calls for a look at once."""
+        """Say whether the capsules have changed so that the disk must be checked now, not at the next interval."""
         return False
 
     async def serve(self) -> NoReturn:

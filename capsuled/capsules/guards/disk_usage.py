@@ -45,7 +45,10 @@ class DiskUsage:
         return await measure(self.launcher, self._belongings(owner, more_layers), unit)
 
     async def within_share(self, owner: int, making: Awaitable[Image]) -> Image:
-        """Make an image, and refuse it if it takes its owner past the cap. It grows with no capsule to stop."""
+        """Wait for an image to be made and return it, or raise if it takes its owner past the disk cap.
+
+        The disk guard cannot enforce this, since it works by stopping capsules.
+        """
         image = await making
         for space in self.disk.spaces:
             if owner and space.used() > space.cap:

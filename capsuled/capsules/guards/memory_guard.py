@@ -1,4 +1,4 @@
-"""Making the largest capsule pay when several together reach a shared memory limit.
+"""Steering the OOM killer to the largest capsule when several together reach a shared memory limit.
 
 The kernel kills the largest process, which may be a small capsule's only one. Commands start first in line for that.
 Once half of a shared limit is in use, the processes of every capsule but the largest are moved back in the line.
@@ -56,7 +56,10 @@ class MemoryGuard:
             await trio.sleep(min(LONGEST_WAIT, max(SHORTEST_WAIT, rest, room / FASTEST_GROWTH)))
 
     async def _look(self) -> int:
-        """Rank the capsules of each pool that is half full. Returns how far the fullest pool is from its limit."""
+        """Steer the OOM killer to the largest capsule of each pool that is over half full.
+
+        Returns half of the bytes that are left in the pool with the least room.
+        """
         capsules = list(self._registry.live.values())
         rooms = []
         crowded = []
@@ -76,7 +79,7 @@ class MemoryGuard:
         self._scores = scores
 
     def _choose_scores(self, pools: list[list[Capsule]]) -> dict[int, int]:
-        """Give a score to each process, by pid, of the capsules that are spared now or were until now."""
+        """Map pids to OOM scores: `SPARED` in all but a pool's largest capsule, `FIRST` in one no longer spared."""
         held = {capsule: capsule.record.cgroup.held_bytes() for pool in pools for capsule in pool}
         largest = {max(pool, key=held.__getitem__) for pool in pools if pool}
         scores = dict.fromkeys(self._spared, FIRST)

@@ -36,7 +36,10 @@ class OperationParts(NamedTuple):
 
 
 class Operation[Request: Queued](Entry):
-    """A subclass names its request as `Operation[wire.AddUser]`, finds it in `call`, and implements `act`."""
+    """The base of the queue entries that change a capsule, such as adding a user.
+
+    A subclass names its request as `Operation[wire.AddUser]`, finds it in `call`, and implements `act`.
+    """
 
     def __init__(self, record: EntryRecord, output: Output, capsule: Capsule, parts: OperationParts) -> None:
         super().__init__(record, output)
@@ -53,7 +56,7 @@ class Operation[Request: Queued](Entry):
         raise NotImplementedError
 
     def commit(self) -> None:
-        """Let nothing stop it from here on, so that nothing is left half done."""
+        """Shield the rest of `act` from cancellation, so that nothing is left half done."""
         self._committed.shield = True
 
     def stop(self, reason: StopReason, details: str) -> None:

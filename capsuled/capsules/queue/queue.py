@@ -52,7 +52,11 @@ class Queue:
         emptied: Notifier,
         on_essential_failure: Callable[[str], None],
     ) -> None:
-        """`number` is the capsule's in the store. The callback hears why an entry that the capsule needs has failed."""
+        """Make an empty queue, which starts nothing until it is opened.
+
+        `number` is the capsule's row in the store. `on_essential_failure` is called with the reason when an entry that
+        the capsule needs has failed.
+        """
         self._parts = parts
         self._capsule = capsule
         self._number = number
@@ -67,7 +71,7 @@ class Queue:
         self.entries: dict[str, Entry] = {}
         # When the last of them went, on trio's clock.
         self.emptied_at = trio.current_time()
-        # Of its finished entries' records and output.
+        # The bytes that its finished entries' records and output take.
         self.stored_bytes = 0
 
     def open(self, sandbox: Sandbox) -> None:
@@ -121,7 +125,7 @@ class Queue:
         self.run_now(entry)
 
     def run_now(self, entry: Entry) -> None:
-        """Perform an entry although the queue is held. It must need no spawn."""
+        """Run an entry at once, bypassing the scheduler, even if the queue is held. It must not need a new process."""
         entry.record.started = entry.record.started or time.time_ns()
         self._launch(entry)
 

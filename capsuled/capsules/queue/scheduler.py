@@ -20,7 +20,7 @@ class Schedulable(Protocol):
 
 
 class Scheduler[Job: Schedulable]:
-    """First in, first out. It starts nothing until it is opened."""
+    """Decides when each job starts: first in, first out. It starts nothing until it is opened."""
 
     def __init__(self, start: Callable[[Job], None]) -> None:
         """`start` must make the job active, and must not call back into the scheduler."""
@@ -58,7 +58,7 @@ class Scheduler[Job: Schedulable]:
             self._advance()
 
     def adopt(self, job: Job) -> None:
-        """Count a job that started under another scheduler."""
+        """Register a job that is running already, so that the jobs behind it wait for it."""
         if job.schedule == "sequential":
             self._holder = job
         if job.lane is not None:

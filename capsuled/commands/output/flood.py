@@ -24,7 +24,7 @@ MOSTLY = 0.8
 
 
 def splice(pipe: int, file: int, offset: int | None, count: int) -> int:
-    """Move bytes out of a pipe. Each is either in the pipe or in the file, whenever we are killed."""
+    """Move bytes from a pipe to a file or another pipe. If the daemon is killed, each is in one or the other."""
     return os.splice(pipe, file, count, offset_dst=offset, flags=os.SPLICE_F_NONBLOCK)
 
 
@@ -40,7 +40,7 @@ def _on_half_of_the_cores() -> Iterator[None]:
 
 
 class Stretch(NamedTuple):
-    """What one turn of the thread did."""
+    """The result of one call of `BufferPipe.pass_flood`: how many bytes it stored, and why it stopped."""
 
     moved: int
     # Whether it ended so that the other stream gets its turn.
@@ -49,12 +49,15 @@ class Stretch(NamedTuple):
 
 
 class BufferPipe:
-    """The pipe between a command's and its file. It is empty after each stretch that did not fail."""
+    """An extra pipe that a flood passes through, on its way from the command's own pipe to the output file.
+
+    It is empty after each `pass_flood` that did not fail.
+    """
 
     def __init__(self) -> None:
         self.outlet, self._inlet = os.pipe()
         enlarge(self.outlet)
-        # In the last stretch. If most steps ended in a pause, the command is what limits the flood.
+        # Counts for the last stretch. If most steps ended in a pause, the command is what limits the flood.
         self._pauses = self._steps = 0
 
     def close(self) -> None:

@@ -89,7 +89,7 @@ class Output:
             self.failure = error
 
     def expose(self) -> None:
-        """Give each stream its own file now: a path that is handed out must stay right."""
+        """Start writing stdout and stderr to a file each, so that the paths given to a client stay valid."""
         if not (self._split or self.closed):
             self._open()
             self._split = True

@@ -43,7 +43,10 @@ class Pipes:
         changed: Callable[[], None],
         hold: Callable[[int], Awaitable[None]],
     ) -> None:
-        """`changed` hears of the end of the output, and of an overflow. `hold` has the init keep a descriptor."""
+        """Prepare to store at most `limit` bytes in `output`.
+
+        `changed` is called when the output ends or overflows. `hold` has the init keep a descriptor.
+        """
         self._tasks = output.tasks
         self._output = output
         self._limit = limit

@@ -80,7 +80,7 @@ class OutputFiles(NamedTuple):
         return self.combined if summary.sizes[stream] else self.empty
 
     def tail(self, summary: Summary, stream: int, characters: int, *, final: bool) -> str:
-        """Return a stream's last characters. Unless it is `final`, one of which only a part has come is left out."""
+        """Return a stream's last characters. Unless `final` is set, an incomplete last character is left out."""
         size = summary.sizes[stream]
         if not (size and characters):
             return ""

@@ -63,7 +63,7 @@ class Receiver:
     """
 
     def __init__(self, stream: BufferedIOBase, progress: Progress, *, follows: bool = False) -> None:
-        """`follows` lets a lone file be written through a link at the destination."""
+        """Prepare to read a stream. `follows` lets a lone file be written through a link at the destination."""
         self._stream = stream
         self._progress = progress
         self._follows = follows

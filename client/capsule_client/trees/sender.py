@@ -32,7 +32,7 @@ class Sender:
     """Sends a tree without its sockets and devices. A link is followed only if it is the top of the tree."""
 
     def __init__(self, stream: BufferedIOBase, progress: Progress, guarded_devices: Container[int] = ()) -> None:
-        """A file on one of `guarded_devices` is refused."""
+        """Prepare to write a stream. A file on one of `guarded_devices` is refused."""
         self._stream = stream
         self._progress = progress
         self._guarded = guarded_devices
