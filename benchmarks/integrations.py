@@ -91,8 +91,7 @@ def transports(bench):
     if os.geteuid() != 0 or not os.path.exists("/usr/sbin/sshd") or not _has("pytest"):
         print("| ssh and Ray | missing: they need root, sshd and the tests' packages | | | |")
         return
-    from test_ssh import serving_ssh
-
+    from servers import serving_ssh
     from support import own_network
 
     with (

@@ -1,35 +1,13 @@
-import contextlib
 import getpass
-import socket
 import subprocess
 
 import pytest
 
 from capsule_client import Client, ConnectionFailed
+from servers import serving_ssh
 from support import BIN, eventually, marker, need, needs_root, out, processes
 
 pytestmark = needs_root
-
-
-@contextlib.contextmanager
-def serving_ssh(folder):
-    """Gives its port, and the command that logs in to it."""
-    for name in ("host", "user"):
-        subprocess.run(["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", folder / name], check=True)
-    with socket.create_server(("127.0.0.1", 0)) as reserved:
-        port = reserved.getsockname()[1]
-    settings = [f"ListenAddress=127.0.0.1:{port}", f"HostKey={folder}/host", f"AuthorizedKeysFile={folder}/user.pub"]
-    settings += ["StrictModes=no", "PidFile=none", "UsePAM=no", "PasswordAuthentication=no"]
-    settings += [f'ForceCommand=PATH={BIN}:$PATH sh -c "$SSH_ORIGINAL_COMMAND"']
-    own_run = 'mount -t tmpfs -o mode=755 x /run && mkdir /run/sshd && exec "$@"'
-    argv = ["unshare", "--mount", "sh", "-c", own_run, "sh", "/usr/sbin/sshd", "-De", "-f", "/dev/null"]
-    with subprocess.Popen([*argv, *(f"-o{each}" for each in settings)], stderr=subprocess.PIPE) as server:
-        try:
-            server.stderr.readline()
-            options = f"-oStrictHostKeyChecking=no -oUserKnownHostsFile={folder}/known -oBatchMode=yes -oLogLevel=ERROR"
-            yield port, f"ssh -F /dev/null -i {folder}/user {options}"
-        finally:
-            server.terminate()
 
 
 @pytest.fixture
