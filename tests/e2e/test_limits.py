@@ -291,10 +291,15 @@ def test_the_largest_capsule_pays_when_all_together_have_too_much(feature):
         modest = small.spawn(hold % 100)
         modest.expect("up")
         many = [large.spawn(hold % 30) for _ in range(9)]
+        for command in many:
+            command.expect("up")
         eventually(lambda: out(small, f"cat /proc/{modest.wait(0).pid}/oom_score_adj") == "500\n")
+        others = [modest]
         for _ in range(6):
-            growing.spawn(hold % 30).expect("up")
-        assert modest.wait(0).status == "running" and "killed" in {command.wait(0).status for command in many}
+            others.append(growing.spawn(hold % 30))
+            others[-1].expect("up")
+        eventually(lambda: "killed" in {command.wait(0).status for command in (*many, *others)})
+        assert {command.wait(0).status for command in others} == {"running"}
         large.delete()
         growing.delete()
         client.start()
