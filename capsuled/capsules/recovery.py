@@ -51,8 +51,10 @@ class Recovery(NamedTuple):
         unfinished: dict[int, list[EntryRow]] = collections.defaultdict(list)
         for row in self.entry_table.unfinished():
             unfinished[row.capsule].append(row)
-        await self._clear_stray_folders(self._take_stock())
-        capsules = [self.registry.load(row) for row in self.capsule_table.unsettled()]
+        keys, never_started = self._take_stock()
+        await self._clear_stray_folders(keys)
+        # One that never started may have ended already, if a daemon died just before deleting it.
+        capsules = dict.fromkeys([*map(self.registry.load, self.capsule_table.unsettled()), *never_started])
         async with trio.open_nursery() as nursery:
             for capsule in capsules:
                 nursery.start_soon(self._recover, capsule, unfinished.pop(capsule.number, []))
@@ -66,17 +68,20 @@ class Recovery(NamedTuple):
         if capsules:
             log.info("capsules recovered", count=len(self.registry.live))
 
-    def _take_stock(self) -> dict[str, bool]:
-        """Count who uses each layer, and return for each capsule's key whether it still has files."""
+    def _take_stock(self) -> tuple[dict[str, bool], list[Capsule]]:
+        """Count who uses each layer. Returns whether each capsule's key has files, and those that never started."""
         keys = {}
+        never_started = []
         for capsule in self.registry.after(None, 0):
             record = capsule.record
             keys[record.key] = record.has_files
+            if record.started is None:
+                never_started.append(capsule)
             if record.has_files:
                 self.layers.acquire(record.layers)
                 if any(mounted.applying for mounted in record.overlays):
                     self.tasks.start(self.review.finish_interrupted, capsule)
-        return keys
+        return keys, never_started
 
     async def _clear_stray_folders(self, keys: dict[str, bool]) -> None:
         for key in os.listdir(self.layout.path(CAPSULES)):

@@ -10,6 +10,7 @@ import stat
 import subprocess
 import threading
 import time
+import uuid
 from pathlib import Path
 
 import psutil
@@ -295,3 +296,13 @@ def test_a_restart_changes_neither_order_nor_outcomes(daemon, capsule):
     daemon.restart()
     first.write("\n")
     assert (third.wait().stdout, capsule.get_command(unmount.id).status) == ("second\n", "Error")
+
+
+def test_a_start_can_be_repeated_after_a_daemon_died_while_undoing_it(daemon, client):
+    id = str(uuid.uuid4())
+    client.start(id=id).kill()
+    daemon.crash()
+    in_the_store(daemon, "UPDATE capsules SET record = CAST(json_remove(CAST(record AS TEXT), '$.started') AS BLOB)")
+    daemon.start()
+    assert client.capsules() == []
+    assert out(client.start(id=id), "echo up") == "up\n"
