@@ -49,3 +49,10 @@ def test_no_two_classes_of_the_daemon_have_one_name():
                 if isinstance(node, ast.ClassDef) and not node.name.startswith("_"):
                     places[node.name].append(str(path.relative_to(ROOT)))
     assert {name: paths for name, paths in places.items() if len(paths) > 1} == {}
+
+
+def test_no_worker_enters_a_context_through_a_stack():
+    """On Python 3.15 that imports `inspect`, which a worker that has given up its rights may be unable to do."""
+    folders = ["capsuled/workers", "capsuled/link", "capsuled/linux", "client/capsule_client/trees"]
+    paths = [path for folder in folders for path in (ROOT / folder).rglob("*.py")]
+    assert paths and [path for path in paths if "enter_context" in path.read_text()] == []

@@ -176,7 +176,8 @@ class Application:
             # The upper layer is read with our rights, before we take the caller's.
             source: int | str | None = node.target() if stat.S_ISLNK(node.stat.st_mode) else None
             if stat.S_ISREG(node.stat.st_mode):
-                source = stack.enter_context(closing(node.open()))
+                source = node.open()
+                stack.callback(os.close, source)
             with self._host.rights.assumed():
                 create_entry(node, source, parent, intent)
                 return Version.of(os.lstat(intent.temporary, dir_fd=parent))

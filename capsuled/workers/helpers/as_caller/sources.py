@@ -195,7 +195,9 @@ class SourceReader:
     def copy_layer(self, request: Request[CopyLayer, tuple[str, int]]) -> None:
         """Write one layer to the request's pipe as a plain tar. With no pipe, only check it."""
         blob = self._source.contents.layers[request.fields["index"]]
-        with _explaining_damage(), contextlib.ExitStack() as stack:
-            sink = stack.enter_context(open(request.fds[0], "wb", BLOCK)) if request.fds else None
+        with (
+            _explaining_damage(),
+            open(request.fds[0], "wb", BLOCK) if request.fds else contextlib.nullcontext() as sink,
+        ):
             found = self._source.copy_layer(blob, sink)
         request.reply(found)

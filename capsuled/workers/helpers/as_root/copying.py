@@ -141,7 +141,8 @@ def write_layer(request: Request[WriteLayer, None], prefix: str) -> None:
             if folder.names(changed_only=True):
                 target = f"{scratch}/{part['name']}"
                 os.mkdir(target)
-                top = stack.enter_context(closing(os.open(target, FOLDER)))
+                top = os.open(target, FOLDER)
+                stack.callback(os.close, top)
                 depth = len(split(part["target"]))
                 omitted = {split(path)[depth:] for path in request.fields["omitted"] if path.startswith(part["target"])}
                 Copier(top, prefix, omitted).write_changes(folder, folder.unchanged(), top, ())
