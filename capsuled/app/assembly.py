@@ -17,7 +17,9 @@ from ..capsules.capsule import CapsuleParts
 from ..capsules.copies.review import Review
 from ..capsules.copies.snapshots import Snapshots
 from ..capsules.ending import Closer
+from ..capsules.files.host_overlays import HostOverlays
 from ..capsules.files.mounting import Mounter
+from ..capsules.files.stored_copies import StoredCopies
 from ..capsules.forks import Forker
 from ..capsules.guards.disk_guard import serve_disk_guards
 from ..capsules.guards.disk_usage import DiskUsage
@@ -103,7 +105,8 @@ def assemble(config: Config, layout: Layout, tasks: Tasks, socket_path: str) -> 
     spares = Spares(tasks, factory, trash, layers)
     networks = Networks(tasks, launcher, ids, config.network_modes)
 
-    mounter = Mounter(factory, volumes, layout.root, os.path.realpath(socket_path))
+    copies = StoredCopies(layers)
+    mounter = Mounter(factory, volumes, HostOverlays(ids, disk, copies), layout.root, os.path.realpath(socket_path))
     queues = QueueParts(tasks, launcher, layout, entry_table, quotas, totals, config.retention.output_bytes)
     registry = Registry(CapsuleParts(capsule_table, queues, mounter, networks))
     closer = Closer(tasks, trash, layers, entry_table)
@@ -119,7 +122,7 @@ def assemble(config: Config, layout: Layout, tasks: Tasks, socket_path: str) -> 
         registry, bring_up, admission, closer, images, spares, secrets, networks, quotas, disk, config.policy
     )
     forker = Forker(starter, snapshots)
-    disk_usage = DiskUsage(launcher, disk, registry, images, volumes)
+    disk_usage = DiskUsage(launcher, disk, registry, images, volumes, copies)
 
     parts = Parts(
         tasks, quotas, totals, disk, capsule_table, entry_table, secrets, volumes, factory, spares, networks, images,
@@ -138,11 +141,13 @@ def assemble(config: Config, layout: Layout, tasks: Tasks, socket_path: str) -> 
         closer,
         lifetimes,
         review,
+        copies,
     )
     chores: list[Callable[[], Awaitable[object]]] = [
         lambda: serve_disk_guards(registry, disk_usage),
         MemoryGuard(registry, factory.cgroups, launcher).serve,
         Expiry(config.retention, capsule_table, entry_table, registry, closer, review).serve,
         spares.serve,
+        copies.serve,
     ]
     return Assembly(parts, database, trash, layers, recovery, chores)

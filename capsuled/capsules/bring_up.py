@@ -48,7 +48,8 @@ def claim(capsule: Capsule, sandbox: Sandbox, volatile: Volatile) -> None:
     """Make a sandbox a capsule's own. From now on its init outlives the daemon."""
     record = capsule.record
     capsule.attach(sandbox)
-    variables = record.base.variables | volatile.variables
+    home = {"HOME": record.options.home} if record.options.home else {}
+    variables = record.base.variables | home | volatile.variables
     sandbox.channel.send(init_messages.CLAIM, {"directory": record.directory, "variables": variables})
 
 
@@ -76,7 +77,10 @@ class BringUp(NamedTuple):
         record.account = spare.account if spare else await _prepare(sandbox, spare_kind(record))
         if not record.policy.allow_elevated and record.account[0] == 0:
             raise Denied(NO_ROOT, field="defaultUser")
+        if record.options.home:
+            await sandbox.channel.call(init_messages.MAKE_HOME, {"path": record.options.home})
         for mounted in record.mounts:
+            await capsule.files.migrate(mounted)
             await self.mounter.mount_into(record, sandbox, mounted)
         if record.mounts:
             # The directory may lie within a mount.

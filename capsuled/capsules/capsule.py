@@ -10,7 +10,7 @@ from typing import NamedTuple
 import structlog
 import trio
 
-from capsule_client.wire.capsules import CapsuleStatus
+from capsule_client.wire.capsules import CapsuleStatus, Copying
 from capsule_client.wire.errors import CapsuleEnded
 
 from ..base.concurrency import Notifier
@@ -48,7 +48,7 @@ class Capsule:
         self.lifecycle = Lifecycle(record, self._store, self._on_transition)
         self.changed = Notifier()
         self.queue = Queue(parts.queues, record, number, self.changed, functools.partial(self.end, "Error"))
-        self.files = FileAccess(parts.queues.tasks, parts.mounter, record, lambda: self.sandbox)
+        self.files = FileAccess(parts.queues.tasks, parts.mounter, record, lambda: self.sandbox, self.save)
         self.sandbox: Sandbox | None = None
         self.network: CapsuleNetwork | None = None
         # Held while a sandbox is being set up for it, while its files are copied out, and while it is forked.
@@ -113,6 +113,11 @@ class Capsule:
             if status == "Killed" and record.ending and record.ending.status == "Finished":
                 record.ending = Ending(status, why)
             self.lifecycle.advance("hurry")
+
+    @property
+    def copy_progress(self) -> Copying | None:
+        """How far the copy of a host folder is, if one is being made for it."""
+        return self._parts.mounter.overlays.progress.get(self.record.key)
 
     @property
     def why_ended(self) -> str:

@@ -93,7 +93,7 @@ class Closer:
                 await capsule.sandbox.dead.wait()
             async with capsule.copying:
                 self._trash.discard(capsule_folder(capsule.record.key))
-                self._layers.release(capsule.record.layers)
+                self._layers.release([*capsule.record.layers, *capsule.record.stored_copies])
 
     async def delete(self, capsule: Capsule) -> None:
         """Kill a capsule if need be, and remove all of it but its audit entries."""

@@ -20,7 +20,7 @@ from .bring_up import Volatile, read_volatile
 from .capsule import Capsule
 from .copies.snapshots import Snapshots
 from .files.mounting import require_rights
-from .record import Mounted
+from .record import CapsuleRecord, Mounted
 from .start import Starter
 
 AT_ONCE = 4
@@ -35,6 +35,12 @@ class Template(NamedTuple):
     mounts: list[Mounted]
     # The folder with a copy of each overlay's changes, by the key of its mount.
     overlays: str
+
+
+async def _copy_overlay(helper: Helper, record: CapsuleRecord, mounted: Mounted, source: str, target: str) -> None:
+    await helper.call(
+        COPY_OVERLAY, {"source": source, "target": target, "is_whole": mounted.has_own_copy, "disks": record.disks}
+    )
 
 
 class Forker(NamedTuple):
@@ -65,12 +71,15 @@ class Forker(NamedTuple):
         mounts = list(record.mounts)
         for mounted in mounts:
             require_rights(caller, mounted)
+            await parent.files.migrate(mounted)
+            if mounted.stored:
+                self.snapshots.layers.keep(mounted.stored, stack)
         overlays = layer_folder(self.snapshots.layers.scratch(stack))
 
         async def copy_overlays() -> None:
             for mounted in filter(lambda each: each.is_overlay, mounts):
                 source, target = mount_folder(record.key, mounted.key), f"{overlays}/{mounted.key}"
-                await helper.call(COPY_OVERLAY, {"source": source, "target": target, "disks": record.disks})
+                await _copy_overlay(helper, record, mounted, source, target)
 
         image = await self.snapshots.capture(parent, helper, stack, copy_overlays)
         call = msgspec.structs.replace(
@@ -112,6 +121,6 @@ class Forker(NamedTuple):
         async def copy_overlays() -> None:
             for mounted in record.overlays:
                 source, target = f"{template.overlays}/{mounted.key}", mount_folder(record.key, mounted.key)
-                await helper.call(COPY_OVERLAY, {"source": source, "target": target, "disks": record.disks})
+                await _copy_overlay(helper, record, mounted, source, target)
 
         return await self.starter.launch(caller, record, call, template.volatile, copy_overlays)

@@ -20,7 +20,7 @@ State = Literal[
     # Only its audit entries are kept.
     "deleted",
 ]
-Trigger = Literal["up", "freeze", "thaw", "renew", "end", "hurry", "close", "discard", "delete"]
+Trigger = Literal["up", "freeze", "thaw", "renew", "end", "hurry", "close", "resume", "discard", "delete"]
 
 TRANSITIONS: dict[tuple[State, Trigger], State] = {
     ("starting", "up"): "running",
@@ -36,6 +36,7 @@ TRANSITIONS: dict[tuple[State, Trigger], State] = {
     ("ending", "hurry"): "ending",
     ("ending", "close"): "ended",
     ("ending", "discard"): "discarded",
+    ("ended", "resume"): "starting",
     ("ended", "discard"): "discarded",
     ("ended", "delete"): "deleted",
     ("discarded", "delete"): "deleted",

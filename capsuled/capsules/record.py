@@ -58,14 +58,29 @@ class Mounted(Struct):
     since: int
     # The volume's key.
     volume: str | None = None
-    # The inode of the mounted folder, to notice when the host replaces it.
+    # For an overlay of a host folder, what that was when it was mounted. The inode shows when the host replaces it.
     inode: int = 0
+    is_file: bool = False
+    is_git_folder: bool = False
+    # The layer that is its stored copy, unless it has a copy of its own, and the boot in which that was chosen.
+    stored: str | None = None
+    boot_id: str = ""
+    # Whether it is still mounted as version 0.1.0 did it, on the host folder itself.
+    is_direct: bool = False
     # Whether an apply is under way, or was cut short.
     applying: bool = False
 
     @property
     def is_overlay(self) -> bool:
         return self.mount.mode == "overlay"
+
+    @property
+    def is_host_overlay(self) -> bool:
+        return self.is_overlay and self.mount.host_path is not None
+
+    @property
+    def has_own_copy(self) -> bool:
+        return self.mount.own_copy or self.is_file
 
     @property
     def target(self) -> str:
@@ -133,6 +148,11 @@ class CapsuleRecord(Struct, omit_defaults=True):
     def overlays(self) -> list[Mounted]:
         """The mounts that keep changes apart, also those that were unmounted."""
         return [mounted for mounted in (*self.mounts, *self.unmounted) if mounted.is_overlay]
+
+    @property
+    def stored_copies(self) -> list[str]:
+        """The layers beneath its overlays of host folders."""
+        return [mounted.stored for mounted in self.overlays if mounted.stored]
 
     @property
     def disks(self) -> Disks:

@@ -23,6 +23,7 @@ from .admission import Admission
 from .capsule import Capsule
 from .copies.review import Review
 from .ending import Closer
+from .files.stored_copies import StoredCopies, key_of
 from .lifecycle import OVER
 from .lifetime import Lifetimes
 from .record import CapsuleRecord
@@ -45,6 +46,7 @@ class Recovery(NamedTuple):
     closer: Closer
     lifetimes: Lifetimes
     review: Review
+    copies: StoredCopies
 
     async def run(self) -> None:
         """Go on with every capsule and entry that had not ended, and remove what nothing has a record of."""
@@ -78,7 +80,10 @@ class Recovery(NamedTuple):
             if record.started is None:
                 never_started.append(capsule)
             if record.has_files:
-                self.layers.acquire(record.layers)
+                self.layers.acquire([*record.layers, *record.stored_copies])
+                for mounted in record.overlays:
+                    if mounted.stored and mounted.boot_id == boot_id():
+                        self.copies.remember(key_of(record, mounted), mounted.stored)
                 if any(mounted.applying for mounted in record.overlays):
                     self.tasks.start(self.review.finish_interrupted, capsule)
         return keys, never_started

@@ -29,7 +29,7 @@ def _keys(record: CapsuleRecord) -> list[tuple[int, str]]:
 class Registry:
     def __init__(self, parts: CapsuleParts) -> None:
         self._parts = parts
-        self._subscribers: list[Subscriber] = [self._count_if_ended, self._log]
+        self._subscribers: list[Subscriber] = [self._count_live, self._log]
         # Those that have not ended, by number.
         self.live: dict[int, Capsule] = {}
         # Notified of each new live capsule.
@@ -57,15 +57,21 @@ class Registry:
     def _add(self, record: CapsuleRecord, number: int) -> Capsule:
         capsule = self._known[number] = Capsule(self._parts, record, number, self._announce)
         if record.state not in OVER:
-            self.live[number] = capsule
-            self.newest_owner = record.owner
-            self._by_key.update(dict.fromkeys(_keys(record), capsule))
-            self._parts.queues.quotas.add(record.owner, "capsules")
-            self._parts.queues.tasks.in_a_moment(self.changed.notify)
+            self._add_live(capsule)
         return capsule
 
-    def _count_if_ended(self, capsule: Capsule, transition: Transition) -> None:
-        if transition.enters(OVER):
+    def _add_live(self, capsule: Capsule) -> None:
+        record = capsule.record
+        self.live[capsule.number] = capsule
+        self.newest_owner = record.owner
+        self._by_key.update(dict.fromkeys(_keys(record), capsule))
+        self._parts.queues.quotas.add(record.owner, "capsules")
+        self._parts.queues.tasks.in_a_moment(self.changed.notify)
+
+    def _count_live(self, capsule: Capsule, transition: Transition) -> None:
+        if transition.trigger == "resume":
+            self._add_live(capsule)
+        elif transition.enters(OVER):
             del self.live[capsule.number]
             for key in _keys(capsule.record):
                 self._by_key.pop(key, None)

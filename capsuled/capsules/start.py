@@ -108,6 +108,8 @@ class Starter(NamedTuple):
             packages=list(image.packages),
         )
         self.networks.check(record.network)
+        if call.home and not call.home.startswith("/"):
+            raise InvalidParams(f"`home` must be absolute, and {call.home!r} is not", field="home")
         if not record.policy.allow_elevated and policy.is_root(record.default_user):
             raise Denied(NO_ROOT, field="defaultUser")
         record.mounts = self._new_mounts(caller, call, record)
@@ -142,7 +144,7 @@ class Starter(NamedTuple):
         if spare := self._take_spare(record):
             record.key = spare.key
         capsule = self.registry.create(record)
-        self.bring_up.layers.acquire(record.layers)
+        self.bring_up.layers.acquire([*record.layers, *record.stored_copies])
         try:
             await self._bring_up(caller, capsule, call, volatile, spare, before_mounting)
         except Exception as error:

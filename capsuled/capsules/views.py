@@ -36,6 +36,7 @@ def summary(capsule: Capsule) -> CapsuleSummary:
         created_users=record.users,
         installed_packages=record.packages,
         owner=record.owner,
+        copying=capsule.copy_progress,
     )
 
 

@@ -29,7 +29,7 @@ class ReplyEvent(TypedDict):
 
 
 class ProgressEvent(TypedDict):
-    """How many bytes of an image's source a helper has read."""
+    """How far a helper is: in bytes of an image's source, or in entries of a folder."""
 
     op: Literal["progress"]
     done: int

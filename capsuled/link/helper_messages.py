@@ -138,8 +138,6 @@ SYMLINK = Op[LinkPath, None]("files.symlink")
 UPLOAD = Op[FileCall, None]("files.upload")
 DOWNLOAD = Op[FileCall, None]("files.download")
 WRITE_STREAM = Op[WriteContent, None]("files.write_stream")
-# Give the overlay at `path` its own copy of the renamed folders that the packet's bytes list.
-COPY_RENAMED = Op[FileCall, None]("renames.copy_up")
 # Replies whether the user is new, and whether the capsule has sudo.
 ADD_USER = Op[NewUser, tuple[bool, bool]]("users.add")
 FIND_UID = Op[NamedUser, int]("users.find")
@@ -166,18 +164,18 @@ class MakeVolume(ForAccount):
 class BuildMount(ForAccount, OnDisks):
     """What to mount, how, and with whose rights."""
 
-    # Either a volume's folder, or a path on the host.
-    volume: str | None
+    # Either something in the state folder, such as a volume, or a path on the host.
+    stored: str | None
     path: str | None
     mode: Literal["readOnly", "readWrite", "overlay"]
     as_host_root: bool
     caller: CallerIds
-    # Paths on the host that no mount may show.
+    # Paths on the host that the mount must not show.
     hidden: list[str]
-    # Where an overlay keeps its changes, when it was first mounted, and whether that is now.
+    # More of those, relative to its top.
+    covers: list[str]
+    # Where an overlay keeps its changes.
     folder: str
-    since: int
-    is_new: bool
 
 
 class StartPasta(Enter):
@@ -189,79 +187,22 @@ class StartPasta(Enter):
 
 
 MAKE_VOLUME = Op[MakeVolume, None]("mounting.make_volume")
-# Replies with the inode of the source, and a detached mount.
-BUILD_MOUNT = Op[BuildMount, int]("mounting.build")
+# Replies with a detached mount.
+BUILD_MOUNT = Op[BuildMount, None]("mounting.build")
 START_PASTA = Op[StartPasta, None]("pasta.start")
 
 
 # A capsule's changes.
 
 
-class HostSource(TypedDict):
-    """The host folder beneath an overlay."""
-
-    path: str
-    inode: int
-    caller: CallerIds
-    # When it was mounted.
-    since: int
-
-
 class Overlay(TypedDict):
-    """An upper layer, over stored layers or a volume, or else over a host folder."""
+    """An upper layer, over stored layers or a volume."""
 
     # Of a part of the root, or of a mount.
     name: str
     target: str
     upper: str
     lower: list[str]
-    host: HostSource | None
-
-
-class ListChanges(OnDisks):
-    """The overlays whose changes to list, and which page of them."""
-
-    parts: list[Overlay]
-    # Paths inside that something is mounted on.
-    covered: list[str]
-    within: str
-    # The last path of the page before, in hex.
-    after: str
-    limit: int
-
-
-class ChangedPath(TypedDict):
-    """One path that a capsule has changed."""
-
-    path: str
-    change: Literal["added", "modified", "deleted"]
-
-
-class ChangesPage(TypedDict):
-    """Some changes, and the `after` of the next page if there is one."""
-
-    items: list[ChangedPath]
-    next: str | None
-
-
-class OnOverlay(OnDisks):
-    """Names an overlay of a host folder."""
-
-    part: Overlay
-
-
-class ChangeCounts(TypedDict):
-    """How many changes of each kind were applied."""
-
-    added: int
-    modified: int
-    deleted: int
-
-
-class FindRenamed(OnDisks):
-    """The upper layer in which to look for renamed folders."""
-
-    upper: str
 
 
 class CopyOverlay(OnDisks):
@@ -269,14 +210,10 @@ class CopyOverlay(OnDisks):
 
     source: str
     target: str
+    # Whether the upper layer is a whole copy of a host folder.
+    is_whole: bool
 
 
-DIFF = Op[ListChanges, ChangesPage]("changes.diff")
-APPLY = Op[OnOverlay, ChangeCounts]("applying.apply")
-# Finish or undo the step at which an apply was cut short.
-RECOVER_APPLY = Op[OnOverlay, None]("applying.recover")
-# Replies with bytes for `COPY_RENAMED`, which are empty if there is nothing to copy.
-FIND_RENAMED = Op[FindRenamed, None]("renames.find")
 COPY_OVERLAY = Op[CopyOverlay, None]("copying.copy_overlay")
 
 

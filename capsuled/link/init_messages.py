@@ -143,6 +143,12 @@ class AttachMount(TypedDict):
     note: Any
 
 
+class MakeHome(TypedDict):
+    """The path of a home folder."""
+
+    path: str
+
+
 class AddSecret(ByName):
     """Says who may read a secret, which variable holds it, and whether to mask it in output."""
 
@@ -201,6 +207,10 @@ SET_SHELLS = Op[NoFields, None]("setShells")
 ATTACH = Op[AttachMount, None]("attach")
 DETACH = Op[ByName, None]("detach")
 FIND_MOUNT = Op[ByKey, Any]("attached")
+# Replies with a descriptor of the mount.
+OPEN_MOUNT = Op[ByName, None]("openMount")
+# Give the default user a home folder.
+MAKE_HOME = Op[MakeHome, None]("home")
 # The packet's bytes are the value.
 ADD_SECRET = Op[AddSecret, None]("secret")
 REMOVE_SECRET = Op[ByName, None]("forget")

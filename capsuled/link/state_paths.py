@@ -30,6 +30,11 @@ def overlay_folders(folder: str) -> tuple[str, str]:
     return f"{folder}/upper", f"{folder}/work"
 
 
+def manifest_file(folder: str) -> str:
+    """Return the manifest of a host folder's overlay or stored copy, given the folder of that."""
+    return f"{folder}/manifest"
+
+
 def mount_folder(key: str, mount_key: str = "") -> str:
     """Return where a capsule's changes to one overlay mount lie, or to all of them."""
     return f"{capsule_folder(key)}/mounts/{mount_key}".rstrip("/")
@@ -37,6 +42,11 @@ def mount_folder(key: str, mount_key: str = "") -> str:
 
 def layer_folder(name: str) -> str:
     return f"{LAYERS}/{name}"
+
+
+def stored_files(folder: str) -> str:
+    """Return where the files of a host folder's stored copy lie, given its `layer_folder`."""
+    return overlay_folders(folder)[0]
 
 
 def volume_folder(key: str) -> str:

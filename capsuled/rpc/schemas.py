@@ -62,7 +62,7 @@ def _field_descriptions() -> dict[str, dict[str, str]]:
     aliases = _docstrings_below(statements)
     own = {each.name: _own_descriptions(each, aliases) for each in statements if isinstance(each, ast.ClassDef)}
     for request, setting in SAME_FIELDS.items():
-        own[request] = own[setting]
+        own[request] = own[setting] | own[request]
     structs = [kind for module in modules for kind in vars(module).values() if isinstance(kind, msgspec.StructMeta)]
     return {struct.__name__: _with_inherited(struct, own) for struct in structs}
 

@@ -117,17 +117,3 @@ class FileMethods:
         with contextlib.suppress(FileError):
             return (await self.stat(f"{path}/.", user=user)).kind == "directory"
         return False
-
-    async def diff(self, path: Path = "/", mount_name: str | None = None) -> list[wire.Change]:
-        """List what the capsule has added, modified or deleted at or beneath a path.
-
-        That covers its image and its overlay mounts, or only the overlay `mount_name`.
-        """
-        return await collect(self._session, wire.Diff(self.id, os.fspath(path), mount_name))
-
-    async def apply_changes(self, mount_name: str) -> wire.Applied:
-        """Write an overlay mount's changes to its host folder, and return how many there were.
-
-        It raises `Conflict`, naming the files, if the host has changed any of them too.
-        """
-        return await self._session.call(wire.ApplyChanges(self.id, mount_name))

@@ -85,9 +85,15 @@ class OperationMethods:
         """Remove a secret's file and variable. It stays masked in output. Raises `OperationFailed` if it fails."""
         return await self._operate(wire.UnmountSecret, options, mount_name=mount_name)
 
-    async def mount(self, mount: Mount, **options: Unpack[QueueOptions]) -> CapsuleProcessCommand:
-        """Mount a volume or a host folder. Raises `OperationFailed` if it fails."""
-        return await self._operate(wire.MountVfs, options, **msgspec.structs.asdict(absolute(mount)))
+    async def mount(
+        self, mount: Mount, *, keep_changes: bool = False, **options: Unpack[QueueOptions]
+    ) -> CapsuleProcessCommand:
+        """Mount a volume, or a folder or file of the host's. Raises `OperationFailed` if it fails.
+
+        With `keep_changes`, the same overlay that was unmounted under this name is mounted again with its changes.
+        """
+        fields = msgspec.structs.asdict(absolute(mount))
+        return await self._operate(wire.MountVfs, options, keep_changes=keep_changes, **fields)
 
     async def unmount(self, mount_name: str, **options: Unpack[QueueOptions]) -> CapsuleProcessCommand:
         """Unmount a volume or a host folder. Raises `OperationFailed` if it fails.

@@ -12,6 +12,8 @@ class Bar(NamedTuple):
     advance: Callable[[int], object] = lambda _: None
     # Takes a function that works out the total, which only a bar that is shown needs.
     expect: Callable[[Callable[[], int | None]], object] = lambda _: None
+    # Takes how much is done, and the total.
+    show: Callable[[int, int], object] = lambda *_: None
 
 
 @contextlib.contextmanager
@@ -26,4 +28,8 @@ def progress_bar(label: str, *, hidden: bool = False, in_bytes: bool = True) -> 
     columns: tuple[Any, ...] = label, progress.BarColumn(), *(sizes if in_bytes else [progress.MofNCompleteColumn()])
     with progress.Progress(*columns, console=console.Console(stderr=True), transient=True) as shown:
         task = shown.add_task(label, total=None)
-        yield Bar(lambda count: shown.advance(task, count), lambda total: shown.update(task, total=total()))
+        yield Bar(
+            lambda count: shown.advance(task, count),
+            lambda total: shown.update(task, total=total()),
+            lambda done, total: shown.update(task, completed=done, total=total),
+        )

@@ -106,6 +106,7 @@ class Capsule:
     get = _blocking(AsyncCapsule.get)
     wait = _blocking(AsyncCapsule.wait)
     terminate = _blocking(AsyncCapsule.terminate)
+    resume = _blocking(AsyncCapsule.resume)
     kill = _blocking(AsyncCapsule.kill)
     delete = _blocking(AsyncCapsule.delete)
     stats = _blocking(AsyncCapsule.stats)
@@ -131,6 +132,9 @@ class Capsule:
     upload = _blocking(AsyncCapsule.upload)
     download = _blocking(AsyncCapsule.download)
     diff = _blocking(AsyncCapsule.diff)
+    review_changes = _blocking(AsyncCapsule.review_changes)
+    patch = _blocking(AsyncCapsule.patch)
+    sync_changes = _blocking(AsyncCapsule.sync_changes)
     apply_changes = _blocking(AsyncCapsule.apply_changes)
 
 

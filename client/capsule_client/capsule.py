@@ -1,9 +1,10 @@
 """A handle on one capsule."""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Self, Unpack
 
+from ._change_methods import ChangeMethods
 from ._file_methods import FileMethods
 from ._operation_methods import OperationMethods
 from ._transport.foreground import ForegroundRun
@@ -15,10 +16,10 @@ from .options import CommandLine, Duration, RunOptions, SpawnOptions
 from .wire import capsules, commands, images, network, operations
 from .wire.errors import CapsuleEnded, NotFound
 from .wire.results import AuditEntry, CapsuleProcessCommand, RunResult
-from .wire.settings import Network
+from .wire.settings import Limits, Network, Policy
 
 
-class AsyncCapsule(FileMethods, OperationMethods):
+class AsyncCapsule(FileMethods, ChangeMethods, OperationMethods):
     """A handle on one capsule, for running commands in it and working with its files.
 
     Leaving its `with` block terminates the capsule, and keeps its records and files until `delete`. In the file
@@ -137,6 +138,22 @@ class AsyncCapsule(FileMethods, OperationMethods):
             entry = await self._session.call(operations.Terminate(self.id, drain, id=new_id()))
             if (await self.get_command(entry.id)).status == "AbortedOnTermination":
                 await self.wait()
+
+    async def resume(
+        self,
+        *,
+        variables: Mapping[str, str] | None = None,
+        network: Network | None = None,
+        limits: Limits | None = None,
+        policy: Policy | None = None,
+        keep_mounts: Sequence[str] | None = None,
+    ) -> None:
+        """Start a capsule that has ended again on its files, perhaps with other settings.
+
+        Its variables were not stored, so give them again. With `keep_mounts`, all other mounts are unmounted.
+        """
+        kept = None if keep_mounts is None else listed("keep_mounts", keep_mounts)
+        await self._session.call(capsules.Resume(self.id, dict(variables or {}), network, limits, policy, kept))
 
     async def kill(self) -> None:
         """End the capsule at once, with SIGKILL. The records and files stay until `delete`."""

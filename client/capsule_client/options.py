@@ -44,6 +44,7 @@ class StartOptions(TypedDict, total=False):
     idle_timeout: Duration | None
     ends_with_client: bool
     ephemeral: bool
+    home: Path | None
 
 
 class CommandOptions(TypedDict, total=False):

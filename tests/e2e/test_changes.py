@@ -1,4 +1,3 @@
-import fcntl
 import os
 import random
 import shutil
@@ -9,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from capsule_client import Conflict, FileError, Limits, Mount, OperationFailed
-from capsule_client.wire.files import Diff
+from capsule_client.wire.changes import Diff
 from support import USER_ID, daemon_after, eventually, is_alive, make_tree, needs_root, out, running_daemon, tree_of
 
 FILES = {"edit": "old\n", "same": "same\n", "gone": "x", "a/one": "1", "a/b/two": "2", "c/three": "3"}
@@ -98,16 +97,12 @@ def test_renamed_folders_are_right_on_both_sides(client, folder, scratch, script
 
 
 @needs_root
-def test_a_renamed_folder_that_cannot_be_copied_is_named_and_nothing_is_written(client, folder):
+def test_a_renamed_folder_is_applied_whoever_owns_its_files(client, folder):
     os.chown(folder / "a/one", USER_ID + 1, USER_ID + 1)
-    capsule, before = on_a_copy(client, folder), tree_of(folder)
+    capsule = on_a_copy(client, folder)
     out(capsule, "mv a z")
-    with pytest.raises(Conflict, match="/src/z was renamed"):
-        capsule.apply_changes("m")
-    assert tree_of(folder) == before and out(capsule, "ls -A").split() == ["c", "edit", "gone", "same", "z"]
-    out(capsule, "mv z a; cp -r a y")
     capsule.apply_changes("m")
-    assert (folder / "y/one").read_text() == "1"
+    assert (folder / "z/one").read_text() == "1" and not (folder / "a").exists()
 
 
 def test_holes_and_special_files_are_applied_as_they_are(any_client, folder):
@@ -161,7 +156,7 @@ def test_work_goes_on_after_applying_and_setuid_stays_inside(any_client, folder)
         ("echo mine >>edit", "rm edit", "edit"),
         ("echo mine >new", "echo theirs >new", "new"),
         ("rm -r a", "echo theirs >a/b/new", "a/b/new"),
-        ("echo mine >c/three", "mv c old; mv a c; cp -p old/three c", "c/three"),
+        ("echo mine >c/three", "mv c old; mv a c; cp -p c/one c/three", "c/three"),
         ("echo mine >a/b/two", "mv a old; mv v2 a; touch a/more", "a/b/two"),
         ("echo mine >>a/one", "mv a moved", ": a;"),
         ("echo mine >a/new", "rm -r a", ": a;"),
@@ -227,8 +222,8 @@ def test_a_like_file_that_takes_an_applied_ones_place_is_a_change(any_client, fo
     capsule.apply_changes("m")
     (folder / "p/x").touch()
     out(capsule, "rm -r p; mv q p")
-    with pytest.raises(Conflict, match="p/x"):
-        capsule.apply_changes("m")
+    capsule.apply_changes("m")
+    assert (folder / "p/x").read_text() == "6\n"
 
 
 def test_the_hosts_mode_of_a_folder_is_kept(any_client, folder):
@@ -346,7 +341,9 @@ def test_a_patch_shows_a_last_newline_and_goes_on_past_an_odd_name(daemon, clien
     capsule = on_a_copy(client, folder)
     out(capsule, "printf old >edit; touch $'b\\377'")
     shown = daemon.cli("diff", "--patch", capsule.id).stdout
-    assert shown.startswith("added: b\ufffd") and shown.endswith("-old\n+old\n\\ No newline at end of file\n")
+    assert shown.startswith(r'diff --git "a/b\377" "b/b\377"') and shown.endswith(
+        "-old\n+old\n\\ No newline at end of file\n"
+    )
 
 
 def test_a_file_that_the_host_has_open_for_writing_is_left_and_named(any_client, folder):
@@ -396,16 +393,19 @@ def test_a_helper_stops_when_its_caller_has_gone(own_daemon, folder):
     with own_daemon.client() as client:
         capsule = on_a_copy(client, folder)
         out(capsule, "touch new")
-        (baseline,) = own_daemon.state.glob("capsules/*/mounts/*/baseline")
-        # The helper waits for this lock, as it does while a large folder is being listed.
-        with baseline.open() as locked:
-            fcntl.flock(locked, fcntl.LOCK_EX)
-            eventually(lambda: not helpers())
+        (marker,) = own_daemon.state.glob("layers/*/flushed")
+        eventually(lambda: marker.read_bytes().startswith(b"flushed") and not helpers())
+        # A helper that opens this pipe waits, as it would for a slow disk.
+        marker.unlink()
+        os.mkfifo(marker)
+        try:
             for method in ("capsuleRuns.diff", "capsuleRuns.applyChanges"):
                 with own_daemon.raw() as raw:
                     raw.send(method, capsuleId=capsule.id, mountName="m")
                     eventually(helpers)
                 eventually(lambda: not helpers())
+        finally:
+            marker.unlink()
         assert not (folder / "new").exists() and out(capsule, "echo thawed") == "thawed\n"
 
 

@@ -47,7 +47,8 @@ def test_nested_mounts_and_a_directory_within_one(any_client, folder):
     ("options", "why"),
     [
         ({"host_path": "/absent"}, "No such file"),
-        ({"host_path": "/etc/hosts"}, "Not a directory"),
+        ({"host_path": "/dev/null"}, "neither a folder nor a regular file"),
+        ({"host_path": "/etc/hosts", "target": "/tmp"}, "Is a directory"),
         ({"host_path": "/proc/self/cwd"}, "cannot open"),
         ({"volume": "v", "target": "/"}, "the capsule needs"),
         ({"volume": "v", "target": "/proc/x"}, "the capsule needs"),

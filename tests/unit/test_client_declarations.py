@@ -66,8 +66,10 @@ def test_every_run_parameter_has_a_keyword(options, only_here, not_here):
 
 @pytest.mark.parametrize(("setting", "call"), [(Mount, MountVfs), (SecretMount, MountSecret), (User, AddUser)])
 def test_a_start_setting_and_its_operation_have_the_same_fields(setting, call):
+    of_the_request = {*field_names(Queued), "keep_changes"}
+
     def own_fields(struct):
-        fields = [field for field in msgspec.structs.fields(struct) if field.name not in field_names(Queued)]
+        fields = [field for field in msgspec.structs.fields(struct) if field.name not in of_the_request]
         return {field.name: (field.type, field.default, field.default_factory) for field in fields}
 
     assert own_fields(setting) == own_fields(call), (

@@ -35,8 +35,9 @@ def test_every_state_can_be_reached_and_leads_to_deletion():
 
 
 @pytest.mark.parametrize("states", [OVER, WITHOUT_FILES, OVER | {"ending"}])
-def test_there_is_no_way_back_from_an_end(states):
-    assert all(reachable_from(state) <= states for state in states)
+def test_there_is_no_way_back_from_an_end_but_to_resume_on_files_that_are_kept(states):
+    ways_out = {step for step, after in TRANSITIONS.items() if step[0] in states and after not in states}
+    assert ways_out == ({("ended", "resume")} if "ended" in states else set())
 
 
 def test_whatever_is_live_can_be_ended_on_a_full_disk():

@@ -13,7 +13,7 @@ import pytest
 
 from capsule_client.wire.results import CleanedChild
 from capsuled.link import events as sent
-from capsuled.link import helper_messages, init_messages, launcher_messages
+from capsuled.link import helper_messages, init_messages, launcher_messages, overlay_messages
 from capsuled.link.failures import Failure
 from capsuled.link.ops import Op
 from capsuled.link.packets import receive_packet, send_packet
@@ -125,10 +125,11 @@ def test_each_request_to_the_launcher_has_a_handler(link):
 
 def test_each_request_to_a_helper_has_a_handler():
     session = HelperSession(HOST_ROOT)
-    for name in declared(helper_messages):
+    names = sorted(declared(helper_messages) + declared(overlay_messages))
+    for name in names:
         session.load_group(name.partition(".")[0])
     inside = capsule_handlers(Identities(IdMap([(0, 0, 1)])))
-    assert sorted([*session.handlers.by_name, *inside.by_name]) == declared(helper_messages)
+    assert sorted([*session.handlers.by_name, *inside.by_name]) == names
 
 
 def test_a_helper_serves_no_file_call_before_it_has_entered_a_capsule(pair, link, tmp_path):

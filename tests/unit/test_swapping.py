@@ -5,8 +5,8 @@ import os
 
 import pytest
 
-from capsuled.workers.helpers.as_caller import swapping
-from capsuled.workers.helpers.as_caller.swapping import Swap, Version
+from capsuled.workers.helpers.overlays import swapping
+from capsuled.workers.helpers.overlays.swapping import Swap, Version
 
 
 @pytest.fixture

@@ -1,18 +1,21 @@
-"""Listing a capsule's changes, and applying those of an overlay mount to the host."""
+"""Listing a capsule's changes, and carrying those of an overlay between it and its host folder."""
 
 import contextlib
+import os
 import posixpath
-from typing import NamedTuple
+from collections.abc import AsyncIterator, Awaitable, Callable
+from typing import Any, NamedTuple
 
 import msgspec
 import trio
 
+from capsule_client.wire import changes as wire
 from capsule_client.wire.base import Page
+from capsule_client.wire.descriptors import closing
 from capsule_client.wire.errors import Conflict, InvalidParams, NotFound, RpcError
-from capsule_client.wire.files import Applied, Change
 
 from ...base.caller import Caller
-from ...link import helper_messages as messages
+from ...link import overlay_messages as messages
 from ...link.conventions import SECRETS
 from ...link.state_paths import mount_folder
 from ...sandbox.launcher import Launcher
@@ -21,15 +24,24 @@ from ..capsule import Capsule
 from ..files.mounting import Mounter, require_rights
 from ..record import Mounted
 
+PATCH_PIECE = 256 * 1024
 
-def _find_overlay(capsule: Capsule, name: str) -> Mounted:
+
+def find_overlay(capsule: Capsule, name: str) -> Mounted:
+    """Find an overlay of a host folder, mounted or not."""
     for mounted in (*capsule.record.mounts, *capsule.record.unmounted):
         if mounted.mount.mount_name == name:
-            if not (mounted.is_overlay and mounted.mount.host_path):
+            if not mounted.is_host_overlay:
                 message = f"the mount {name!r} in `mountName` is not an overlay of a host folder"
                 raise InvalidParams(message, field="mountName")
             return mounted
     raise NotFound(f"the capsule has no mount {name!r}")
+
+
+def path_within(mounted: Mounted, path: str) -> str | None:
+    """Return a path of the capsule's, or one from a mount's top, as helpers take it. It is None if it lies outside."""
+    inner = posixpath.relpath(posixpath.join(mounted.target, path), mounted.target)
+    return None if f"{inner}/".startswith("../") else "" if inner == "." else inner
 
 
 def _set_applying(capsule: Capsule, mounted: Mounted, applying: bool) -> None:
@@ -42,40 +54,85 @@ class Review(NamedTuple):
     mounter: Mounter
     trash: Trash
 
-    async def diff(self, capsule: Capsule, path: str, mount_name: str | None, after: str, limit: int) -> Page[Change]:
-        """List a page of the changes at or beneath a path: in all of the capsule, or in one overlay mount."""
+    @contextlib.asynccontextmanager
+    async def turn(self, capsule: Capsule) -> AsyncIterator[None]:
+        """Have a capsule's files to oneself during the block. Even a diff writes to an overlay's manifest."""
         await capsule.ready()
-        capsule.files.require_files()
+        with capsule.in_use():
+            async with capsule.copying:
+                capsule.files.require_files()
+                yield
+
+    async def describe(self, capsule: Capsule, mounted: Mounted) -> messages.OnOverlay:
+        await capsule.files.migrate(mounted)
+        return {"overlay": self.mounter.overlays.describe(capsule.record, mounted), "disks": capsule.record.disks}
+
+    async def _select(self, capsule: Capsule, mounted: Mounted, call: wire.OnChanges[Any]) -> messages.Select:
+        only = None
+        if call.only is not None:
+            only = [inner for path in call.only if (inner := path_within(mounted, path)) is not None]
+            if len(only) < len(call.only):
+                raise InvalidParams(f"a path in `only` lies outside the mount at {mounted.target}", field="only")
+        return {**await self.describe(capsule, mounted), "only": only, "skip_ignored": call.skip_ignored}
+
+    async def _list(self, capsule: Capsule, mounts: list[Mounted], call: wire.Diff, after: str) -> Page[wire.Change]:
+        """List a page of the changes in some overlay mounts and, unless the call names one, in the capsule's root."""
         record = capsule.record
-        if mount_name:
-            parts = [self.mounter.describe_overlay(record, _find_overlay(capsule, mount_name))]
-            covered = []
-        else:
-            mounts = [self.mounter.describe_overlay(record, each) for each in record.mounts if each.is_overlay]
-            parts = self.mounter.describe_root(record) + mounts
-            covered = [SECRETS, *(each.target for each in record.mounts)]
+        volumes = [self.mounter.describe_volume_overlay(record, each) for each in mounts if each.volume]
         fields: messages.ListChanges = {
-            "parts": parts,
-            "covered": covered,
-            "within": posixpath.normpath(posixpath.join(record.directory, path)),
+            "parts": volumes if call.mount_name else self.mounter.describe_root(record) + volumes,
+            "overlays": [
+                (await self.describe(capsule, each))["overlay"] for each in mounts if each.inode and not each.volume
+            ],
+            "covered": [SECRETS, *(each.target for each in record.mounts)],
+            "within": posixpath.normpath(posixpath.join(record.directory, call.path)),
             "after": after,
-            "limit": limit,
+            "limit": call.limit,
             "disks": record.disks,
         }
-        return msgspec.convert((await self.launcher.ask(messages.DIFF, fields)).value, Page[Change])
+        return msgspec.convert((await self.launcher.ask(messages.DIFF, fields)).value, Page[wire.Change])
+
+    async def diff(self, capsule: Capsule, call: wire.Diff, after: str) -> Page[wire.Change]:
+        """List a page of the changes at or beneath a path: in all of the capsule, or in one overlay mount."""
+        async with self.turn(capsule):
+            mounted = [each for each in capsule.record.mounts if each.is_overlay]
+            return await self._list(
+                capsule, [find_overlay(capsule, call.mount_name)] if call.mount_name else mounted, call, after
+            )
+
+    async def _review(self, capsule: Capsule, mounted: Mounted, call: wire.OnChanges[Any]) -> wire.Review:
+        found = await self.launcher.ask(messages.REVIEW, await self._select(capsule, mounted, call))
+        return msgspec.convert(found.value, wire.Review)
+
+    async def review(self, capsule: Capsule, caller: Caller, call: wire.OnChanges[Any]) -> wire.Review:
+        async with self.turn(capsule):
+            mounted = find_overlay(capsule, call.mount_name)
+            require_rights(caller, mounted)
+            return await self._review(capsule, mounted, call)
+
+    async def patch(
+        self, capsule: Capsule, caller: Caller, call: wire.Patch, send: Callable[[bytes], Awaitable[None]]
+    ) -> None:
+        """Pass an overlay's patch to `send`, in pieces."""
+        async with self.turn(capsule), self.launcher.helper() as helper:
+            mounted = find_overlay(capsule, call.mount_name)
+            require_rights(caller, mounted)
+            fields = await self._select(capsule, mounted, call)
+            reading, writing = os.pipe()
+            with closing(writing):
+                pending = helper.channel.request(messages.WRITE_PATCH, fields, fds=[writing])
+            async with trio.lowlevel.FdStream(reading) as pipe:
+                while piece := await pipe.receive_some(PATCH_PIECE):
+                    await send(piece)
+            await pending.get()
 
     async def has_unapplied(self, capsule: Capsule, mounted: Mounted) -> bool:
-        """Say whether an overlay has changes. A folder that was only made as a mount point does not count."""
-        record = capsule.record
-        fields: messages.ListChanges = {
-            "parts": [self.mounter.describe_overlay(record, mounted)],
-            "covered": [each.target for each in record.mounts] if mounted in record.mounts else [],
-            "within": "/",
-            "after": "",
-            "limit": 1,
-            "disks": record.disks,
-        }
-        return bool((await self.launcher.ask(messages.DIFF, fields)).value["items"])
+        """Say whether an overlay has changes."""
+        name = mounted.mount.mount_name
+        async with self.turn(capsule):
+            if mounted.volume:
+                return bool((await self._list(capsule, [mounted], wire.Diff("", mount_name=name, limit=1), "")).items)
+            return (await self._review(capsule, mounted, wire.ReviewChanges("", name))).has_work
 
     async def free_name(self, capsule: Capsule, name: str) -> None:
         """Forget the unmounted overlay of this name, if there is one, or refuse if that would lose changes."""
@@ -87,62 +144,50 @@ class Review(NamedTuple):
                 return
 
     async def discard_overlay(self, capsule: Capsule, mounted: Mounted) -> None:
-        """Delete the changes of an overlay that has been unmounted."""
+        """Delete the changes of an overlay that is not mounted."""
         record = capsule.record
         record.unmounted = [other for other in record.unmounted if other is not mounted]
         capsule.save()
+        if mounted.stored:
+            self.mounter.overlays.copies.layers.release([mounted.stored])
+            mounted.stored = None
         folder = mount_folder(record.key, mounted.key)
         if record.disks:
             await self.launcher.delete_folders([folder], record.disks)
         else:
             self.trash.discard(folder)
 
-    async def copy_renamed(self, capsule: Capsule, mounted: Mounted) -> None:
-        """Give a mounted overlay its own copy of each renamed folder, whose files an apply would move on the host."""
-        record = capsule.record
-        if mounted.volume:
-            return
-        upper = self.mounter.describe_overlay(record, mounted)["upper"]
-        if names := (await self.launcher.ask(messages.FIND_RENAMED, {"upper": upper, "disks": record.disks})).data:
-            uid, gid = record.account
-            fields: messages.FileCall = {"user": f"{uid}:{gid}", "deny_root": False, "path": mounted.target}
-            await capsule.files.call(messages.COPY_RENAMED, fields, names)
-
-    async def apply(self, capsule: Capsule, caller: Caller, name: str) -> Applied:
+    async def apply(self, capsule: Capsule, caller: Caller, call: wire.ApplyChanges) -> wire.Applied:
         """Write an overlay's changes to its host folder, with the capsule frozen."""
-        await capsule.ready()
-        capsule.files.require_files()
-        mounted = _find_overlay(capsule, name)
-        require_rights(caller, mounted)
-        async with capsule.copying:
-            if mounted in capsule.record.mounts:
+        async with self.turn(capsule):
+            mounted = find_overlay(capsule, call.mount_name)
+            require_rights(caller, mounted)
+            applied = await self._write(capsule, mounted, call)
+            is_whole = call.only is None and not (applied.conflicts or applied.left_out or applied.ignored)
+            if is_whole and mounted in capsule.record.unmounted:
                 with trio.CancelScope(shield=True):
-                    await self.copy_renamed(capsule, mounted)
-            applied = await self._write(capsule, mounted)
-        if mounted in capsule.record.unmounted:
-            with trio.CancelScope(shield=True):
-                await self.discard_overlay(capsule, mounted)
+                    await self.discard_overlay(capsule, mounted)
         return applied
 
-    def _on_overlay(self, capsule: Capsule, mounted: Mounted) -> messages.OnOverlay:
-        return {"part": self.mounter.describe_overlay(capsule.record, mounted), "disks": capsule.record.disks}
-
-    async def _write(self, capsule: Capsule, mounted: Mounted) -> Applied:
+    async def _write(self, capsule: Capsule, mounted: Mounted, call: wire.ApplyChanges) -> wire.Applied:
+        selected = await self._select(capsule, mounted, call)
+        is_direct = mounted.is_direct and not capsule.record.ended and mounted in capsule.record.mounts
+        fields: messages.Apply = {**selected, "skip_conflicts": call.skip_conflicts, "is_direct": is_direct}
         _set_applying(capsule, mounted, True)
         try:
             async with capsule.frozen():
-                counts = (await self.launcher.ask(messages.APPLY, self._on_overlay(capsule, mounted))).value
+                report = (await self.launcher.ask(messages.APPLY, fields)).value
         except BaseException:
             with trio.CancelScope(shield=True):
                 await self._finish_step(capsule, mounted)
             raise
         _set_applying(capsule, mounted, False)
-        return Applied(**counts)
+        return msgspec.convert(report, wire.Applied)
 
     async def _finish_step(self, capsule: Capsule, mounted: Mounted) -> None:
         """Leave the host folder tidy after an apply that was cut short. If that fails too, the next apply does it."""
         with contextlib.suppress(RpcError):
-            await self.launcher.ask(messages.RECOVER_APPLY, self._on_overlay(capsule, mounted))
+            await self.launcher.ask(messages.RECOVER_APPLY, await self.describe(capsule, mounted))
             _set_applying(capsule, mounted, False)
 
     async def finish_interrupted(self, capsule: Capsule) -> None:

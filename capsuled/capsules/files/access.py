@@ -14,7 +14,7 @@ from ...link.ops import Op
 from ...sandbox.channel import CapsuleGone, LinkClosed, Response
 from ...sandbox.launcher import Helper
 from ...sandbox.sandbox import Sandbox
-from ..record import CapsuleRecord
+from ..record import CapsuleRecord, Mounted
 from .mounting import Mounter
 
 IDLE_SECONDS = 10
@@ -28,13 +28,19 @@ class FileAccess:
     """
 
     def __init__(
-        self, tasks: Tasks, mounter: Mounter, record: CapsuleRecord, own_sandbox: Callable[[], Sandbox | None]
+        self,
+        tasks: Tasks,
+        mounter: Mounter,
+        record: CapsuleRecord,
+        own_sandbox: Callable[[], Sandbox | None],
+        save: Callable[[], None],
     ) -> None:
         self._tasks = tasks
         self._mounter = mounter
         self._factory = mounter.factory
         self._record = record
         self._own_sandbox = own_sandbox
+        self._save = save
         self._turns = trio.StrictFIFOLock()
         self._helper: Helper | None = None
         # Those that each serve one upload or download.
@@ -45,6 +51,13 @@ class FileAccess:
     def require_files(self) -> None:
         if not self._record.has_files:
             raise CapsuleEnded(f"the files of capsule {self._record.id} were removed when it ended")
+
+    async def migrate(self, mounted: Mounted) -> None:
+        """Give an overlay of version 0.1.0 a stored copy. This must come before any use of its changes."""
+        if mounted.is_host_overlay and mounted.inode and not (mounted.stored or mounted.has_own_copy):
+            async with self._factory.launcher.helper() as helper:
+                await self._mounter.overlays.adopt(helper, self._record, mounted)
+            self._save()
 
     async def _sandbox(self) -> Sandbox:
         own = self._own_sandbox()
@@ -70,6 +83,7 @@ class FileAccess:
         for mounted in record.mounts:
             # A host folder or a volume may be gone by now.
             with contextlib.suppress(RpcError):
+                await self.migrate(mounted)
                 await self._mounter.mount_into(record, view, mounted)
         return view
 

@@ -16,7 +16,7 @@ from ...base.caller import Caller
 from ...link import helper_messages, init_messages
 from ...link.conventions import AS_HOST_ROOT
 from ...link.helper_messages import Overlay
-from ...link.state_paths import layer_folder, mount_folder, upper_folder, volume_folder
+from ...link.state_paths import layer_folder, mount_folder, overlay_folders, stored_files, upper_folder, volume_folder
 from ...linux.descriptors import close_all
 from ...sandbox.channel import Pending
 from ...sandbox.factory import Factory
@@ -24,6 +24,7 @@ from ...sandbox.launcher import Helper
 from ...sandbox.sandbox import Sandbox
 from ...store.volumes import Volumes
 from ..record import CapsuleRecord, Mounted
+from .host_overlays import HostOverlays
 
 
 def require_rights(caller: Caller, mounted: Mounted) -> None:
@@ -46,11 +47,34 @@ def attach(sandbox: Sandbox, mounted: Mounted, tree: int) -> Pending[None]:
         close_all([tree])
 
 
+def _check_options(mount: Mount) -> None:
+    """Refuse the options that a mount of this kind would not act on."""
+    if not (mount.host_path and mount.mode == "overlay"):
+        for name, value in (("ownCopy", mount.own_copy), ("hideIgnored", mount.hide_ignored), ("ignore", mount.ignore)):
+            if value:
+                raise InvalidParams(f"`{name}` is for an overlay of a host folder", field=name)
+        if mount.hide and (mount.volume or any(set(path) & set("*?[!") for path in mount.hide)):
+            raise InvalidParams("`hide` is for a host folder, and takes patterns only for an overlay", field="hide")
+
+
+def _stored_source(record: CapsuleRecord, mounted: Mounted) -> str | None:
+    """Return what is mounted, or lies beneath the overlay, if that is in the state folder."""
+    if mounted.has_own_copy:
+        upper, _ = overlay_folders(mount_folder(record.key, mounted.key))
+        return f"{upper}/{posixpath.basename(mounted.mount.host_path or '')}" if mounted.is_file else upper
+    return (
+        stored_files(layer_folder(mounted.stored))
+        if mounted.stored
+        else mounted.volume and volume_folder(mounted.volume)
+    )
+
+
 class Mounter(NamedTuple):
     """Builds a capsule's mounts, and describes its overlays to helpers."""
 
     factory: Factory
     volumes: Volumes
+    overlays: HostOverlays
     # The daemon's own, which no mount may show.
     state_folder: str
     socket_path: str
@@ -62,6 +86,7 @@ class Mounter(NamedTuple):
         mode = asked.mode or ("readWrite" if asked.volume else "readOnly")
         target = posixpath.normpath(posixpath.join(record.directory, asked.target or f"/mnt/{asked.mount_name}"))
         mount = msgspec.structs.replace(asked, mode=mode, target="/" + target.lstrip("/"))
+        _check_options(mount)
         if mount.host_path:
             self._check_host_path(caller, mount, mount.host_path)
         return Mounted(mount, caller, key, time.time_ns())
@@ -86,47 +111,46 @@ class Mounter(NamedTuple):
 
         return (await self.volumes.ensure(owner, name, make)).key
 
+    async def _build(self, helper: Helper, record: CapsuleRecord, mounted: Mounted) -> int:
+        mount, ids = mounted.mount, self.factory.ids
+        fields: helper_messages.BuildMount = {
+            "stored": _stored_source(record, mounted),
+            "path": mount.host_path,
+            "mode": "readWrite" if mounted.has_own_copy else mount.mode or "readOnly",
+            "as_host_root": mount.as_host_root,
+            "caller": ids.rights_of(mounted.caller),
+            "hidden": [self.state_folder, self.socket_path],
+            "covers": mount.hide,
+            "folder": mount_folder(record.key, mounted.key),
+            "disks": record.disks if mounted.is_overlay else [],
+            "ids": ids.rows(record.base.daemon_uid),
+            "account": record.account,
+        }
+        return (await helper.call(helper_messages.BUILD_MOUNT, fields)).fds[0]
+
     async def build(self, record: CapsuleRecord, mounted: Mounted) -> int:
         """Build a detached mount, and return its descriptor. This changes nothing in the capsule."""
-        mount, ids = mounted.mount, self.factory.ids
-        if mount.host_path and mount.mode != "readOnly":
-            ids.require_writing_on_host(record.account[0], record.base.daemon_uid)
+        mount = mounted.mount
+        if mount.host_path and mount.mode == "readWrite":
+            self.factory.ids.require_writing_on_host(record.account[0], record.base.daemon_uid)
         async with self.factory.launcher.helper() as helper:
             if mount.volume and mounted.volume is None:
                 mounted.volume = await self._find_volume(helper, record, mounted.caller.uid, mount.volume)
-            fields: helper_messages.BuildMount = {
-                "volume": mounted.volume and volume_folder(mounted.volume),
-                "path": mount.host_path,
-                "mode": mount.mode or "readOnly",
-                "as_host_root": mount.as_host_root,
-                "caller": ids.rights_of(mounted.caller),
-                "hidden": [self.state_folder, self.socket_path],
-                "folder": mount_folder(record.key, mounted.key),
-                "since": mounted.since,
-                "is_new": not mounted.inode,
-                "disks": record.disks if mounted.is_overlay else [],
-                "ids": ids.rows(record.base.daemon_uid),
-                "account": record.account,
-            }
-            built = await helper.call(helper_messages.BUILD_MOUNT, fields)
-        mounted.inode = mounted.inode or built.value
-        return built.fds[0]
+            if mounted.is_host_overlay and not mounted.inode:
+                return await self.overlays.create(helper, record, mounted, lambda: self._build(helper, record, mounted))
+            mounted.is_direct = False
+            return await self._build(helper, record, mounted)
 
     async def mount_into(self, record: CapsuleRecord, sandbox: Sandbox, mounted: Mounted) -> None:
         await attach(sandbox, mounted, await self.build(record, mounted)).get()
 
-    def describe_overlay(self, record: CapsuleRecord, mounted: Mounted) -> Overlay:
-        overlay: Overlay = {
+    def describe_volume_overlay(self, record: CapsuleRecord, mounted: Mounted) -> Overlay:
+        return {
             "name": mounted.mount.mount_name,
             "target": mounted.target,
-            "upper": f"{mount_folder(record.key, mounted.key)}/upper",
+            "upper": overlay_folders(mount_folder(record.key, mounted.key))[0],
             "lower": [volume_folder(mounted.volume)] if mounted.volume else [],
-            "host": None,
         }
-        if path := mounted.mount.host_path:
-            rights = self.factory.ids.rights_of(mounted.caller)
-            overlay["host"] = {"path": path, "inode": mounted.inode, "caller": rights, "since": mounted.since}
-        return overlay
 
     def describe_root(self, record: CapsuleRecord) -> list[Overlay]:
         """Describe the overlays that make up a capsule's root."""
@@ -136,7 +160,6 @@ class Mounter(NamedTuple):
                 "target": part["target"],
                 "upper": upper_folder(record.key, part["name"]),
                 "lower": [layer_folder(path) for path in part["lower"]],
-                "host": None,
             }
             for part in self.factory.parts(record.rootfs)
         ]

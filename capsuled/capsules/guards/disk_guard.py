@@ -141,6 +141,8 @@ class FloorGuard(Guard):
         return self._free - self._space.floor
 
     async def _check(self, fall: int) -> bool:
+        if self._room() < 0:
+            self._usage.copies.forget()
         if self._room() < 0 and self._fallen >= self._noticeable:
             await self._stop_the_filler(None, "the host's disk (diskFloorBytes)")
         return self._room() < 0
@@ -185,6 +187,7 @@ class ShareGuard(Guard):
             self._space.over_cap.discard(owner)
             return
         self._space.over_cap.add(owner)
+        self._usage.copies.forget(owner)
         await self._stop_the_filler(owner, "its owner's share of the disk (perUser.diskBytes)")
 
 

@@ -12,6 +12,7 @@ from ...sandbox.measuring import measure
 from ...store.disk_space import Disk
 from ...store.volumes import Volumes
 from ..capsule import Capsule
+from ..files.stored_copies import StoredCopies
 from ..registry import Registry
 from ..stats import host_pids
 
@@ -23,7 +24,10 @@ def folders_of(capsule: Capsule) -> list[str]:
 
 
 class DiskUsage:
-    def __init__(self, launcher: Launcher, disk: Disk, registry: Registry, images: Images, volumes: Volumes) -> None:
+    def __init__(
+        self, launcher: Launcher, disk: Disk, registry: Registry, images: Images, volumes: Volumes, copies: StoredCopies
+    ) -> None:
+        self.copies = copies
         self.launcher = launcher
         self.disk = disk
         self._registry = registry
@@ -35,7 +39,8 @@ class DiskUsage:
     def _belongings(self, owner: int, more_layers: Sequence[str]) -> Group:
         capsules = list(self._registry.after(owner, 0))
         images = [*self._images.all(owner), *(capsule.record.base for capsule in capsules)]
-        folders = {layer_folder(name) for name in {*more_layers}.union(*(image.layers for image in images))}
+        layers = {*more_layers, *self.copies.kept_for(owner)}.union(*(each.record.stored_copies for each in capsules))
+        folders = {layer_folder(name) for name in layers.union(*(image.layers for image in images))}
         folders |= {volume_folder(volume.key) for volume in self._volumes.all(owner)}
         pids = [pid for capsule in capsules for pid in host_pids(capsule.sandbox)]
         return list(folders.union(*map(folders_of, capsules))), pids

@@ -46,6 +46,9 @@ class Expiry(NamedTuple):
         """Say whether a capsule has changes to an overlay that were never applied, or may have."""
         if not capsule.record.has_files or capsule.record.started is None:
             return False
+        if any(mounted.mount.own_copy for mounted in capsule.record.overlays):
+            # It is a project's, and what was installed in it is to last.
+            return True
         try:
             return any([await self.review.has_unapplied(capsule, mounted) for mounted in capsule.record.overlays])
         except RpcError, OSError:
@@ -60,7 +63,7 @@ class Expiry(NamedTuple):
                 # It may have been deleted while another was looked at.
                 if row := self.capsule_table.get(number):
                     capsule = self.registry.load(row)
-                    if not await self._holds_work(capsule):
+                    if not await self._holds_work(capsule) and capsule.record.ended:
                         await self.closer.delete(capsule)
                 await trio.lowlevel.checkpoint()
 

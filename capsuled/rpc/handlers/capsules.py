@@ -9,6 +9,7 @@ from ...base.concurrency import within
 from ...capsules import views
 from ...capsules.capsule import Capsule
 from ...capsules.operations.table import OPERATIONS
+from ...capsules.resuming import resume
 from ...capsules.stats import stats
 from ...commands.requests import from_queued
 from ...commands.views import queue_entry
@@ -51,6 +52,13 @@ async def wait(context: Context, call: wire.WaitCapsule) -> wire.CapsuleProcess:
 @method(stops_with_caller=True)
 async def get_stats(context: Context, call: wire.GetStats) -> wire.Stats:
     return await stats(context.capsule(call.capsule_id), context.parts.factory.launcher)
+
+
+@method()
+async def resume_capsule(context: Context, call: wire.Resume) -> wire.CapsuleProcess:
+    capsule = context.capsule(call.capsule_id)
+    await resume(context.parts.starter, capsule, context.caller, call)
+    return context.show(capsule)
 
 
 @method()

@@ -10,6 +10,7 @@ import sys
 from typing import Any, NoReturn
 
 from ...link import helper_messages as ops
+from ...link import overlay_messages as overlay_ops
 from ...linux.process import die_with_parent
 from ..disks import enter_disk
 from ..identity import Identities
@@ -30,8 +31,7 @@ class HelperSession:
         add(ops.ENTER, self._enter)
         add(ops.MAKE_VOLUME, mounting.make_volume)
         add(ops.BUILD_MOUNT, lambda request: mounting.build(request, privilege))
-        add(ops.DIFF, lambda request: diffing.diff(request, prefix))
-        add(ops.FIND_RENAMED, lambda request: diffing.find_renamed(request, prefix))
+        add(overlay_ops.DIFF, lambda request: diffing.diff(request, prefix))
         add(ops.WRITE_LAYER, lambda request: copying.write_layer(request, prefix))
         add(ops.COPY_OVERLAY, copying.copy_overlay)
         add(ops.DELETE_FOLDERS, removal.remove)
@@ -49,11 +49,6 @@ class HelperSession:
         prefix = self._privilege.overlay_prefix
         add = self.handlers.add
         match group:
-            case "applying":
-                from .as_caller import applying
-
-                add(ops.APPLY, lambda request: applying.apply(request, prefix))
-                add(ops.RECOVER_APPLY, lambda request: applying.recover(request, prefix))
             case "digesting":
                 from .as_root import digesting
 
@@ -70,6 +65,14 @@ class HelperSession:
                 add(ops.MAKE_RUNTIME_LAYER, lambda request: layers.make_runtime_layer(request, prefix))
                 add(ops.HASH_LAYER, layers.measure)
                 add(ops.PUBLISH, layers.publish)
+            case "overlays":
+                from .overlays import syncing
+
+                session = syncing.Syncing(prefix)
+                add(overlay_ops.INSPECT, syncing.inspect)
+                add(overlay_ops.FILL, session.fill)
+                add(overlay_ops.SCAN_HOST, session.scan_host)
+                add(overlay_ops.BRING_IN, session.bring_in)
             case "package_lists":
                 from .as_root import package_lists
 
@@ -78,6 +81,14 @@ class HelperSession:
                 from .as_capsule import pasta
 
                 add(ops.START_PASTA, lambda request: pasta.start(request, self._privilege))
+            case "reviews":
+                from .overlays import adopting, applying, patching, reviewing
+
+                add(overlay_ops.REVIEW, lambda request: reviewing.review(request, prefix))
+                add(overlay_ops.WRITE_PATCH, lambda request: patching.write_patch(request, prefix))
+                add(overlay_ops.APPLY, lambda request: applying.apply(request, prefix))
+                add(overlay_ops.RECOVER_APPLY, lambda request: applying.recover_apply(request, prefix))
+                add(overlay_ops.ADOPT, lambda request: adopting.adopt(request, prefix))
             case "sources":
                 from .as_caller import sources
 
@@ -97,7 +108,7 @@ class HelperSession:
     def _enter(self, request: Request[ops.Enter, None]) -> None:
         """Move into a capsule. Its handlers are added only then, so none can ever run on the host's files."""
         # Nothing can be imported afterwards.
-        from .as_capsule import renames, users  # noqa: F401
+        from .as_capsule import users  # noqa: F401
 
         self.handlers = capsule_handlers(entering.enter(request))
         request.reply()
@@ -105,7 +116,7 @@ class HelperSession:
 
 def capsule_handlers(identities: Identities) -> Handlers:
     """Build the table of a helper that has entered a capsule."""
-    from .as_capsule import renames, users
+    from .as_capsule import users
 
     handlers = Handlers()
     add = handlers.add
@@ -121,7 +132,6 @@ def capsule_handlers(identities: Identities) -> Handlers:
     add(ops.UPLOAD, as_user(file_calls.upload))
     add(ops.DOWNLOAD, as_user(file_calls.download))
     add(ops.WRITE_STREAM, as_user(file_calls.write_stream))
-    add(ops.COPY_RENAMED, as_user(renames.copy_up))
     add(ops.ADD_USER, users.add)
     add(ops.FIND_UID, lambda request: users.find(request, identities))
     add(ops.REMOVE_USER, users.remove)

@@ -1,7 +1,10 @@
 """Adding mounts and secrets to a running capsule. Runs in the init, as the capsule's root."""
 
 import contextlib
+import errno
 import os
+import stat
+from collections.abc import Callable
 from typing import NamedTuple
 
 from ...link import init_messages as ops
@@ -46,28 +49,64 @@ class Attachments:
         handlers.add(ops.ATTACH, self._attach)
         handlers.add(ops.DETACH, self._detach)
         handlers.add(ops.FIND_MOUNT, self._find_attached)
+        handlers.add(ops.OPEN_MOUNT, lambda request: request.reply(fds=[self._attached[request.fields["name"]].tree]))
+        handlers.add(ops.MAKE_HOME, self._make_home)
         handlers.add(ops.ADD_SECRET, self._add_secret)
         handlers.add(ops.REMOVE_SECRET, self._remove_secret)
         handlers.add(ops.GET_SECRETS, self._list_secrets)
         handlers.add(ops.MASK, lambda request: self._masks.add(request.data))
 
+    def _as_default_user(self, make: Callable[[], None]) -> None:
+        """Call a function as the default user, who alone can make anything in a host folder."""
+        identities = self._spawner.identities
+        identities.enter(identities.find(self._spawner.user))
+        try:
+            make()
+        finally:
+            identities.leave()
+
     def make_for_default_user(self, path: str) -> None:
         """Make a folder and its missing parents, owned by the default user."""
-        identities = self._spawner.identities
-        account = identities.find(self._spawner.user)
+        account = self._spawner.identities.find(self._spawner.user)
         try:
             make_folders(path, account.uid, account.gid)
         except OSError:
-            # In a host folder, only that user can make anything.
-            identities.enter(account)
-            try:
-                os.makedirs(path, exist_ok=True)
-            finally:
-                identities.leave()
+            self._as_default_user(lambda: os.makedirs(path, exist_ok=True))
 
     def _make_directory(self, request: Request[NoFields, None]) -> None:
         self.make_for_default_user(self._spawner.directory)
         request.reply()
+
+    def _make_home(self, request: Request[ops.MakeHome, None]) -> None:
+        """Give a folder to the default user, and make it first if need be."""
+        path = os.path.realpath(request.fields["path"])
+        account = self._spawner.identities.find(self._spawner.user)
+        self.make_for_default_user(path)
+        self._open_the_way_to(path)
+        if os.stat(path).st_uid != account.uid:
+            os.chown(path, account.uid, account.gid)
+        request.reply()
+
+    def _open_the_way_to(self, path: str) -> None:
+        """Let the default user pass through the folders above a path, but for those within a mount of ours."""
+        uid = self._spawner.identities.find(self._spawner.user).uid
+        ours = {attached.mount_id for attached in self._attached.values()}
+        while (path := os.path.dirname(path)) != "/":
+            with contextlib.suppress(OSError), closing(openat2(path, os.O_RDONLY, links=False)) as fd:
+                found = os.fstat(fd)
+                if uid not in (0, found.st_uid) and not found.st_mode & stat.S_IXOTH and mount_id(fd) not in ours:
+                    os.fchmod(fd, found.st_mode | stat.S_IXOTH | stat.S_IXGRP)
+
+    def _make_file(self, path: str) -> None:
+        """Make an empty file to mount on, unless there is one."""
+        if os.path.isdir(path):
+            raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), path)
+        if not os.path.lexists(path):
+            self.make_for_default_user(os.path.dirname(path))
+            try:
+                os.mknod(path, 0o644)
+            except OSError:
+                self._as_default_user(lambda: os.mknod(path, 0o644))
 
     def _attach(self, request: Request[ops.AttachMount, None]) -> None:
         """Attach a mount that a helper has built. A repeat of the request changes nothing."""
@@ -77,8 +116,9 @@ class Attachments:
             if name not in self._attached or self._attached[name].key != request.fields["key"]:
                 made = not os.path.lexists(target)
                 real = self._check_target(os.path.realpath(target))
-                self.make_for_default_user(real)
-                with closing(openat2(real, os.O_PATH | os.O_DIRECTORY, links=False)) as point:
+                (self.make_for_default_user if os.path.isdir(tree) else self._make_file)(real)
+                self._open_the_way_to(real)
+                with closing(openat2(real, os.O_PATH, links=False)) as point:
                     mounts.move_mount(tree, point)
                 self._attached[name] = Attached(
                     request.fields["key"], mount_id(tree), os.dup(tree), made, request.fields["note"]
@@ -111,7 +151,7 @@ class Attachments:
                 mounts.umount(point)
                 if attached.made_point:
                     with contextlib.suppress(OSError):
-                        os.rmdir(point)
+                        (os.rmdir if os.path.isdir(point) else os.unlink)(point)
             os.close(self._attached.pop(request.fields["name"]).tree)
         request.reply()
 

@@ -20,6 +20,7 @@ __all__ = ["VERBS", "load_verb", "main"]
 
 EXAMPLES = """
 examples:
+  capsule here -- pytest
   capsule run -- python3 -c 'print(6 * 7)'
   capsule start --name box && capsule shell box
 

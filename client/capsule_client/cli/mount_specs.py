@@ -12,7 +12,9 @@ from ..wire.settings import Mount, MountMode
 
 MODES: dict[str, MountMode] = {"ro": "readOnly", "rw": "readWrite", "overlay": "overlay", "O": "overlay"}
 MOUNT = "SOURCE[:TARGET][:ro|rw|overlay]"
-MOUNT_HELP = "a host folder, ro by default, if SOURCE starts with / . or ~; else a volume, rw by default"
+MOUNT_HELP = (
+    "a folder or file of the host's, ro by default, if SOURCE starts with / . or ~; else a volume, rw by default"
+)
 
 
 def mount(text: str) -> Mount:

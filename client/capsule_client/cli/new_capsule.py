@@ -1,14 +1,22 @@
-"""What `run`, `start` and `mcp` share: the options that describe a new capsule, and starting it."""
+"""What `run`, `start`, `here` and `mcp` share: the options that describe a new capsule, and starting it."""
 
+import contextlib
 import functools
 import sys
+import threading
+from collections.abc import Iterator
 
+from .._progress import progress_bar
+from .._transport.requests import new_id
 from ..blocking import Capsule, Client
 from ..exceptions import OperationFailed
 from ..options import StartOptions
+from ..wire.errors import CapsuleError, NotFound
 from ..wire.settings import Limits, Network, Policy
 from . import mount_specs, values
 from .parser import Arguments, Parser
+
+PROGRESS_SECONDS = 0.25
 
 
 def declare(parser: Parser) -> None:
@@ -63,16 +71,53 @@ def _wait_for_first(capsule: Capsule, count: int) -> None:
             raise OperationFailed(final)
 
 
+@contextlib.contextmanager
+def showing_copies(capsule: Capsule) -> Iterator[None]:
+    """On a terminal, show how far the copy of a host folder is while the block waits for it."""
+    if not sys.stderr.isatty():
+        yield
+        return
+    is_over = threading.Event()
+
+    def show() -> None:
+        with contextlib.ExitStack() as stack:
+            bar = None
+            while not is_over.wait(PROGRESS_SECONDS):
+                with contextlib.suppress(CapsuleError):
+                    if copying := capsule.get().copying:
+                        bar = bar or stack.enter_context(progress_bar("copying", in_bytes=False))
+                        bar.show(copying.done, copying.total)
+
+    thread = threading.Thread(target=show, daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        is_over.set()
+        thread.join()
+
+
+def publish_ports(capsule: Capsule, arguments: Arguments) -> None:
+    for port, host_port in arguments.publish:
+        address = capsule.forward_port(port, host_port)
+        print(f"capsule: port {port} is at {address.host}:{address.port}", file=sys.stderr)
+
+
 def start_capsule(client: Client, arguments: Arguments, options: StartOptions) -> Capsule:
     """Start a capsule, wait for its users and packages, and publish its ports. If that fails, delete it."""
-    capsule = client.start(**options)
+    options["id"] = new_id()
+    capsule = client.capsule(options["id"])
+    is_started = False
     try:
+        with showing_copies(capsule):
+            client.start(**options)
+        is_started = True
         if count := len(arguments.add_user + arguments.install):
             _wait_for_first(capsule, count)
-        for port, host_port in arguments.publish:
-            address = capsule.forward_port(port, host_port)
-            print(f"capsule: port {port} is at {address.host}:{address.port}", file=sys.stderr)
-    except BaseException:
-        capsule.delete()
+        publish_ports(capsule, arguments)
+    except BaseException as error:
+        if is_started or not isinstance(error, Exception):
+            with contextlib.suppress(NotFound):
+                capsule.delete()
         raise
     return capsule

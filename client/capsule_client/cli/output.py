@@ -18,10 +18,13 @@ HINTS = {
     "limits.processes": "--pids-limit",
     "limits.cpus": "--cpus",
 }
+CONFLICT_HINT = "--skip-conflicts writes the rest, and `capsule sync --prefer-host PATH` drops the capsule's side"
 
 
 def harmless(text: str, keep: str = "") -> str:
     """Escape the control characters that are not in `keep`, so that a capsule's text cannot steer the terminal."""
+    if text.isprintable():
+        return text
     return "".join(c if c.isprintable() or c in keep else c.encode("unicode_escape").decode() for c in text)
 
 
@@ -29,6 +32,8 @@ def explain(error: Exception) -> str:
     """Put an error into words, adding the option to change if the daemon blamed a parameter."""
     if isinstance(error, RpcError) and error.field in HINTS:
         return f"{error} (here, that is {HINTS[error.field]})"
+    if isinstance(error, RpcError) and error.field == "skipConflicts":
+        return f"{error}. Or: {CONFLICT_HINT}"
     if isinstance(error, OSError) and error.filename:
         return f"{error.filename}: {error.strerror}"
     return str(error)

@@ -59,7 +59,7 @@ class Parser(argparse.ArgumentParser):
         parser.add_argument("name", metavar="NAME", nargs="+")
 
     def add_environment(self) -> None:
-        """Add `--env`, `--workdir` and `--user`."""
+        """Add `--env`, `--env-file`, `--workdir` and `--user`."""
         add = self.add_argument
         add(
             "-e",
@@ -70,6 +70,14 @@ class Parser(argparse.ArgumentParser):
             default=[],
             help="set a variable",
         )
+        add(
+            "--env-file",
+            metavar="FILE",
+            type=values.env_file,
+            action="extend",
+            default=[],
+            help="set the variables of a file of NAME=VALUE lines",
+        )
         add("-w", "--workdir", metavar="DIR", help="the directory to start in")
         add("-u", "--user", help="a name or uid to run as")
 
@@ -77,9 +85,10 @@ class Parser(argparse.ArgumentParser):
         """Add `--json`."""
         self.add_argument("--json", action="store_true", help="print JSON")
 
-    def add_capsule(self, nargs: Any = None) -> None:
+    def add_capsule(self, nargs: Any = None, *, or_project: bool = False) -> None:
         """Add the argument that names a capsule, or as many as `nargs` says."""
-        self.add_argument("capsule", nargs=nargs, metavar="CAPSULE", help="a name, an id or the start of one")
+        default = "; by default, this project's" if or_project else ""
+        self.add_argument("capsule", nargs=nargs, metavar="CAPSULE", help=f"a name, an id or the start of one{default}")
 
     def add_command(self, *, after_capsule: bool) -> None:
         """Add the program and its arguments. Everything from the program on is its own, options included."""
@@ -87,6 +96,17 @@ class Parser(argparse.ArgumentParser):
         capsule = "CAPSULE " if after_capsule else ""
         self.usage = f"{self.prog} [options] {capsule}[--] PROGRAM [ARGUMENT ...]"
         self.add_argument("words", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
+
+    def problem_with(self, word: str) -> str | None:
+        """Say what is wrong with one option that did not come from the command line, if anything is."""
+        self.exit_on_error = False
+        try:
+            self.parse_args([word])
+        except argparse.ArgumentError as error:
+            return error.message
+        finally:
+            self.exit_on_error = True
+        return None
 
     def parse_all(self, argv: Sequence[str]) -> Arguments:
         """Parse a verb's arguments. With a command, options may come both before and after the capsule."""
@@ -98,7 +118,10 @@ class Parser(argparse.ArgumentParser):
             self.parse_args(arguments.words[1:], arguments)
         if getattr(arguments, "words", [])[:1] == ["--"]:
             del arguments.words[0]
+        if getattr(arguments, "env_file", None):
+            arguments.env = arguments.env_file + arguments.env
         arguments.parser = self
+        arguments.argv = argv
         return arguments
 
 

@@ -33,6 +33,25 @@ def variable(text: str) -> tuple[str, str]:
     return name, value if given else os.environ[name]
 
 
+def env_file(path: str) -> list[tuple[str, str]]:
+    """Read a file of `NAME=VALUE` lines, as `.env` files are written. Nothing in it is expanded."""
+    from dotenv.parser import parse_stream  # Rarely needed, and slow to import.
+
+    try:
+        with open(path, encoding="utf-8-sig") as file:
+            lines = list(parse_stream(file))
+    except OSError as error:
+        raise ArgumentTypeError(f"cannot read {path}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise ArgumentTypeError(f"{path} is not UTF-8; save it in that encoding") from None
+    for line in lines:
+        if line.error or (line.key and not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", line.key)):
+            text = line.original.string
+            number = line.original.line + text[: -len(text.lstrip())].count("\n")
+            raise ArgumentTypeError(f"line {number} of {path} is not NAME=VALUE")
+    return [variable(line.key) if line.value is None else (line.key, line.value) for line in lines if line.key]
+
+
 def label(text: str) -> tuple[str, str]:
     """Read `KEY=VALUE`."""
     name, _, value = text.partition("=")

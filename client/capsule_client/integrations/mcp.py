@@ -2,8 +2,8 @@
 
 import codecs
 import functools
-from collections.abc import Awaitable, Callable
-from typing import Annotated, Any
+from collections.abc import Awaitable, Callable, Mapping
+from typing import Annotated, Any, NamedTuple
 
 import anyio
 from mcp.server.mcpserver import MCPServer
@@ -47,10 +47,20 @@ def _page(data: bytes, offset: int, total: int, tool: str) -> str:
     return text
 
 
+class Setting(NamedTuple):
+    """How the tools act, beyond the capsule's own defaults."""
+
+    # Keyword arguments for each command, such as its variables.
+    options: Mapping[str, Any] = {}
+    # Whether the host's changes are brought in before each call.
+    syncs: bool = False
+
+
 class Tools:
     """The tools that the model can call. It reads their docstrings."""
 
-    def __init__(self, client: AsyncClient, capsule: AsyncCapsule, limit: int) -> None:
+    def __init__(self, client: AsyncClient, capsule: AsyncCapsule, limit: int, setting: Setting) -> None:
+        self._options = setting.options
         self._client = client
         self._capsule = capsule
         self._limit = max(16, limit)
@@ -77,8 +87,10 @@ class Tools:
         timeout, and use `follow` and `stop` with the id that it returns.
         """
         if background:
-            return f"[started: command_id={(await self._capsule.spawn(command, deadline_ms=0)).id}]"
-        _, result = await execute(self._capsule, command, timeout_seconds, retain=min(self._limit, MOST_INLINE))
+            return f"[started: command_id={(await self._capsule.spawn(command, deadline_ms=0, **self._options)).id}]"
+        _, result = await execute(
+            self._capsule, command, timeout_seconds, retain=min(self._limit, MOST_INLINE), **self._options
+        )
         skipped = result.byte_count - self._limit
         cut = ""
         if skipped > 0:
@@ -126,12 +138,14 @@ class Tools:
         return f"[saved as the image {(await self._capsule.snapshot(f'mcp-{new_id()[:8]}')).name}]"
 
 
-def _explaining(tool: Callable[..., Awaitable[str]]) -> Callable[..., Awaitable[str]]:
-    """Wrap a tool so that the model is told of the client's errors."""
+def _explaining(tool: Callable[..., Awaitable[str]], to_sync: AsyncCapsule | None) -> Callable[..., Awaitable[str]]:
+    """Wrap a tool so that the model is told of the client's errors. The capsule `to_sync` is synced first."""
 
     @functools.wraps(tool)
     async def call(**arguments: Any) -> str:
         try:
+            if to_sync:
+                await to_sync.sync_changes(skip_ignored=True)
             return await tool(**arguments)
         except CapsuleError as error:
             raise ToolError(str(error)) from error
@@ -139,22 +153,26 @@ def _explaining(tool: Callable[..., Awaitable[str]]) -> Callable[..., Awaitable[
     return call
 
 
-def build_server(client: AsyncClient, capsule_id: str, limit: int) -> MCPServer[Any]:
+def build_server(client: AsyncClient, capsule_id: str, limit: int, setting: Setting | None = None) -> MCPServer[Any]:
     """Build the server for a capsule. `limit` is the most bytes of output in one answer."""
     server: MCPServer[Any] = MCPServer("capsuled", instructions=INSTRUCTIONS, log_level="WARNING")
-    tools = Tools(client, client.capsule(capsule_id), limit)
+    setting = setting or Setting()
+    capsule = client.capsule(capsule_id)
+    tools = Tools(client, capsule, limit, setting)
     reading = (tools.follow, tools.read_file, tools.list_files, tools.diff)
     for tool in (tools.run, tools.stop, tools.write_file, tools.snapshot, *reading):
         hints = ToolAnnotations(read_only_hint=tool in reading)
-        server.add_tool(_explaining(tool), annotations=hints, structured_output=False)
+        server.add_tool(
+            _explaining(tool, capsule if setting.syncs else None), annotations=hints, structured_output=False
+        )
     return server
 
 
-def serve(address: str | None, capsule_id: str, limit: int) -> None:
+def serve(address: str | None, capsule_id: str, limit: int, setting: Setting) -> None:
     """Serve a capsule on standard input and output, until the input ends."""
 
     async def main() -> None:
         async with AsyncClient(address) as client:
-            await build_server(client, capsule_id, limit).run_stdio_async()
+            await build_server(client, capsule_id, limit, setting).run_stdio_async()
 
     anyio.run(main)

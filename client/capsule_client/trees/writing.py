@@ -104,16 +104,25 @@ def _write_in_place(fd: int, path: bytes, content: Content) -> None:
             _overwrite_from(fd, spool)
 
 
-def is_being_written(name: str | bytes, parent: int | None = None) -> bool:
+def has_writer(fd: int) -> bool:
     """Say whether any process has a file open for writing, in which case the kernel grants no lease on it."""
     try:
-        with closing(os.open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=parent)) as fd:
-            # A lease that is broken sends a signal, and this one is ignored.
-            fcntl.fcntl(fd, fcntl.F_SETSIG, signal.SIGURG)
-            fcntl.fcntl(fd, fcntl.F_SETLEASE, fcntl.F_RDLCK)
+        # A lease that is broken sends a signal, and this one is ignored.
+        fcntl.fcntl(fd, fcntl.F_SETSIG, signal.SIGURG)
+        fcntl.fcntl(fd, fcntl.F_SETLEASE, fcntl.F_RDLCK)
+        fcntl.fcntl(fd, fcntl.F_SETLEASE, fcntl.F_UNLCK)
     except OSError as error:
         return error.errno == errno.EAGAIN
     return False
+
+
+def is_being_written(name: str | bytes, parent: int | None = None) -> bool:
+    """Say whether the file of this name `has_writer`."""
+    try:
+        with closing(os.open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=parent)) as fd:
+            return has_writer(fd)
+    except OSError as error:
+        return error.errno == errno.EAGAIN
 
 
 def _can_be_swapped(path: bytes, found: os.stat_result) -> bool:

@@ -11,7 +11,16 @@ from .times import Timespan
 CapsuleStatus = Literal["New", "Running", "Finished", "Error", "Killed"]
 
 
-class CapsuleSummary(Answer):
+class Copying(Answer):
+    """The progress of the first copy of a host folder."""
+
+    host_path: str
+    done: int
+    """How many of its files and folders have been copied."""
+    total: int
+
+
+class CapsuleSummary(Answer, kw_only=True):
     """A capsule, without its queue."""
 
     id: str
@@ -44,9 +53,11 @@ class CapsuleSummary(Answer):
     """The packages that were installed in it, or in the capsule that its image was made from."""
     owner: int
     """The uid of the user who started it."""
+    copying: Copying | None = None
+    """How far the copy of a host folder is, while an overlay of one is being mounted."""
 
 
-class CapsuleProcess(CapsuleSummary):
+class CapsuleProcess(CapsuleSummary, kw_only=True):
     """A capsule and the newest 100 entries of its queue."""
 
     commands: list[CapsuleProcessCommand]
@@ -97,6 +108,24 @@ class Start(Call[CapsuleProcess]):
     """Terminate it when the calling process exits. Closing the connection does not count."""
     ephemeral: bool = False
     """Remove its files as soon as it ends."""
+    home: Word | None = None
+    """A folder to give to the default user, and to set `HOME` to. It is made if missing."""
+
+
+class Resume(OnCapsule[CapsuleProcess]):
+    """Start an ended capsule again on its files, with its id, name and history. A live one is answered as it is."""
+
+    method = "capsuleRuns.resume"
+    variables: Variables = {}
+    """Environment variables for every command. Those that it had were not stored."""
+    network: Network | None = None
+    """What it may reach; by default, what it could."""
+    limits: Limits | None = None
+    """Its new limits, of which `diskBytes` must stay as it was; by default, those that it had."""
+    policy: Policy | None = None
+    """Its new policy; by default, the one that it had."""
+    keep_mounts: list[Name] | None = None
+    """The names of the mounts and mounted secrets to keep; by default, all. The others are unmounted."""
 
 
 class Get(OnCapsule[CapsuleProcess]):

@@ -1,10 +1,10 @@
-"""The `files.*` methods, and those about what a capsule has changed."""
+"""The `files.*` methods."""
 
 from typing import Annotated, Literal
 
 from msgspec import Meta
 
-from .base import LARGEST_READ, Answer, CapsuleId, Count, Listing, Name, OnCapsule, ReadLength, Word
+from .base import LARGEST_READ, Answer, CapsuleId, Count, Listing, OnCapsule, ReadLength, Word
 
 FileUser = Word | Count
 """The name or uid whose rights to use; by default, the capsule's default user."""
@@ -153,37 +153,3 @@ class Download(OnFile[None]):
 
     method = "files.download"
     user: FileUser | None = None
-
-
-class Change(Answer):
-    """A path that a capsule has changed."""
-
-    path: str
-    change: Literal["added", "modified", "deleted"]
-
-
-class Diff(Listing[Change]):
-    """List what the capsule has changed at or beneath a path, in its image and its overlay mounts."""
-
-    method = "capsuleRuns.diff"
-    capsule_id: CapsuleId
-    path: Word = "/"
-    """List only changes at or beneath this path."""
-    mount_name: Name | None = None
-    """List only the changes in this overlay of a host folder, which may have been unmounted."""
-
-
-class Applied(Answer):
-    """How many paths were added, modified and deleted on the host."""
-
-    added: int
-    modified: int
-    deleted: int
-
-
-class ApplyChanges(OnCapsule[Applied]):
-    """Write an overlay mount's changes to its host folder, unless they conflict with changes there."""
-
-    method = "capsuleRuns.applyChanges"
-    mount_name: Name
-    """The overlay mount, which may have been unmounted."""

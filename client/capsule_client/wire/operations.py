@@ -4,7 +4,7 @@ from typing import ClassVar
 
 from .base import Identifier, Name, OnCapsule, Text, Uuid, Word
 from .results import CapsuleProcessCommand, OperationType
-from .settings import MountMode, PackageName, UserName
+from .settings import MountMode, PackageName, Patterns, UserName
 from .times import Timespan
 
 DEFAULT_DURATION = "00:05:00"
@@ -112,7 +112,7 @@ class UnmountSecret(Queued):
 
 
 class MountVfs(Queued):
-    """Mount a volume or a host folder."""
+    """Mount a volume, or a folder or file of the host's."""
 
     method = "capsuleRuns.mountVfs"
     operation = "MountVfs"
@@ -124,6 +124,12 @@ class MountVfs(Queued):
     mode: MountMode | None = None
     target: Word | None = None
     as_host_root: bool = False
+    own_copy: bool = False
+    hide: Patterns = []
+    hide_ignored: Patterns = []
+    ignore: Patterns = []
+    keep_changes: bool = False
+    """If the same overlay was unmounted under this name, mount that again as it was, with its changes."""
 
 
 class UnmountVfs(Queued):

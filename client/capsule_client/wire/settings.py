@@ -15,6 +15,7 @@ UserName = Annotated[str, Meta(pattern=rf"^[A-Za-z_][A-Za-z0-9_.-]*{END}", max_l
 PackageName = Annotated[str, Meta(pattern=rf"^[A-Za-z0-9_][A-Za-z0-9_.+:=~@/^-]*(?<!-){END}", max_length=256)]
 NetworkMode = Literal["none", "allowlist", "full"]
 MountMode = Literal["readOnly", "readWrite", "overlay"]
+Patterns = Annotated[list[Word], Meta(max_length=1000)]
 Ignored = Any
 """Ignored. It is accepted so that an entry of a queue can be sent back as it is."""
 
@@ -60,14 +61,14 @@ class Network(Params):
 
 
 class Mount(Params):
-    """A volume or a host folder to mount in a capsule."""
+    """A volume, or a folder or file of the host's, to mount in a capsule."""
 
     mount_name: Name
     """A name for the mount, unique within the capsule."""
     volume: Name | None = None
     """The name of a volume, which is made on first use. Give either this or `hostPath`."""
     host_path: Word | None = None
-    """The absolute path of a folder on the daemon's host. Give either this or `volume`."""
+    """The absolute path of a folder or a regular file on the daemon's host. Give either this or `volume`."""
     mode: MountMode | None = None
     """By default `readWrite` for a volume and `readOnly` for a host folder. With `overlay`, writes stay in the capsule.
     """
@@ -75,6 +76,18 @@ class Mount(Params):
     """Where it appears in the capsule; by default, `/mnt/<mountName>`."""
     as_host_root: bool = False
     """Allow `readWrite` on a folder that the host's root owns, where the capsule then writes as root."""
+    own_copy: bool = False
+    """For an overlay of a host folder: give the capsule a whole copy, instead of a layer on one that capsules share.
+    It takes more space, and is as fast as a plain folder. Its folders can be renamed without root too.
+    """
+    hide: Patterns = []
+    """What the capsule does not get of a host folder. For an overlay these are patterns as in `.gitignore`, where `!`
+    shows a path again. Otherwise they are paths within the folder, which then appear empty.
+    """
+    hide_ignored: Patterns = []
+    """For an overlay: patterns of files to hide if git ignores them, or if they are in no repository."""
+    ignore: Patterns = []
+    """For an overlay: patterns that git is taken to ignore too, such as those of the caller's own ignore file."""
 
 
 class SecretMount(Params):

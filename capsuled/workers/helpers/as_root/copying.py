@@ -14,11 +14,11 @@ from collections.abc import Iterator
 from capsule_client.trees.holes import copy_runs
 
 from ....link.helper_messages import CopyOverlay, WriteLayer
-from ....link.state_paths import layer_folder, overlay_folders
+from ....link.state_paths import layer_folder, manifest_file, overlay_folders
 from ....linux.descriptors import closing
 from ....linux.paths import FOLDER
 from ...serving import Request
-from ..common import baseline
+from ..common import durability
 from ..common.changes import split
 from ..common.stacks import Folder, Layer, Node, lower_layer, open_stack
 
@@ -134,7 +134,7 @@ def write_layer(request: Request[WriteLayer, None], prefix: str) -> None:
     merged = tuple(f"{layer_folder(name)}/" for name in request.fields["merged"])
     os.mkdir(scratch)
     for part in request.fields["parts"]:
-        layers: list[tuple[Layer, str | int]] = [(Layer(changed=True), part["upper"])]
+        layers = [(Layer(changed=True), part["upper"])]
         layers += [lower_layer(path, changed=path.startswith(merged)) for path in part["lower"]]
         with contextlib.ExitStack() as stack:
             folder = open_stack(layers, prefix, stack)
@@ -151,7 +151,7 @@ def write_layer(request: Request[WriteLayer, None], prefix: str) -> None:
 
 
 def copy_overlay(request: Request[CopyOverlay, None]) -> None:
-    """Copy an overlay mount's changes and baseline as they are, for another mount of the same folder."""
+    """Copy an overlay mount's changes and manifest as they are, for another mount of the same folder."""
     source = request.fields["source"]
     target = request.fields["target"]
     old_upper, _ = overlay_folders(source)
@@ -161,5 +161,14 @@ def copy_overlay(request: Request[CopyOverlay, None]) -> None:
         Copier(new, None, set()).copy_verbatim(old, new, ())
         os.fchown(new, os.fstat(old).st_uid, os.fstat(old).st_gid)
         os.fchmod(new, os.fstat(old).st_mode)
-    baseline.copy(source, target)
+    with (
+        contextlib.suppress(FileNotFoundError),
+        open(manifest_file(source), "rb") as manifest,
+        open(manifest_file(target), "wb") as copy,
+    ):
+        copy_runs(manifest.fileno(), copy.fileno(), os.fstat(manifest.fileno()))
+    if request.fields["is_whole"]:
+        durability.require_whole(source)
+        durability.mark_new(target)
+        durability.flush_later(target)
     request.reply()

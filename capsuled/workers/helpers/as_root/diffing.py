@@ -3,17 +3,42 @@
 import contextlib
 import itertools
 import os
+from collections.abc import Iterator
 
 from ....link.failures import printable
-from ....link.helper_messages import ChangedPath, ChangesPage, FindRenamed, ListChanges
+from ....link.overlay_messages import ChangedPath, ChangeKind, ChangesPage, ListChanges
 from ...serving import Request
-from ..common.baseline import Path
-from ..common.changes import Walk, baseline_of, open_part, renamed, split
-from ..common.stacks import Layer, open_stack
+from ..common.changes import Walk, open_part, split
+
+type Path = tuple[str, ...]
+# A path, its change, and whether that is in conflict.
+type Found = tuple[Path, ChangeKind, bool]
 
 
-def _is_beneath_any(path: Path, folders: list[Path]) -> bool:
-    return any(path[: len(folder)] == folder for folder in folders)
+def _in_layers(fields: ListChanges, after: Path, prefix: str) -> Iterator[Found]:
+    """Yield the first changes in each overlay of stored layers or of a volume."""
+    targets = [split(part["target"]) for part in fields["parts"]] + list(map(split, fields["covered"]))
+    for part in fields["parts"]:
+        top = split(part["target"])
+        covers = [target for target in targets if len(target) > len(top)]
+        with contextlib.ExitStack() as stack:
+            folder = open_part(part, prefix, stack)
+            changes = Walk(split(fields["within"]), after).changes(folder, folder.unchanged(), top)
+            visible = (each for each in changes if not any(each.path[: len(cover)] == cover for cover in covers))
+            yield from ((each.path, each.kind, False) for each in itertools.islice(visible, fields["limit"] + 1))
+
+
+def _in_host_overlays(fields: ListChanges, after: Path, prefix: str) -> Iterator[Found]:
+    within = split(fields["within"])
+    for overlay in fields["overlays"]:
+        top = split(overlay["target"])
+        if top[: len(within)] == within[: len(top)]:
+            from ..overlays.reviewing import (
+                list_changes,  # Kept out of the launcher, whose memory every capsule copies.
+            )
+
+            changes = ((split(text), kind, conflict) for text, kind, conflict in list_changes(overlay, prefix))
+            yield from (each for each in changes if each[0] > after and each[0][: len(within)] == within)
 
 
 def diff(request: Request[ListChanges, ChangesPage], prefix: str) -> None:
@@ -21,28 +46,10 @@ def diff(request: Request[ListChanges, ChangesPage], prefix: str) -> None:
     fields = request.fields
     after = split(os.fsdecode(bytes.fromhex(fields["after"])))
     limit = fields["limit"]
-    found = []
-    targets = [split(part["target"]) for part in fields["parts"]] + list(map(split, fields["covered"]))
-    for part in fields["parts"]:
-        # With no change there is no need for the host folder, which may be gone.
-        if os.path.isdir(part["upper"]) and not os.listdir(part["upper"]):
-            continue
-        top = split(part["target"])
-        covers = [target for target in targets if len(target) > len(top)]
-        walk = Walk(baseline_of(part) if part["host"] else None, split(fields["within"]), after)
-        with contextlib.ExitStack() as stack:
-            folder = open_part(part, prefix, stack)
-            changes = walk.changes(folder, folder.unchanged(), top)
-            visible = (change for change in changes if not _is_beneath_any(change.path, covers))
-            found += [(change.path, change.kind) for change in itertools.islice(visible, limit + 1)]
-    found.sort()
-    items = [ChangedPath(path=printable("/" + "/".join(path)), change=kind) for path, kind in found[:limit]]
+    found = sorted([*_in_layers(fields, after, prefix), *_in_host_overlays(fields, after, prefix)])
+    items = [
+        ChangedPath(path=printable("/" + "/".join(path)), change=kind, conflict=conflict)
+        for path, kind, conflict in found[:limit]
+    ]
     last = os.fsencode("/".join(found[limit - 1][0])).hex() if len(found) > limit else None
     request.reply({"items": items, "next": last})
-
-
-def find_renamed(request: Request[FindRenamed, None], prefix: str) -> None:
-    """Reply with the paths of an upper layer's renamed folders, as bytes with a NUL between each two."""
-    with contextlib.ExitStack() as stack:
-        upper = open_stack([(Layer(changed=True), request.fields["upper"])], prefix, stack)
-        request.reply(data=os.fsencode("\0".join(renamed(upper))))

@@ -7,7 +7,6 @@ caller's rights.
 import contextlib
 import os
 import stat
-import time
 
 from ....link.conventions import AS_HOST_ROOT
 from ....link.failures import Failure
@@ -20,12 +19,10 @@ from ....linux.paths import openat2
 from ...overlay import make_upper, mount_overlay
 from ...privilege import Privilege
 from ...serving import Request
-from ..common import baseline
-from ..common.rights import Rights, acting_in, open_as, rights_of
+from ..common.rights import Rights, acting_in, beneath, open_folder_or_file, rights_of
 
 INERT = mounts.MOUNT_ATTR_NOSUID | mounts.MOUNT_ATTR_NODEV
 PLACE = f"{STAGE}/root"
-CLOCK_REALTIME_COARSE = 5
 MOST_GROUPS = 200
 
 
@@ -44,10 +41,10 @@ def _map_ids(tree: int, acting: Rights, account: tuple[int, int], ids: IdMap) ->
 
 
 def _clone_host_folder(fields: BuildMount, folder: int, privilege: Privilege) -> int:
-    """Return a detached mount of an open host folder, with its ids mapped where the launcher may do that."""
+    """Return a detached mount of an open host folder or file, with its ids mapped where the launcher may do that."""
     path = fields["path"]
     mode = fields["mode"]
-    tree = mounts.open_tree(folder, recursive=mode != "overlay" or not privilege.can_map_mounts)
+    tree = mounts.open_tree(folder, recursive=True)
     if not privilege.can_map_mounts:
         return tree
     acting = acting_in(folder, rights_of(fields["caller"]))
@@ -58,15 +55,9 @@ def _clone_host_folder(fields: BuildMount, folder: int, privilege: Privilege) ->
     except OSError as error:
         # Unmapped, every file is nobody's: enough for reading what everyone may read.
         if mode != "readOnly":
-            message = f"the filesystem of {path} has no id-mapped mounts; mount it readOnly, or upload the files"
+            message = f"the filesystem of {path} has no id-mapped mounts; mount it readOnly or as an overlay"
             raise Failure(message, "unsupported") from error
     return tree
-
-
-def _beneath(folder: int, paths: list[str]) -> list[str]:
-    """Return those of the paths that lie beneath an open folder, relative to it."""
-    top = os.readlink(f"/proc/self/fd/{folder}").rstrip("/") + "/"
-    return [path.removeprefix(top) for path in paths if path.startswith(top)]
 
 
 def _cover(tree: int, hidden: list[str]) -> int:
@@ -75,7 +66,7 @@ def _cover(tree: int, hidden: list[str]) -> int:
     mounts.move_mount(tree, PLACE)
     for path in hidden:
         with contextlib.suppress(FileNotFoundError, PermissionError):
-            point = openat2(path, os.O_PATH, root=tree, links=False)
+            point = openat2(path, os.O_PATH, root=tree)
             mounts.bind_read_only(f"{STAGE}/dev/{'mqueue' if os.path.isdir(point) else 'null'}", point)
     return mounts.open_tree(PLACE, recursive=True)
 
@@ -94,35 +85,23 @@ def _overlay(fields: BuildMount, tree: int, mode: int, privilege: Privilege) -> 
     return overlay
 
 
-def _wait_for_file_clock(moment: int) -> None:
-    """Wait until the clock of file times, which lags, has passed a moment. Later changes then show as later."""
-    while time.clock_gettime_ns(CLOCK_REALTIME_COARSE) <= moment <= time.time_ns():
-        time.sleep(0.0005)
-
-
-def build(request: Request[BuildMount, int], privilege: Privilege) -> None:
-    """Build a detached mount of a volume or a host folder, and reply with it and with that folder's inode."""
+def build(request: Request[BuildMount, None], privilege: Privilege) -> None:
+    """Build a detached mount of something stored or of the host's, and reply with it."""
     fields = request.fields
     mode = fields["mode"]
     hidden = []
-    if fields["volume"]:
-        folder = os.open(fields["volume"], os.O_PATH)
-        tree = mounts.open_tree(folder)
+    if fields["stored"]:
+        source = os.open(fields["stored"], os.O_PATH)
+        tree = mounts.open_tree(source)
     else:
         assert fields["path"] is not None
-        folder = open_as(rights_of(fields["caller"]), fields["path"])
-        tree = _clone_host_folder(fields, folder, privilege)
-        hidden = _beneath(folder, fields["hidden"])
+        source = open_folder_or_file(rights_of(fields["caller"]), fields["path"])
+        tree = _clone_host_folder(fields, source, privilege)
+        hidden = beneath(source, fields["hidden"]) + fields["covers"]
     mounts.mount_setattr(tree, INERT | (0 if mode == "readWrite" else mounts.MOUNT_ATTR_RDONLY))
     if mode == "overlay":
-        if _beneath(folder, [os.getcwd()]):
-            raise Failure(f"{fields['path']} holds the daemon's own folder; choose one beneath it", "denied")
-        tree = _overlay(fields, tree, os.fstat(folder).st_mode, privilege)
-        if fields["is_new"] and not fields["volume"]:
-            baseline.record(folder, acting_in(folder, rights_of(fields["caller"])), fields["folder"])
-        _wait_for_file_clock(fields["since"])
-    found = os.fstat(folder)
-    request.reply(found.st_ino, fds=[_cover(tree, hidden) if hidden and mode != "overlay" else tree])
+        tree = _overlay(fields, tree, os.fstat(source).st_mode, privilege)
+    request.reply(fds=[_cover(tree, hidden) if hidden else tree])
 
 
 def make_volume(request: Request[MakeVolume, None]) -> None:

@@ -14,6 +14,8 @@ from ....link.helper_messages import CallerIds
 from ....linux.descriptors import closing
 from ....linux.paths import openat2
 
+UNCHANGED = contextlib.nullcontext()
+
 
 class Rights(NamedTuple):
     """The ids with which a user of the host accesses files."""
@@ -22,12 +24,12 @@ class Rights(NamedTuple):
     gid: int
     groups: Sequence[int]
 
-    @contextlib.contextmanager
-    def assumed(self) -> Iterator[None]:
+    def assumed(self) -> contextlib.AbstractContextManager[None]:
         """Take these ids during the block. An effective uid other than 0 also sets the capabilities aside."""
-        if self.uid == 0:
-            yield
-            return
+        return self._switched() if self.uid else UNCHANGED
+
+    @contextlib.contextmanager
+    def _switched(self) -> Iterator[None]:
         os.setgroups(self.groups)
         os.setegid(self.gid)
         os.seteuid(self.uid)
@@ -79,12 +81,33 @@ def open_as(rights: Rights, path: str, flags: int = os.O_RDONLY | os.O_DIRECTORY
     return fd
 
 
-def acting_in(folder: int, rights: Rights) -> Rights:
-    """Return the rights that the capsule's default user gets in a host folder.
+def open_folder_or_file(rights: Rights, path: str) -> int:
+    """Open what is to be mounted, for reading. Opening a device, a socket or a pipe could act on it."""
+    with closing(open_as(rights, path, os.O_PATH)) as fd:
+        if not (os.path.isdir(fd) or os.path.isfile(fd)):
+            raise Failure(f"{path} on the host is neither a folder nor a regular file", "invalid", field="hostPath")
+        found = os.fstat(fd)
+    fd = open_as(rights, path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
+    if not os.path.samestat(found, os.fstat(fd)):
+        raise Failure(f"{path} on the host was replaced while it was being opened; try again", "conflict")
+    return fd
 
-    They are the caller's or, if the caller is root, those of the folder's owner.
+
+def beneath(folder: int, paths: list[str]) -> list[str]:
+    """Return those of the paths that lie beneath an open folder, relative to it."""
+    top = os.readlink(f"/proc/self/fd/{folder}").rstrip("/") + "/"
+    return [path.removeprefix(top) for path in paths if path.startswith(top)]
+
+
+def acting_in(fd: int, rights: Rights, name: str | None = None) -> Rights:
+    """Return the rights that the capsule's default user gets in an open host folder or file, or the entry `name` there.
+
+    They are the caller's or, if the caller is root, those of its owner.
     """
     if rights is OWN or rights.uid != 0:
         return rights
-    found = os.fstat(folder)
+    found = os.fstat(fd)
+    if name:
+        with contextlib.suppress(FileNotFoundError):
+            found = os.lstat(name, dir_fd=fd)
     return Rights(found.st_uid, found.st_gid, [found.st_gid])

@@ -1,7 +1,7 @@
 """Reading the layers of an overlay as the kernel would, without mounting them.
 
-Runs in a helper, with the launcher's privileges; each layer says with whose rights it is read. A capsule may be
-changing its upper layer meanwhile, so everything goes by descriptor and no link is followed.
+Runs in a helper, with the launcher's privileges. A capsule may be changing its upper layer meanwhile, so everything
+goes by descriptor and no link is followed.
 """
 
 import contextlib
@@ -15,7 +15,6 @@ from capsule_client.trees.records import DEEPEST
 
 from ....link.failures import Failure
 from ....linux.paths import FOLDER, openat2
-from .rights import OWN, Rights
 
 
 def is_whiteout(found: os.stat_result) -> bool:
@@ -37,7 +36,6 @@ class Layer(NamedTuple):
     changed: bool
     # Whether it never changes and lies in the state folder, so that its files can be linked to.
     stored: bool = False
-    rights: Rights = OWN
     # Whether it is one of the host's system folders, of which only what everyone may read counts.
     system: bool = False
 
@@ -61,8 +59,7 @@ class Node(NamedTuple):
         return stat.S_ISDIR(self.stat.st_mode)
 
     def open(self) -> int:
-        with self.layer.rights.assumed():
-            return os.open(self.name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=self.parent)
+        return os.open(self.name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=self.parent)
 
     def target(self) -> str:
         """Read a symbolic link's target."""
@@ -121,10 +118,6 @@ class Folder:
         node = next(self._nodes(name), None)
         return None if node is None or is_whiteout(node.stat) else node
 
-    def lacks(self, name: str) -> bool:
-        """Say whether no layer has this name, not even as a whiteout."""
-        return next(self._nodes(name), None) is None
-
     def enter(self, name: str, stack: contextlib.ExitStack) -> Folder:
         """Open a subfolder, which is empty if there is none of that name. Its descriptors close with `stack`."""
         child = Folder([], self.prefix, self.top, self.depth + 1)
@@ -132,8 +125,7 @@ class Folder:
             if not node.is_folder:
                 break
             try:
-                with node.layer.rights.assumed():
-                    fd = openat2(name, FOLDER, root=node.parent, mounts=False)
+                fd = openat2(name, FOLDER, root=node.parent, mounts=False)
             except OSError as error:
                 if error.errno != errno.EXDEV:
                     raise
@@ -159,12 +151,12 @@ class Folder:
         return folder
 
 
-def open_stack(layers: list[tuple[Layer, str | int]], prefix: str, stack: contextlib.ExitStack) -> Folder:
-    """Open layers, given top first by path or descriptor, as one folder. A layer that is missing counts as empty."""
+def open_stack(layers: list[tuple[Layer, str]], prefix: str, stack: contextlib.ExitStack) -> Folder:
+    """Open layers, given top first, as one folder. A layer that is missing counts as empty."""
     levels = []
-    for layer, source in layers:
+    for layer, path in layers:
         with contextlib.suppress(FileNotFoundError):
-            fd = source if isinstance(source, int) else os.open(source, FOLDER)
+            fd = os.open(path, FOLDER)
             stack.callback(os.close, fd)
             levels.append((layer, fd))
     return Folder(levels, prefix)

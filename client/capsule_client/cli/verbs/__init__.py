@@ -6,6 +6,7 @@ from ..parser import Parser, Verb
 
 # For each verb, in the order of the help: its module, and what it does.
 VERBS = {
+    "here": ("here", "run a command on this project with your own tools, and keep its changes for review"),
     "run": ("run", "run one command in a new capsule, which is then removed"),
     "start": ("start", "start a capsule and print its id"),
     "exec": ("exec", "run a command in a capsule"),
@@ -21,6 +22,8 @@ VERBS = {
     "cp": ("cp", "copy files into or out of a capsule"),
     "diff": ("diff", "list what a capsule has changed"),
     "apply": ("apply", "write an overlay mount's changes to its host folder"),
+    "sync": ("sync", "bring the host's later changes into a capsule's overlays"),
+    "trust": ("trust", "accept what this project's capsule.toml asks for"),
     "install": ("install", "install packages in a capsule"),
     "user": ("user", "add or remove a capsule's users"),
     "mount": ("mount", "mount a host folder or a volume in a capsule"),

@@ -1,96 +1,94 @@
 """`capsule diff`: list what a capsule has changed."""
 
-import difflib
 import os
-import stat
 import sys
+from collections.abc import Iterator
 
-from ...blocking import Capsule, Client
-from ...wire.base import LARGEST_READ
-from ...wire.errors import FileError
-from ...wire.files import Change
+from ...blocking import Client
+from ...wire.changes import Change, Review
 from ...wire.settings import Mount
-from .. import overlays
-from ..output import harmless, print_json
+from .. import overlays, subject
+from ..output import complain, harmless, print_json
 from ..parser import Arguments, Parser, Verb
+from ..project.locating import is_within
+from ..subject import Subject
 
 
 def _declare(parser: Parser) -> None:
-    parser.add_capsule()
+    parser.add_capsule("?", or_project=True)
     parser.add_argument("path", metavar="PATH", nargs="?", default="/", help="only at or beneath this path")
-    parser.add_argument("-p", "--patch", action="store_true", help="show the changes to overlay mounts line by line")
+    parser.add_argument("-p", "--patch", action="store_true", help="print overlays' changes as a patch for `git apply`")
+    subject.declare(parser)
     parser.add_json()
 
 
-def _on_the_host(path: str) -> bytes:
-    """Return the content to compare for a path on the host."""
-    found = os.lstat(path)
-    if stat.S_ISREG(found.st_mode):
-        with open(path, "rb") as file:
-            return file.read(LARGEST_READ)
-    return b"link to %b\n" % os.fsencode(os.readlink(path)) if stat.S_ISLNK(found.st_mode) else b""
+def _outside_overlays(found: Subject, path: str) -> list[Change]:
+    """List the changes beneath a path that no apply takes: those to the image, and to overlays of volumes."""
+    mounts = found.summary.virtual_file_system_mounts
+
+    def is_reviewed(path: str) -> bool:
+        holders = [mount for mount in mounts if is_within(path, mount.target or "/")]
+        return bool(holders and holders[-1].host_path)
+
+    if is_reviewed(path) and not any(mount.volume and mount.mode == "overlay" for mount in mounts):
+        return []
+    return [change for change in found.capsule.diff(path) if not is_reviewed(change.path)]
 
 
-def _in_the_capsule(capsule: Capsule, path: str) -> bytes:
-    """Return the content to compare for a path in the capsule."""
-    found = capsule.stat(path)
-    if found.kind == "file":
-        return capsule.read_file(path, length=LARGEST_READ)
-    return f"link to {found.target}\n".encode() if found.kind == "symlink" else b""
+def _line(found: Subject, change: Change, remark: str = "") -> str:
+    remark += " (in conflict with the host's)" * change.conflict
+    return f"{change.change[0].upper()} {found.name(change.path)}{remark}"
 
 
-def _lines(data: bytes) -> list[str]:
-    """Split a file into lines, marking a last one that has no newline as `diff` does."""
-    *whole, last = data.decode(errors="backslashreplace").split("\n")
-    return [*whole, f"{last}\n\\ No newline at end of file"] if last else whole
+def _git_lines(found: Subject, mount: Mount, review: Review, path: str) -> Iterator[str]:
+    """Sum up the changes to git's own files."""
+    refs = [ref for ref in review.refs if is_within(ref.repository, path) or is_within(path, ref.repository)]
+    for ref in refs:
+        is_main = ref.repository in (mount.target, f"{mount.target}/.git")
+        yield from overlays.ref_lines(ref, "" if is_main else f" in {found.name(ref.repository)}")
+    if review.git_files and not review.refs and is_within(f"{mount.target}/.git", path):
+        yield f"git: {overlays.counted(review.git_files, 'file')} of its own changed, as by `git add`"
+    known = {change.path for change in review.changes} | {f"{ref.repository}/{ref.name}" for ref in review.refs}
+    if others := [found.name(each) for each in review.conflicts if each not in known and is_within(each, path)]:
+        yield f"git: in conflict with the host's: {overlays.first_few(others)}"
 
 
-def _patch(capsule: Capsule, mount: Mount, change: Change) -> list[str]:
-    """Return the lines of a unified diff for one change, or one line that says why there is none."""
-    inner = change.path.removeprefix(f"{mount.target}/")
-    if mount.host_path is None:
-        return [f"{change.change}: {inner} (in an overlay of the volume {mount.volume}, which cannot be applied)"]
-    try:
-        old = b"" if change.change == "added" else _on_the_host(f"{mount.host_path}/{inner}")
-        new = b"" if change.change == "deleted" else _in_the_capsule(capsule, change.path)
-    except OSError, FileError:
-        return [f"{change.change}: {inner} (cannot be read under this name)"]
-    if b"\0" in old + new or LARGEST_READ in (len(old), len(new)):
-        return [f"{change.change}: {inner} (binary or large)"]
-    name = harmless(inner)
-    hunks = "\n".join(difflib.unified_diff(_lines(old), _lines(new), f"a/{name}", f"b/{name}", lineterm=""))
-    return hunks.split("\n") if hunks else [f"{change.change}: {inner}"]
-
-
-def _print_patches(capsule: Capsule, mounts: list[Mount], changes: list[Change]) -> None:
-    """Print a patch for each change that lies in an overlay. A later mount hides an earlier one."""
-    for change in changes:
-        holders = [mount for mount in mounts if change.path.startswith(f"{mount.target}/")]
-        if holders:
-            for line in _patch(capsule, holders[-1], change):
-                print(harmless(line, keep="\t"))
-
-
-def _line(change: Change) -> str:
-    return f"{change.change[0].upper()} {harmless(change.path)}"
+def _print_patch(patch: bytes) -> None:
+    """Print a patch: exactly or, on a terminal, so that a capsule's text cannot steer that."""
+    if sys.stdout.isatty():
+        patch = harmless(patch.decode(errors="backslashreplace"), keep="\t\n").encode()
+    sys.stdout.buffer.write(patch)
+    sys.stdout.flush()
 
 
 def _diff(client: Client, arguments: Arguments) -> None:
-    capsule = client.capsule(arguments.capsule)
-    if arguments.patch and client.address.startswith("ssh://"):
-        arguments.parser.error("--patch reads the host's files, so run it on the daemon's host")
-    changes = capsule.diff(arguments.path)
-    found = capsule.get()
-    left_behind = overlays.unmounted_changes(capsule, found, arguments.path)
+    found = subject.find(client, arguments.capsule)
+    path = os.path.normpath(os.path.join(found.summary.directory, arguments.path))
+    skip_ignored = found.skips_ignored(arguments)
+    is_whole = not (found.is_project or arguments.patch or arguments.only)
+    listed = [(change, "") for change in _outside_overlays(found, path)] if is_whole else []
+    mounts = [mount for mount in overlays.of_host_folders(found.summary) if found.paths_in(mount, [path])]
+    summary: list[str] = []
+    for mount, only in found.select(mounts, arguments.only):
+        review = found.capsule.review_changes(mount.mount_name, only, skip_ignored=skip_ignored)
+        changes = [change for change in review.changes if is_within(change.path, path)]
+        remark = f" (in the unmounted overlay {mount.mount_name})" * (mount in found.summary.unmounted_overlays)
+        listed += [(change, remark) for change in changes]
+        summary += _git_lines(found, mount, review, path)
+        if arguments.patch and changes and not arguments.json:
+            paths = only or found.paths_in(mount, [path])
+            _print_patch(found.capsule.patch(mount.mount_name, paths, skip_ignored=skip_ignored))
+        overlays.tell_what_is_left_out(review, found.name)
+    listed.sort(key=lambda pair: (pair[1], pair[0].path.split("/")))
     if arguments.json:
-        print_json(changes + [change for _, more in left_behind for change in more])
-        return
-    if arguments.patch:
-        _print_patches(capsule, overlays.mounted(found), changes)
+        print_json([change for change, _ in listed])
+    elif arguments.patch:
+        if conflicts := [found.name(change.path) for change, _ in listed if change.conflict]:
+            complain(f"left out of the patch, since the host has changed them too: {overlays.first_few(conflicts)}")
+        sys.stderr.writelines(f"{harmless(line)}\n" for line in summary)
     else:
-        sys.stdout.writelines(f"{_line(change)}\n" for change in changes)
-    for mount, more in left_behind:
-        sys.stdout.writelines(f"{_line(change)} (in the unmounted overlay {mount.mount_name})\n" for change in more)
+        lines = [*(_line(found, change, remark) for change, remark in listed), *summary]
+        sys.stdout.writelines(f"{harmless(line)}\n" for line in lines)
 
 
-VERB = Verb(_declare, _diff, ["diff box /src", "diff --patch box"])
+VERB = Verb(_declare, _diff, ["diff", "diff --patch", "diff box /src"])

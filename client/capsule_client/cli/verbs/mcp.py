@@ -1,13 +1,17 @@
 """`capsule mcp`: serve a capsule to a model, over MCP on standard input and output."""
 
+import contextlib
 import os
 import signal
 import socket
+from collections.abc import Iterator
+from typing import Any
 
-from ...blocking import Client
+from ...blocking import Capsule, Client
 from ...wire.errors import CapsuleError
 from .. import new_capsule, overlays, values
 from ..parser import Arguments, Parser, Verb
+from ..project import visiting
 from .dial_stdio import start_passing
 
 PARTING_SECONDS = 5
@@ -16,6 +20,8 @@ PARTING_SECONDS = 5
 def _declare(parser: Parser) -> None:
     parser.add_environment()
     new_capsule.declare(parser)
+    visiting.declare(parser)
+    parser.add_argument("--here", action="store_true", help="serve this project's capsule, as `capsule here` has it")
     parser.add_argument("--attach", metavar="CAPSULE", help="serve this capsule, and leave it running afterwards")
     parser.add_argument("--max-output", metavar="SIZE", type=values.size, default=16384, help="in one answer (16K)")
 
@@ -37,25 +43,42 @@ def _end_input_on_signals() -> None:
             signal.signal(number, end)
 
 
-def _mcp(client: Client, arguments: Arguments) -> None:
-    try:
-        from ...integrations.mcp import serve
-    except ImportError as error:
-        raise CapsuleError(f"{error}; install capsuled with its extra, as `pip install '.[mcp]'`") from None
-    options = new_capsule.start_options(arguments)
-    options["ends_with_client"] = True
-    capsule = (
-        client.capsule(arguments.attach) if arguments.attach else new_capsule.start_capsule(client, arguments, options)
-    )
-    try:
-        _end_input_on_signals()
-        serve(client.address or None, capsule.get().id, arguments.max_output)
-    finally:
-        signal.alarm(0)
-        if not arguments.attach:
+@contextlib.contextmanager
+def _capsule_to_serve(client: Client, arguments: Arguments) -> Iterator[tuple[Capsule, dict[str, Any]]]:
+    """Provide the capsule, and how its tools are to run. A new one is deleted afterwards, unless it holds work."""
+    if arguments.here:
+        visit = visiting.Visit(client, arguments)
+        with visit.entered() as capsule:
+            options = {"variables": visit.variables, "directory": visit.directory, "user": visit.arguments.user}
+            yield capsule, {"options": options, "syncs": True}
+    elif arguments.attach:
+        yield client.capsule(arguments.attach), {}
+    else:
+        capsule = new_capsule.start_capsule(
+            client, arguments, new_capsule.start_options(arguments) | {"ends_with_client": True}
+        )
+        try:
+            yield capsule, {}
+        finally:
             capsule.terminate()
             if not overlays.offer_changes(capsule):
                 capsule.delete()
 
 
-VERB = Verb(_declare, _mcp, ["mcp -v .:/src:overlay -w /src --allow example.com", "mcp --attach box"])
+def _mcp(client: Client, arguments: Arguments) -> None:
+    try:
+        from ...integrations.mcp import Setting, serve
+    except ImportError as error:
+        raise CapsuleError(f"{error}; install capsuled with its extra, as `pip install '.[mcp]'`") from None
+    if arguments.attach if arguments.here else arguments.hide or arguments.show:
+        arguments.parser.error("--hide and --show need --here, which --attach excludes")
+    with _capsule_to_serve(client, arguments) as (capsule, setting):
+        try:
+            _end_input_on_signals()
+            id = capsule.get().id
+            serve(client.address or None, id, arguments.max_output, Setting(**setting))
+        finally:
+            signal.alarm(0)
+
+
+VERB = Verb(_declare, _mcp, ["mcp --here", "mcp -v .:/src:overlay -w /src --allow example.com", "mcp --attach box"])

@@ -1,7 +1,7 @@
 """`capsule mount`: mount a host folder or a volume in a capsule."""
 
 from ...blocking import Client
-from .. import mount_specs
+from .. import mount_specs, new_capsule
 from ..parser import Arguments, Parser, Verb
 
 
@@ -22,7 +22,8 @@ def _mount(client: Client, arguments: Arguments) -> None:
     taken = [] if arguments.name else [each.mount_name for each in capsule.get().virtual_file_system_mounts]
     arguments.mount.mount_name = arguments.name or arguments.mount.mount_name
     (mount,) = mount_specs.distinct([arguments.mount], taken, as_host_root=arguments.as_host_root)
-    capsule.mount(mount)
+    with new_capsule.showing_copies(capsule):
+        capsule.mount(mount)
     print(mount.mount_name)
 
 

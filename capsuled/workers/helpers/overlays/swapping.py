@@ -1,4 +1,4 @@
-"""Replacing one entry of a folder that others are writing in. Runs in a helper, with the caller's rights.
+"""Replacing one entry of a folder that others are writing in.
 
 A check followed by a rename would lose what is written in between. So the entry is first moved to a temporary name,
 by exchanging it with the new one, and checked there. If it has changed, it goes back.

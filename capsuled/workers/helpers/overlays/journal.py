@@ -1,19 +1,16 @@
-"""The journal of an apply: a file beside the overlay that holds the one step that was begun and not finished."""
+"""The journal of an apply or a sync: a file beside the overlay that holds the last step that was begun."""
 
 import json
 import os
 from typing import NamedTuple
 
-from ..common.baseline import Path
 from .swapping import Version
-
-NAME = "applying"
 
 
 class Intent(NamedTuple):
-    """One step of an apply, and the stage that it has reached."""
+    """One step, and the stage that it has reached."""
 
-    path: Path
+    path: tuple[str, ...]
     temporary: str
     # `building` while the new entry is incomplete, then `swapping`, and `undoing` if the swap does not stand.
     stage: str
@@ -24,8 +21,8 @@ class Intent(NamedTuple):
 class Journal:
     """Stores the current step, so that the next helper can finish it if this one is killed."""
 
-    def __init__(self, folder: str) -> None:
-        self._fd = os.open(f"{folder}/{NAME}", os.O_RDWR | os.O_CREAT, 0o600)
+    def __init__(self, path: str) -> None:
+        self._fd = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
 
     def write(self, intent: Intent | None) -> None:
         """Record a step, or with None that there is none. Overwriting the first line needs no space on a full disk."""
@@ -39,3 +36,6 @@ class Journal:
         except ValueError, TypeError:
             return None
         return Intent(tuple(path), temporary, stage, old and Version(*old), new and Version(*new))
+
+    def close(self) -> None:
+        os.close(self._fd)

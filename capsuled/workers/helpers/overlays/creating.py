@@ -1,0 +1,148 @@
+"""Making copies of one side's entries on the other, where nobody sees them yet."""
+
+import contextlib
+import errno
+import os
+import stat
+from collections.abc import Callable
+
+from ....linux.descriptors import close_all, closing
+from ....linux.paths import FOLDER
+from .content import MODE_BITS, Contents, digest_bytes, reliable_stamp
+from .manifest import Agreed
+from .paths import name_of, parent_of
+from .steps import Step
+from .target import Target
+from .tree import UNREACHABLE, Tree
+
+NEW_FILE = os.O_WRONLY | os.O_CREAT | os.O_EXCL
+PERMISSIONS = 0o1777
+
+
+def copy_attributes(source: int | str, fd: int, *, with_acl: bool = False) -> None:
+    """Copy a file's user attributes, as far as allowed. Those by which an overlay marks its layers are not users'."""
+    options = {"follow_symlinks": False} if isinstance(source, str) else {}
+    with contextlib.suppress(OSError):
+        for key in os.listxattr(source, **options):
+            is_users = key.startswith("user.") and not key.startswith("user.overlay.")
+            if is_users or (with_acl and key == "system.posix_acl_access"):
+                os.setxattr(fd, key, os.getxattr(source, key, **options))
+
+
+def set_mode(fd: int, mode: int) -> None:
+    """Give a folder a mode, and keep the set-group-id bit that it has inherited."""
+    os.fchmod(fd, mode & PERMISSIONS | os.fstat(fd).st_mode & stat.S_ISGID)
+
+
+class Creator:
+    """Copies entries from one side."""
+
+    def __init__(self, source: Tree, side: int, contents: Contents, target: Target) -> None:
+        self._source = source
+        self._side = side
+        self._contents = contents
+        self._target = target
+        # The times of modification to give to some files, in place of their own.
+        self.times: dict[str, int] = {}
+        # May make a file by a link to an equal one instead, and then returns its description.
+        self.link: Callable[[Step, int, str], Agreed | None] | None = None
+        self.on_created: Callable[[], object] = lambda: None
+
+    def create(self, step: Step, parent: int, name: str) -> Agreed | None:
+        """Copy an entry, and describe it. Returns None if it is gone or cannot be read. A folder is left writable."""
+        assert step.new is not None
+        mode = step.new.st_mode
+        self.on_created()
+        if stat.S_ISREG(mode):
+            return (self.link and self.link(step, parent, name)) or self._create_file(step, parent, name)
+        entry = Agreed(mode & MODE_BITS, 0, 0, [0, 0])
+        if not stat.S_ISDIR(mode):
+            entry.stamps[self._side] = reliable_stamp(step.new)
+        if stat.S_ISLNK(mode):
+            try:
+                text = self._source.read_link(step.path)
+            except OSError:
+                return None
+            entry = entry._replace(digest=digest_bytes(os.fsencode(text)))
+        with self._target.rights.assumed():
+            if stat.S_ISLNK(mode):
+                os.symlink(text, name, dir_fd=parent)
+                os.utime(name, ns=(step.new.st_atime_ns, step.new.st_mtime_ns), dir_fd=parent, follow_symlinks=False)
+            elif stat.S_ISDIR(mode):
+                os.mkdir(name, 0o700, dir_fd=parent)
+            else:
+                os.mknod(name, stat.S_IFMT(mode), dir_fd=parent)
+                with closing(os.open(name, os.O_PATH | os.O_NOFOLLOW, dir_fd=parent)) as fd:
+                    os.chmod(f"/proc/self/fd/{fd}", mode & PERMISSIONS)
+        if self._target.owner:
+            os.chown(name, *self._target.owner, dir_fd=parent, follow_symlinks=False)
+        return entry
+
+    def _create_file(self, step: Step, parent: int, name: str) -> Agreed | None:
+        try:
+            source = self._source.open(step.path)
+        except OSError as error:
+            if error.errno in (*UNREACHABLE, errno.ENXIO):
+                return None
+            raise
+        try:
+            found = os.fstat(source)
+            if not stat.S_ISREG(found.st_mode):
+                return None
+            stamp = reliable_stamp(found, source)
+            with self._target.rights.assumed():
+                fd = os.open(name, NEW_FILE, 0o600, dir_fd=parent)
+                try:
+                    entry = self.fill(step, source, found, fd, parent)
+                finally:
+                    os.close(fd)
+            entry.stamps[self._side] = stamp
+            return entry
+        finally:
+            os.close(source)
+
+    def fill(self, step: Step, source: int, found: os.stat_result, fd: int, parent: int) -> Agreed:
+        """Give an empty file in the folder `parent` the content, mode and times of another."""
+        entry = self._contents.describe_file(step.path, source, found, fd)
+        if self._target.owner:
+            copy_attributes(source, fd)
+            self._target.give_to_owner(fd)
+        elif step.old:
+            with contextlib.suppress(OSError):
+                os.fchown(fd, -1, step.old.st_gid)
+            copy_attributes(f"/proc/self/fd/{parent}/{name_of(step.path)}", fd, with_acl=True)
+        os.fchmod(fd, found.st_mode & PERMISSIONS)
+        # Build tools tell by these times what is stale.
+        os.utime(fd, ns=(found.st_atime_ns, self.times.get(step.path, found.st_mtime_ns)))
+        return entry
+
+    def create_tree(self, steps: list[Step], parent: int, name: str) -> list[tuple[str, Agreed]]:
+        """Copy a new entry under a name and, if it is a folder, the steps after it into it. Returns what was made."""
+        made = []
+        folders: list[tuple[Step, int]] = []
+        try:
+            for step in steps:
+                while folders and folders[-1][0].path != parent_of(step.path):
+                    self._finish(*folders.pop())
+                place = (folders[-1][1], name_of(step.path)) if folders else (parent, name)
+                if entry := self.create(step, *place):
+                    made.append((step.path, entry))
+                    if stat.S_ISDIR(entry.mode):
+                        folders.append((step, os.open(place[1], FOLDER, dir_fd=place[0])))
+                    elif folders:
+                        entry.stamps[1 - self._side] = reliable_stamp(os.lstat(place[1], dir_fd=place[0]))
+            while folders:
+                self._finish(*folders.pop())
+        except OSError as error:
+            error.filename = step.path
+            raise
+        finally:
+            close_all(fd for _, fd in folders)
+        return made
+
+    def _finish(self, step: Step, fd: int) -> None:
+        """Give a folder that has been filled its mode and times, and close it."""
+        assert step.new is not None
+        with closing(fd), self._target.rights.assumed():
+            set_mode(fd, step.new.st_mode)
+            os.utime(fd, ns=(step.new.st_atime_ns, step.new.st_mtime_ns))
