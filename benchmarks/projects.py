@@ -57,22 +57,21 @@ def _after_small_changes(bench, capsule, mount, kind):
             yield Row(f"{work} after ten changes, {kind}", statistics.median(samples), "`find`", find, most=2)
 
 
-def _copy_time(bench, source):
-    target = bench.scratch()
+def _copy_time(bench, source, target):
     bench.settle()
-    taken = on_warm_memory(lambda: call("cp", "-a", "--reflink=never", source, target / "copy"))
+    taken = on_warm_memory(lambda: call("cp", "-a", "--reflink=never", f"{source}/.", target))
     bench.settle()
     return taken
 
 
 def _applies(bench, folder):
-    """Yield the rows for an apply of new files, and for one that replaces every file."""
-    empty = bench.scratch()
+    """Yield the rows for an apply of new files, and for one that replaces every file. `cp` does the same each time."""
+    empty, beside = bench.scratch(), bench.scratch()
     mounts = [Mount("m", host_path=empty, mode="overlay", target="/src"), Mount("new", host_path=folder)]
     capsule = bench.client.start(mounts=mounts, directory="/src")
     for work, script in (("new", "cp -r /mnt/new/. ."), ("changed", "find . -type f -exec truncate -s +1 {} +")):
         capsule.run(script, check=True)
-        copy = _copy_time(bench, folder)
+        copy = _copy_time(bench, folder, beside)
         applied = on_warm_memory(lambda: capsule.apply_changes("m"))
         yield Row(f"An apply of {FILES:,} {work} files", applied, "`cp -a`", copy, most=2)
     assert capsule.diff("/src") == []
@@ -83,7 +82,7 @@ def overlays(bench):
     folder = source_tree(bench.scratch(), FILES)
     for kind, own_copy in (("shared copy", False), ("own copy", True)):
         mount = Mount("m", host_path=folder, mode="overlay", target="/src", own_copy=own_copy)
-        copy = _copy_time(bench, folder)
+        copy = _copy_time(bench, folder, bench.scratch())
         first = on_warm_memory(lambda: bench.client.start(name="box", mounts=[mount], directory="/src"))  # noqa: B023
         yield Row(f"The first mount of {FILES:,} files, {kind}", first, "`cp -a`", copy, most=1.5)
         bench.settle()

@@ -198,10 +198,10 @@ FILL = Op[Fill, None]("overlays.fill")
 # The helper keeps what it finds, for `BRING_IN`. That takes the overlay's mount, if it lies on a stored copy.
 SCAN_HOST = Op[OnOverlay, HostChanges]("overlays.scan_host")
 BRING_IN = Op[BringIn, SyncReport]("overlays.bring_in")
-REVIEW = Op[Select, ReviewReport]("reviews.review")
+REVIEW = Op[Select, ReviewReport]("overlays.review")
 # Takes a pipe to write the patch to.
-WRITE_PATCH = Op[Select, None]("reviews.write_patch")
-APPLY = Op[Apply, ApplyReport]("reviews.apply")
+WRITE_PATCH = Op[Select, None]("patching.write")
+APPLY = Op[Apply, ApplyReport]("overlays.apply")
 # Finish or undo the step at which an apply was cut short.
-RECOVER_APPLY = Op[OnOverlay, None]("reviews.recover")
-ADOPT = Op[Adopt, None]("reviews.adopt")
+RECOVER_APPLY = Op[OnOverlay, None]("overlays.recover")
+ADOPT = Op[Adopt, None]("overlays.adopt")

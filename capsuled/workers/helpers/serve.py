@@ -18,6 +18,7 @@ from ..privilege import Privilege
 from ..serving import Handlers, Link, Request
 from .as_capsule import entering, file_calls
 from .as_root import copying, diffing, mounting, removal
+from .overlays import adopting, applying, reviewing, syncing
 
 
 class HelperSession:
@@ -35,6 +36,15 @@ class HelperSession:
         add(ops.WRITE_LAYER, lambda request: copying.write_layer(request, prefix))
         add(ops.COPY_OVERLAY, copying.copy_overlay)
         add(ops.DELETE_FOLDERS, removal.remove)
+        session = syncing.Syncing(prefix)
+        add(overlay_ops.INSPECT, syncing.inspect)
+        add(overlay_ops.FILL, session.fill)
+        add(overlay_ops.SCAN_HOST, session.scan_host)
+        add(overlay_ops.BRING_IN, session.bring_in)
+        add(overlay_ops.REVIEW, lambda request: reviewing.review(request, prefix))
+        add(overlay_ops.APPLY, lambda request: applying.apply(request, prefix))
+        add(overlay_ops.RECOVER_APPLY, lambda request: applying.recover_apply(request, prefix))
+        add(overlay_ops.ADOPT, lambda request: adopting.adopt(request, prefix))
 
     def handle(self, request: Request[ops.OnDisks, Any]) -> None:
         """Mount the disks that a request names, and run its handler."""
@@ -65,14 +75,6 @@ class HelperSession:
                 add(ops.MAKE_RUNTIME_LAYER, lambda request: layers.make_runtime_layer(request, prefix))
                 add(ops.HASH_LAYER, layers.measure)
                 add(ops.PUBLISH, layers.publish)
-            case "overlays":
-                from .overlays import syncing
-
-                session = syncing.Syncing(prefix)
-                add(overlay_ops.INSPECT, syncing.inspect)
-                add(overlay_ops.FILL, session.fill)
-                add(overlay_ops.SCAN_HOST, session.scan_host)
-                add(overlay_ops.BRING_IN, session.bring_in)
             case "package_lists":
                 from .as_root import package_lists
 
@@ -81,14 +83,10 @@ class HelperSession:
                 from .as_capsule import pasta
 
                 add(ops.START_PASTA, lambda request: pasta.start(request, self._privilege))
-            case "reviews":
-                from .overlays import adopting, applying, patching, reviewing
+            case "patching":
+                from .overlays import patching
 
-                add(overlay_ops.REVIEW, lambda request: reviewing.review(request, prefix))
                 add(overlay_ops.WRITE_PATCH, lambda request: patching.write_patch(request, prefix))
-                add(overlay_ops.APPLY, lambda request: applying.apply(request, prefix))
-                add(overlay_ops.RECOVER_APPLY, lambda request: applying.recover_apply(request, prefix))
-                add(overlay_ops.ADOPT, lambda request: adopting.adopt(request, prefix))
             case "sources":
                 from .as_caller import sources
 

@@ -9,6 +9,7 @@ from ....link.failures import printable
 from ....link.overlay_messages import ChangedPath, ChangeKind, ChangesPage, ListChanges
 from ...serving import Request
 from ..common.changes import Walk, open_part, split
+from ..overlays.reviewing import list_changes
 
 type Path = tuple[str, ...]
 # A path, its change, and whether that is in conflict.
@@ -33,10 +34,6 @@ def _in_host_overlays(fields: ListChanges, after: Path, prefix: str) -> Iterator
     for overlay in fields["overlays"]:
         top = split(overlay["target"])
         if top[: len(within)] == within[: len(top)]:
-            from ..overlays.reviewing import (
-                list_changes,  # Kept out of the launcher, whose memory every capsule copies.
-            )
-
             changes = ((split(text), kind, conflict) for text, kind, conflict in list_changes(overlay, prefix))
             yield from (each for each in changes if each[0] > after and each[0][: len(within)] == within)
 

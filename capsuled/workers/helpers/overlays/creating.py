@@ -5,15 +5,17 @@ import errno
 import os
 import stat
 from collections.abc import Callable
+from typing import Any
 
-from ....linux.descriptors import close_all, closing
+from ....linux.descriptors import closing
 from ....linux.paths import FOLDER
 from .content import MODE_BITS, Contents, digest_bytes, reliable_stamp
+from .forking import map_in_processes
 from .manifest import Agreed
-from .paths import name_of, parent_of
+from .paths import join, name_of
 from .steps import Step
 from .target import Target
-from .tree import UNREACHABLE, Tree
+from .tree import UNREACHABLE, Tree, is_folder
 
 NEW_FILE = os.O_WRONLY | os.O_CREAT | os.O_EXCL
 PERMISSIONS = 0o1777
@@ -46,13 +48,13 @@ class Creator:
         self.times: dict[str, int] = {}
         # May make a file by a link to an equal one instead, and then returns its description.
         self.link: Callable[[Step, int, str], Agreed | None] | None = None
-        self.on_created: Callable[[], object] = lambda: None
+        # Is told how many more entries of a large folder have been made.
+        self.on_created: Callable[[int], object] = lambda _: None
 
     def create(self, step: Step, parent: int, name: str) -> Agreed | None:
         """Copy an entry, and describe it. Returns None if it is gone or cannot be read. A folder is left writable."""
         assert step.new is not None
         mode = step.new.st_mode
-        self.on_created()
         if stat.S_ISREG(mode):
             return (self.link and self.link(step, parent, name)) or self._create_file(step, parent, name)
         entry = Agreed(mode & MODE_BITS, 0, 0, [0, 0])
@@ -116,33 +118,41 @@ class Creator:
         os.utime(fd, ns=(found.st_atime_ns, self.times.get(step.path, found.st_mtime_ns)))
         return entry
 
-    def create_tree(self, steps: list[Step], parent: int, name: str) -> list[tuple[str, Agreed]]:
-        """Copy a new entry under a name and, if it is a folder, the steps after it into it. Returns what was made."""
-        made = []
-        folders: list[tuple[Step, int]] = []
-        try:
-            for step in steps:
-                while folders and folders[-1][0].path != parent_of(step.path):
-                    self._finish(*folders.pop())
-                place = (folders[-1][1], name_of(step.path)) if folders else (parent, name)
-                if entry := self.create(step, *place):
-                    made.append((step.path, entry))
-                    if stat.S_ISDIR(entry.mode):
-                        folders.append((step, os.open(place[1], FOLDER, dir_fd=place[0])))
-                    elif folders:
-                        entry.stamps[1 - self._side] = reliable_stamp(os.lstat(place[1], dir_fd=place[0]))
-            while folders:
-                self._finish(*folders.pop())
-        except OSError as error:
-            error.filename = step.path
-            raise
-        finally:
-            close_all(fd for _, fd in folders)
-        return made
+    def create_within(self, top: int, steps: list[Step], folder: str) -> list[tuple[str, Agreed]]:
+        """Copy all that a folder holds into the empty folder `top`, and return what was made.
 
-    def _finish(self, step: Step, fd: int) -> None:
-        """Give a folder that has been filled its mode and times, and close it."""
+        Folders are made first, and get their modes last. Sharing the files between two processes saves a third of the
+        time.
+        """
+        new = Tree(top, self._target.rights)
+        start = len(join(folder, ""))
+
+        def create(step: Step) -> tuple[Any, ...] | None:
+            try:
+                parent, name = new.holder(step.path[start:])
+                entry = self.create(step, parent, name)
+                if entry and not stat.S_ISDIR(entry.mode):
+                    entry.stamps[1 - self._side] = reliable_stamp(os.lstat(name, dir_fd=parent))
+            except OSError as error:
+                error.filename = step.path
+                raise
+            return entry and tuple(entry)
+
+        folders = [step for step in steps if is_folder(step.new)]
+        others = [step for step in steps if not is_folder(step.new)]
+        try:
+            results = [create(step) for step in folders]
+            self.on_created(len(folders))
+            results += map_in_processes(create, others, self.on_created)
+            for step in reversed(folders):
+                self.finish(step, *new.holder(step.path[start:]))
+        finally:
+            new.refresh()
+        return [(step.path, Agreed(*fields)) for step, fields in zip(folders + others, results, strict=True) if fields]
+
+    def finish(self, step: Step, parent: int, name: str) -> None:
+        """Give a folder that has been filled its mode and times."""
         assert step.new is not None
-        with closing(fd), self._target.rights.assumed():
+        with self._target.rights.assumed(), closing(os.open(name, FOLDER, dir_fd=parent)) as fd:
             set_mode(fd, step.new.st_mode)
             os.utime(fd, ns=(step.new.st_atime_ns, step.new.st_mtime_ns))

@@ -66,14 +66,14 @@ def _require_room(steps: list[Step], room: tuple[int, int], path: str) -> None:
         raise Failure(f"{message} {room[0]:,} in {room[1]:,}; {remedy}", "limitExceeded", errno.ENOSPC)
 
 
-def _progress(request: Request[Fill, None], total: int) -> Callable[[], None]:
-    """Return a function that counts one entry, and tells the daemon now and then."""
+def _progress(request: Request[Fill, None], total: int) -> Callable[[int], None]:
+    """Return a function that counts entries, and tells the daemon now and then."""
     done = 0
     due = 0.0
 
-    def count() -> None:
+    def count(more: int) -> None:
         nonlocal done, due
-        done += 1
+        done = min(total, done + more)
         if time.monotonic() > due:
             due = time.monotonic() + PROGRESS_SECONDS
             request.link.send({"op": "progress", "done": done, "total": total})
@@ -114,6 +114,16 @@ def _prefer_host(plan: Transfer, paths: list[str]) -> None:
         for place, move in enumerate(merge.moves):
             if any(is_within(join(merge.folder, move.name), each) for each in paths):
                 merge.moves[place] = move._replace(is_conflict=False)
+
+
+class FirstWriter(SoleWriter):
+    """Writes to a copy that is still empty, and so needs no temporary names."""
+
+    def write(self, steps: list[Step]) -> None:
+        made = dict(self.creator.create_within(self._pair.copy.top, steps, ""))
+        for path, entry in made.items():
+            self._pair.manifest.agree(path, entry)
+        self.done += [step for step in steps if step.path in made]
 
 
 class FileWriter(SoleWriter):
@@ -158,12 +168,12 @@ class Syncing:
         pair = self._open(fields["overlay"])
         target = pair.target(COPY)
         previous = fields["previous"] and Pair(fields["overlay"] | {"folder": fields["previous"]}, "", self._stack)
-        for _ in range(MOST_PASSES):
+        for turn in range(MOST_PASSES):
             plan = Transfer(pair, HOST)
             plan.compare(keeps_objects=False)
             steps = plan.settle()
             _require_room(steps, fields["room"], fields["overlay"]["path"])
-            writer = SoleWriter(pair, HOST, target)
+            writer = (SoleWriter if turn else FirstWriter)(pair, HOST, target)
             writer.creator.on_created = _progress(request, len(steps))
             writer.creator.link = _linker(previous) if previous else None
             plan.carry_out(writer, target, steps)

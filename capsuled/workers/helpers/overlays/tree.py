@@ -123,7 +123,7 @@ class Tree:
         found = self.locate(path)
         return found and found[2]
 
-    def _holder(self, path: str) -> tuple[int, str]:
+    def holder(self, path: str) -> tuple[int, str]:
         """Return the open folder that holds an entry, and its name. Raises if the folder is gone."""
         folder, _, name = path.rpartition("/")
         for _, fd in self._open_folder(folder).levels:
@@ -131,12 +131,12 @@ class Tree:
         raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), path)
 
     def open(self, path: str) -> int:
-        fd, name = self._holder(path)
+        fd, name = self.holder(path)
         with self.rights.assumed():
             return os.open(name, READING, dir_fd=fd)
 
     def read_link(self, path: str) -> str:
-        fd, name = self._holder(path)
+        fd, name = self.holder(path)
         return os.readlink(name, dir_fd=fd)
 
     def read(self, path: str) -> bytes | None:
@@ -151,7 +151,7 @@ class Tree:
 
     def allows(self, path: str, access: int) -> bool:
         """Say whether our rights give this access to an entry, or to the top for the empty path."""
-        fd, name = self._holder(path)
+        fd, name = self.holder(path)
         with self.rights.assumed():
             return os.access(name or ".", access, dir_fd=fd, effective_ids=True)
 
@@ -183,9 +183,9 @@ class LayeredTree(Tree):
         found = super().locate(path)
         return None if found and is_whiteout(found[2]) else found
 
-    def _holder(self, path: str) -> tuple[int, str]:
+    def holder(self, path: str) -> tuple[int, str]:
         if len(self._open_folder(parent_of(path)).levels) == 1:
-            return super()._holder(path)
+            return super().holder(path)
         if found := self.locate(path):
             return found[0], found[1]
         raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), path)

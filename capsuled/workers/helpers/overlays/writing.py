@@ -15,6 +15,8 @@ from capsule_client.trees.removal import remove_tree
 from capsule_client.trees.writing import is_being_written
 
 from ....link.overlay_messages import ChangeCounts
+from ....linux.descriptors import closing
+from ....linux.paths import FOLDER
 from .content import MODE_BITS, reliable_stamp
 from .creating import PERMISSIONS, Creator, set_mode
 from .journal import Intent
@@ -148,14 +150,19 @@ class StepWriter:
         return is_placed
 
     def _build(self, parent: int, group: list[Step]) -> list[tuple[str, Agreed]]:
-        step = group[0]
-        if not step.old:
-            return self.creator.create_tree(group, parent, self._temporary)
-        entry = self.creator.create(step, parent, self._temporary)
-        # A folder gets its mode last.
-        return (
-            [(step.path, entry._replace(mode=stat.S_IFDIR | 0o700) if is_folder(step.new) else entry)] if entry else []
-        )
+        """Make a new entry under the temporary name, and describe all that was made."""
+        step, *inner = group
+        if (entry := self.creator.create(step, parent, self._temporary)) is None:
+            return []
+        if not is_folder(step.new):
+            return [(step.path, entry)]
+        if step.old:
+            # What it holds comes in steps of its own, and its mode after those.
+            return [(step.path, entry._replace(mode=stat.S_IFDIR | 0o700))]
+        with closing(os.open(self._temporary, FOLDER, dir_fd=parent)) as fd:
+            made = self.creator.create_within(fd, inner, step.path)
+        self.creator.finish(step, parent, self._temporary)
+        return [(step.path, entry), *made]
 
     def _put(self, step: Step, swap: Swap) -> bool:
         """Begin to put the new entry in the old one's place, and say whether that is already the end of it."""
