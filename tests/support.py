@@ -277,6 +277,22 @@ def tree_of(folder):
     return {str(path.relative_to(folder)): (path.lstat().st_mode, content(path)) for path in folder.rglob("*")}
 
 
+GIT_VARIABLES = {
+    f"GIT_{who}_{what}": value
+    for who in ("AUTHOR", "COMMITTER")
+    for what, value in (("NAME", "t"), ("EMAIL", "t@example.invalid"))
+}
+
+
+def on_host(folder, script):
+    """What shell text prints, run as the folder's owner and with nobody's git settings."""
+    environment = {"PATH": "/usr/local/bin:/usr/bin:/bin", "GIT_CONFIG_NOSYSTEM": "1", **GIT_VARIABLES}
+    found = os.stat(folder)
+    ids = {"user": found.st_uid, "group": found.st_gid, "extra_groups": []} if IS_ROOT else {}
+    options = {"env": environment, "stdout": subprocess.PIPE, "text": True, "umask": 0o022, **ids}
+    return subprocess.run(["bash", "-ec", script], cwd=folder, check=True, **options).stdout
+
+
 def make_tree(folder, files, owner=None):
     for name, text in files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)

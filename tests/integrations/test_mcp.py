@@ -73,3 +73,17 @@ def test_a_signal_ends_the_server_and_its_capsule(daemon, client, number):
         server.send_signal(number)
         assert server.wait(30) == 0
     assert client.capsules() == []
+
+
+async def test_a_projects_capsule_is_served_in_step_with_the_host(daemon, scratch):
+    project = make_tree(scratch / "project", {"file": "old", ".env": "hunter2"})
+    environment = {"HOME": str(scratch), "CAPSULED_SOCKET": str(daemon.socket), "PATH": "/usr/bin:/bin"}
+    server = StdioServerParameters(
+        command=str(BIN / "capsule"), args=["mcp", "--here", "-e", "A=a"], cwd=project, env=environment
+    )
+    async with Client(server) as session:
+        await session.call_tool("write_file", {"path": "mine", "content": ""})
+        (project / "file").write_text("new")
+        result = await session.call_tool("run", {"command": "echo $A $PWD; cat file; echo; ls -A | xargs"})
+    assert result.content[0].text == f"a {project}\nnew\nfile mine\n[exit code 0]"
+    assert daemon.cli("diff", cwd=project, env=environment).stdout == "A mine\n"

@@ -8,7 +8,7 @@ import pytest
 from capsule_client import Mount, SecretMount, Unsupported
 from capsuled.store.migrations import FORMAT
 from extended_daemon import Freeze, Renew, Thaw
-from support import eventually, make_tree, marker, out, processes
+from support import eventually, make_tree, marker, on_host, out, processes
 
 
 def stored_format(daemon):
@@ -98,3 +98,32 @@ def test_what_an_old_init_lacks_is_refused_with_a_remedy_that_works(client, caps
     (fork,) = capsule.fork()
     client.call(Renew(fork.id))
     assert out(fork, "cat /tmp/file") == "kept\n"
+
+
+@pytest.mark.parametrize("is_live", [True, False])
+def test_an_overlay_keeps_its_changes_and_knows_its_conflicts(daemon, client, upgrade, scratch, is_live):
+    files = dict.fromkeys(["mine", "both", "theirs", "removed", "applied", "gone", "dir/f"], "old\n")
+    make_tree(scratch, files, daemon.uid)
+    capsule = client.start(mounts=[Mount("m", host_path=str(scratch), mode="overlay")], directory="/mnt/m")
+    out(capsule, "echo once >applied; mkdir new")
+    capsule.apply_changes("m")
+    out(capsule, "echo mine | tee mine both removed applied new/f; rm gone")
+    on_host(scratch, "echo theirs | tee both theirs added new/added dir/added; rm removed")
+    if not is_live:
+        capsule.terminate()
+
+    upgrade()
+
+    assert capsule.apply_changes("m", skip_conflicts=True).conflicts == ["/mnt/m/both", "/mnt/m/removed"]
+    assert on_host(scratch, "grep -r . | sort | xargs") == (
+        "added:theirs applied:mine both:theirs dir/added:theirs dir/f:old mine:mine new/added:theirs new/f:mine"
+        " theirs:theirs\n"
+    )
+    on_host(scratch, "echo later >theirs")
+    if is_live:
+        with pytest.raises(Unsupported, match="fork it"):
+            capsule.sync_changes()
+        (capsule,) = capsule.fork()
+    capsule.resume()
+    capsule.sync_changes()
+    assert out(capsule, "cat theirs both") == "later\nmine\n"

@@ -64,17 +64,20 @@ class Visit:
             file = SettingsFile(project)
             file.check(given.parser)
             from_file = [str(option) for option in file.options]
+        usual = given.parser.parse_all(from_file)
         self.arguments = given.parser.parse_all([*from_file, *given.argv]) if from_file else given
+        self._given_variables = dict(given.env)
+        self._variables = dict(usual.env) | self._given_variables
         self._access = asked_for(project, self.arguments)
         # What the capsule is left with between calls.
-        self._usual = asked_for(project, given.parser.parse_all(from_file))
+        self._usual = asked_for(project, usual)
         self._around = _current_surroundings(project)
         self._is_on_host = self.arguments.image == "host"
 
     @property
     def asks_for_more(self) -> bool:
         """Whether the command line gives the call something that must not outlast it."""
-        return self._access != self._usual or bool(self.arguments.env)
+        return self._access != self._usual or bool(self._given_variables)
 
     @property
     def directory(self) -> str:
@@ -84,7 +87,7 @@ class Visit:
     def variables(self) -> dict[str, str]:
         """The variables of the call's commands."""
         names = PERSONAL_VARIABLES + (TOOL_VARIABLES + CERTIFICATE_VARIABLES) * self._is_on_host
-        return surroundings.variables(names) | dict(self.arguments.env)
+        return surroundings.variables(names) | self._variables
 
     def name(self, path: str) -> str:
         return os.path.relpath(path) if is_within(path, self._project.top) else path
