@@ -168,7 +168,8 @@ def test_what_one_call_asks_for_does_not_linger(person):
     with (person.home / ".netrc").open() as value:
         person("secret", "set", "lingering", stdin=value)
     with serving(person.repository) as port:
-        look = f"cat .env /keys/id /mnt/secrets/* | wc -c; echo ${{TOKEN:+set}}; curl -sf -o /dev/null --noproxy '' 127.0.0.1:{port} && echo reached; true"
+        look = "cat .env /keys/id /mnt/secrets/* | wc -c; echo ${TOKEN:+set};"
+        look += f"curl -sf -o /dev/null --noproxy '' 127.0.0.1:{port} && echo reached; true"
         more = [
             "--show",
             ".env",
@@ -281,12 +282,10 @@ def test_trust_asks_first_on_a_terminal(person, answer, status):
 
 def test_the_file_and_an_env_file_take_values_as_people_type_them(person):
     text = '\ufeffhide = "a"\r\ntimeout = "1h"\r\nmemory = "512M"\r\n[env]\r\nA = "-x y"\r\nB = 2\r\nC = true\r\n'
-    (person.repository / "capsule.toml").write_text(
-        text if person.daemon.info.features["memoryLimit"] else text.replace("memory", "#"), newline=""
-    )
-    (person.home / "vars").write_text(
-        '\ufeff# note\r\nexport D="two\nlines"\r\n\r\nE = $B # not expanded\r\nB=3\r\nF=file', newline=""
-    )
+    text = text if person.daemon.info.features["memoryLimit"] else text.replace("memory", "#")
+    variables = '\ufeff# note\r\nexport D="two\nlines"\r\n\r\nE = $B # not expanded\r\nB=3\r\nF=file'
+    (person.repository / "capsule.toml").write_text(text, newline="")
+    (person.home / "vars").write_text(variables, newline="")
     shown = person.here('echo "$A|$B|$C|$D|$E|$F"; ls', "-e", "F=flag", "--env-file", person.home / "vars")
     assert shown == "-x y|3|true|two\nlines|$B|flag\ncapsule.toml\nsrc\n"
     assert json.loads(person("ls", "--json"))[0]["limits"]["memoryBytes"] in (None, 512 * 2**20)

@@ -216,9 +216,10 @@ def test_what_git_ignores_can_be_left_out(client, repository):
 
 
 PATCH_STEPS = [
-    "rm -rf {p}", "chmod +x {p}", "rm -rf {p}; ln -s 'some where' {p}", "rm -rf {p}; touch {p}", "printf 'no end' >>{p}",
-    "rm -rf {p}; head -c 999 /dev/urandom >{p}", r"printf 'x\r\ny\377\n\033[0m' >>{p}", "rm -rf {p}; mkdir {p}; seq 9 >{p}/f",
-    "sed -i '3d; 700s/$/x/; 2900,2910d' {p}", "mv -T {p} {q}", "tac long >{p}.new", r"printf '\0' >>{p}",
+    "rm -rf {p}", "chmod +x {p}", "rm -rf {p}; ln -s 'some where' {p}", "rm -rf {p}; touch {p}", "mv -T {p} {q}",
+    "printf 'no end' >>{p}", "rm -rf {p}; head -c 999 /dev/urandom >{p}", r"printf 'x\r\ny\377\n\033[0m' >>{p}",
+    "rm -rf {p}; mkdir {p}; seq 9 >{p}/f", "sed -i '3d; 700s/$/x/; 2900,2910d' {p}", "tac long >{p}.new",
+    r"printf '\0' >>{p}",
 ]  # fmt: skip
 PATCH_PATHS = ["a", "src", "src/c", "long", "long", "'with space'", "'é\"\\'", "$'t\\tab\\nline\\377'", "link", "empty"]
 

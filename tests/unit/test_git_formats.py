@@ -120,8 +120,9 @@ def test_a_packed_ref_cannot_name_a_path_outside_the_refs(repository):
 
 
 CONFIG_LINES = [
-    "[core]", "[user]", '[remote "o"]', "[alias]", "[core] pager = x", "[user] name = x", "name = x", "name = x \\", "pager = x",
-    "url = x", "# note \\", "; note", 'name = "x', "name = x\r[core]", "bare = false", "[core.x]", "\\", "name",
+    "[core]", "[user]", '[remote "o"]', "[alias]", "[core] pager = x", "[user] name = x", "name = x", "name = x \\",
+    "pager = x", "url = x", "# note \\", "; note", 'name = "x', "name = x\r[core]", "bare = false", "[core.x]", "\\",
+    "name",
 ]  # fmt: skip
 
 

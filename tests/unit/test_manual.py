@@ -39,6 +39,7 @@ def blocks(page, tag=None):
 def start_example(daemon, folder, *argv, **options):
     """Start a program as a reader would: with `capsule` on the path, and as the daemon's user."""
     environment = {**os.environ, "CAPSULED_SOCKET": str(daemon.socket), "PATH": f"{BIN}:{os.environ['PATH']}"}
+    environment["XDG_STATE_HOME"] = str(daemon.folder / "readers-state")
     os.chown(folder, daemon.uid, daemon.uid if daemon.ids else -1)
     options |= {"cwd": folder, "env": environment, "stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "text": True}
     return subprocess.Popen([*daemon.prefix, *argv], **options)
