@@ -249,8 +249,9 @@ def test_on_a_terminal_it_opens_a_shell_and_then_mentions_the_changes(person):
 @pytest.mark.parametrize(
     "line",
     [
-        'mounts = ["~/.ssh:/keys"]', 'allow = "example.invalid"', 'network = "full"', 'env = ["TOKEN"]', 'show = [".env"]',
-        'hide = ["!.env"]', 'env_file = ".env"', 'secrets = ["x"]', 'user = "root"', 'memory = "1000T"', 'image = "mine"',
+        'mounts = ["~/.ssh:/keys"]', 'allow = "example.invalid"', 'network = "full"', 'env = ["TOKEN"]',
+        'show = [".env"]', 'hide = ["!.env"]', 'env_file = ".env"', 'secrets = ["x"]', 'user = "root"',
+        'memory = "1000T"', 'image = "mine"',
     ],
 )  # fmt: skip
 def test_a_file_that_widens_the_sandbox_needs_trust(person, line):
