@@ -12,6 +12,7 @@ from ..link.failures import explain
 from ..sandbox.factory import boot_id
 from .bring_up import Volatile, open_queue
 from .capsule import Capsule
+from .files.mounting import require_rights
 from .record import CapsuleRecord
 from .start import Starter
 
@@ -36,6 +37,9 @@ def _revise(starter: Starter, capsule: Capsule, caller: Caller, call: Resume) ->
     def is_kept(name: str) -> bool:
         return call.keep_mounts is None or name in call.keep_mounts
 
+    for mounted in record.mounts:
+        if is_kept(mounted.mount.mount_name):
+            require_rights(caller, mounted)
     kept = [mount for mount in record.secrets if is_kept(mount.mount_name)]
     secrets = [(mount, starter.secrets.path(caller, mount.secret_name).read_bytes()) for mount in kept]
     record.limits = limits

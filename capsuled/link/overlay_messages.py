@@ -13,6 +13,8 @@ class HideRules(TypedDict):
 
     always: list[str]
     if_ignored: list[str]
+    # Whether the passwords and tokens in git's config files are kept from it too.
+    git_logins: bool
 
 
 class OnHostPath(TypedDict):
@@ -137,6 +139,15 @@ class RefReport(TypedDict):
     keptAs: str | None
 
 
+class CheckoutReport(TypedDict):
+    """The fields of the protocol's `CheckoutChange`."""
+
+    repository: str
+    host: str
+    capsule: str
+    follows: bool
+
+
 class Findings(TypedDict):
     """The fields of the protocol's `Review`, but for its changes."""
 
@@ -144,6 +155,7 @@ class Findings(TypedDict):
     leftOut: list[HeldPath]
     ignored: int
     refs: list[RefReport]
+    checkouts: list[CheckoutReport]
     gitFiles: int
 
 
@@ -169,6 +181,7 @@ class SyncReport(ChangeCounts):
     """What a sync wrote, and the paths that both sides have changed."""
 
     conflicts: list[str]
+    checkouts: list[CheckoutReport]
 
 
 class ListChanges(OnDisks):

@@ -193,10 +193,35 @@ def test_what_one_call_asks_for_does_not_linger(person):
 
 
 def test_nor_does_it_if_that_call_was_killed(person):
-    with person.start("here", "--show", ".env", "--hide", "a", "-c", "cat .env; echo; sleep 99") as call:
+    seconds = marker()
+    with person.start("here", "--show", ".env", "--hide", "a", "-c", f"cat .env; echo; sleep {seconds}") as call:
         call.stdout.readline()
+        assert "a call is running" in person.refusal("rm")
         call.kill()
-    assert person.here("cat .env a; true") == "one\n"
+    assert person.here("cat .env a; true") == "one\n" and not processes("sleep", seconds)
+
+
+def test_what_was_hidden_stays_so_until_the_person_says_otherwise(person):
+    (person.repository / "capsule.toml").write_text('hide = ["src/c", "/a"]')
+    assert person.here("ls .. .", cwd=person.repository / "src") == ".:\n\n..:\ncapsule.toml\nsrc\n"
+    person.here(": >capsule.toml; : >.gitignore; git init -q src")
+    person("apply")
+    assert person.here("cat a .env src/c src/.env.local; true") == ""
+    person("trust")
+    assert person.here("cat a .env; true") == "one\n"
+
+
+def test_logins_in_gits_config_stay_outside_and_are_never_lost(person):
+    on_host(
+        person.repository,
+        f"git remote add o https://me:{PRIVATE}@example.invalid/x; git config http.extraHeader {PRIVATE}",
+    )
+    config = (person.repository / ".git/config").read_text()
+    assert person.here(f"grep -r {PRIVATE} .git; git remote get-url o") == "https://example.invalid/x\n"
+    assert person("diff") == ""
+    person.here("git config user.name other")
+    person("apply")
+    assert "has a login" in person.said and (person.repository / ".git/config").read_text() == config
 
 
 def test_a_shown_file_that_the_capsule_changed_is_neither_lost_nor_left_in_sight(person):

@@ -8,6 +8,11 @@ from capsule_client import Conflict, Mount
 from support import GIT_VARIABLES, USER_ID, make_tree, need, on_host, out, tree_of
 
 FILES = {"a": "one\n", "b": "one\n", "src/c": "one\n", ".gitignore": "build/\n*.log\n"}
+# Makes the capsule's copy of the first commit claim the second as its parent, and moves `main` back to it.
+FORGE = """
+first=$(git rev-parse HEAD~); forged=$(git commit-tree -p HEAD -m forged HEAD^{tree}); cd .git
+cp -f objects/${forged:0:2}/${forged:2} objects/${first:0:2}/${first:2}; echo $first >refs/heads/main
+"""
 EVERY_COMMIT = "git log --all --format=%s | sort | xargs"
 
 
@@ -79,7 +84,7 @@ def test_a_branch_that_both_have_moved_arrives_under_another_name(client, reposi
     with pytest.raises(Conflict, match="refs/heads/main"):
         box.apply_changes("m")
     assert tree_of(repository) == before
-    (ref,) = box.apply_changes("m", [".git"], skip_conflicts=True).refs
+    (ref,) = box.apply_changes("m", skip_conflicts=True).refs
     assert on_host(repository, "git log -1 --format=%s") == "theirs\n" and is_sound(repository)
     on_host(repository, f"git merge -q --no-edit {ref.kept_as}")
     assert box.sync_changes().conflicts == []
@@ -105,6 +110,7 @@ def test_commits_on_two_branches_do_not_conflict(box, repository):
         "rm -rf .git",
         "rm -rf .git; git init -qb main; git add .; git commit -qm other",
         "git rev-parse HEAD >.git/shallow",
+        FORGE,
         "for f in .git/objects/??/*; do rm -f $f; echo spoilt >$f; done",
         "echo mine >a; git stash -q; git stash drop -q 'stash@{1}'",
     ],
@@ -122,6 +128,73 @@ def test_none_of_the_hosts_commits_is_lost(client, repository, script):
         repository, "git reflog expire --expire-unreachable=now HEAD main old; git gc -q --prune=now; git fsck 2>&1"
     )
     assert commits <= set(on_host(repository, listing).split())
+
+
+@pytest.mark.parametrize(
+    ("inside", "outside"),
+    [("git switch -qc feat", "true"), ("true", "git switch -qc feat"), ("git switch -qd", "true")],
+)
+def test_two_sides_on_different_branches_each_keep_their_own_files(box, repository, inside, outside):
+    look = "git branch --show-current; git status --short; ls | xargs"
+    out(box, f"{inside}; {commit('mine')}; echo edit >a")
+    on_host(repository, f"{outside}; {commit('theirs')}; echo edit >b")
+    branches = out(box, "git branch --show-current"), on_host(repository, "git branch --show-current")
+    synced = box.sync_changes()
+    assert (synced.conflicts, [each.follows for each in synced.checkouts]) == ([], [False])
+    assert out(box, look) == f"{branches[0]} M a\n M b\na b mine src\n"
+    box.apply_changes("m", skip_conflicts=inside.endswith("-qd"))
+    assert on_host(repository, look) == f"{branches[1]} M a\n M b\na b src theirs\n"
+    assert on_host(repository, EVERY_COMMIT) == "first mine second theirs\n"
+    out(box, "echo more >>mine")
+    assert box.review_changes("m").conflicts == ["/src/mine"]
+
+
+def test_a_branch_whose_name_clashes_is_a_conflict(client, repository):
+    on_host(repository, "git branch fix")
+    box = start(client, repository)
+    out(box, f"git branch -qD fix; git switch -qc fix/one; {commit('x')}")
+    with pytest.raises(Conflict, match=r"nothing was written.*fix/one"):
+        box.apply_changes("m")
+    (ref,) = box.apply_changes("m", skip_conflicts=True).refs
+    assert on_host(repository, f"git branch --show-current; git log -1 --format=%s {ref.kept_as}") == "main\nx\n"
+    assert is_sound(repository)
+
+
+def test_objects_that_the_host_has_pruned_come_back_with_the_commits_that_need_them(client, repository):
+    on_host(repository, f"git switch -qc f; {commit('x')}; git switch -q main")
+    box = start(client, repository)
+    out(box, "git merge -q --no-ff --no-edit f")
+    on_host(repository, "git branch -qD f; git reflog expire --expire=now --all; git gc -q --prune=now")
+    box.apply_changes("m")
+    assert is_sound(repository) and on_host(repository, "git show HEAD^2:x") == "x\n"
+
+
+def test_a_repository_that_both_have_made_stays_a_conflict(box, repository):
+    script = "git init -qb main inner; cd inner; git commit -q --allow-empty -m"
+    out(box, f"{script} mine")
+    on_host(repository, f"{script} theirs")
+    for _ in range(2):
+        assert "/src/inner/.git/refs/heads/main" in box.review_changes("m").conflicts
+        box.sync_changes()
+    assert out(box, "git -C inner log --format=%s") == "mine\n"
+
+
+def test_a_moved_submodule_works_on_the_host(client, repository):
+    on_host(repository, "git -c protocol.file.allow=always submodule -q add ./ lib; git commit -qm lib")
+    box = start(client, repository, own_copy=True)
+    out(box, "git mv lib moved; git commit -qam moved")
+    assert box.apply_changes("m").left_out == []
+    assert on_host(repository, "git status --short; git -C moved rev-parse --show-toplevel") == f"{repository}/moved\n"
+
+
+def test_worktrees_that_only_one_side_has_are_neither_pruned_nor_registered(client, repository):
+    on_host(repository, "git worktree add -q ../theirs")
+    box = start(client, repository)
+    out(box, "git worktree prune")
+    assert not box.review_changes("m").has_work
+    out(box, "git worktree add -q /tmp/mine")
+    assert [each.path for each in box.apply_changes("m").left_out] == ["/src/.git/worktrees/mine"]
+    assert on_host(repository, "ls .git/worktrees") == "theirs\n"
 
 
 def test_a_stash_reaches_the_host(box, repository):
@@ -177,6 +250,17 @@ BARE = "mkdir -p plain/objects plain/refs; echo 'ref: refs/heads/main' >plain/HE
         ("git config core.hooksPath tools", f"mkdir tools; {RUNS} >tools/pre-push", "tools/pre-push"),
         ("git config core.hooksPath .husky/_", f"mkdir .husky; {RUNS} >.husky/pre-commit", ".husky/pre-commit"),
         ("ln -s ../../src/c .git/hooks/pre-commit", f"{RUNS} >src/c", "src/c"),
+        ("git config filter.x.clean 'sh src/c'", f"{RUNS} >src/c", "src/c"),
+        ("printf '[core]\\nhooksPath = src # ours' >>.git/config", f"{RUNS} >src/pre-push", "src/pre-push"),
+        ("true", "git init -q src; echo ../.. >src/.git/commondir", "src/.git/commondir"),
+        ("true", "mkdir .git/rebase-merge; echo x/e >.git/rebase-merge/strategy", ".git/rebase-merge/strategy"),
+        ("mkdir f; cp .git/HEAD f; git config -f f/config core.pager x", "mkdir f/objects f/refs", "f/objects"),
+        (
+            "mkdir -p .git/modules/plain; git config -f .git/modules/plain/config core.pager x",
+            f"(cd .git/modules; {BARE})",
+            ".git/modules/plain/HEAD",
+        ),
+        ("git clone -q --bare . o.git", "rm o.git/packed-refs", "o.git/packed-refs"),
         ("git config include.path ../shared", "git config -f shared core.pager x", "shared"),
         ("git config filter.x.clean './src/c %f'", f"{RUNS} >src/c", "src/c"),
     ],

@@ -1,12 +1,14 @@
 """An overlay's copy of its host folder: what it shows, what a sync brings, and what capsules share."""
 
+import contextlib
 import os
 import random
 import shutil
 
 import pytest
 
-from capsule_client import Conflict, InvalidParams, LimitExceeded, Limits, Mount, NotFound
+from capsule_client import Conflict, Denied, FileError, InvalidParams, LimitExceeded, Limits, Mount, NotFound
+from capsuled.workers.helpers.overlays.manifest import COPY, Manifest
 from support import USER_ID, eventually, make_tree, needs_root, on_host, out, running_daemon, tree_of
 
 FILES = {"edit": "old\n", "same": "same\n", "gone": "x", "a/one": "1", "a/b/two": "2", "c/three": "3"}
@@ -334,3 +336,37 @@ def test_a_copy_that_a_power_cut_may_have_torn_is_never_applied(own_daemon, fold
         marker.write_text("the id of an earlier boot")
         with pytest.raises(Conflict, match="went down"):
             capsule.apply_changes("m")
+
+
+def test_what_a_killed_sync_wrote_never_passes_for_the_capsules_work(own_daemon, folder):
+    with own_daemon.client() as client:
+        capsule = start(client, folder, own_copy=True)
+        (manifest,) = own_daemon.state.glob("capsules/*/mounts/*/manifest")
+        before = manifest.read_bytes()
+        on_host(folder, "echo trial | tee edit new")
+        capsule.sync_changes()
+        # This is what the manifest holds if the helper is killed after its last write.
+        manifest.write_bytes(before)
+        with contextlib.closing(Manifest(str(manifest.parent))) as unfinished:
+            unfinished.begin_writing(COPY, ["edit", "new", "same"])
+        on_host(folder, "echo old >edit; rm new; echo later >same")
+        assert listed(capsule) == ["m edit!", "a new!"]
+        assert capsule.sync_changes().modified == 1
+
+
+@needs_root
+def test_roots_mounts_in_a_users_capsule_are_never_opened_again_for_that_user(daemon, client, folder, scratch):
+    shut = make_tree(scratch / "shut", {"edit": "hunter2", "hidden": ""})
+    shut.chmod(0o700)
+    with daemon.client(USER_ID) as user:
+        capsule = user.start()
+        client.capsule(capsule.id).mount(Mount("m", host_path=folder))
+        client.capsule(capsule.id).mount(Mount("o", host_path=shut, mode="overlay", hide=["hidden"]))
+        out(capsule, "touch /mnt/o/hidden")
+        assert capsule.diff("/mnt/o") == []
+        capsule.terminate()
+        folder.rename(scratch / "away"), folder.symlink_to(shut)
+        with pytest.raises(Denied):
+            capsule.resume()
+        with pytest.raises(FileError):
+            capsule.read_file("/mnt/m/edit")

@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from capsuled.workers.helpers.overlays.git.ignoring import Ignores
+from capsuled.workers.helpers.overlays.git.ignoring import Ignores, Patterns
 from capsuled.workers.helpers.overlays.git.index import parse_index
 from capsuled.workers.helpers.overlays.git.objects import Objects, descends
 from capsuled.workers.helpers.overlays.git.refs import read_refs
@@ -162,3 +162,9 @@ def test_far_apart_changes_in_a_long_file_give_short_hunks():
     changed = [b"x\n" if n % 10_000 == 5 else line for n, line in enumerate(lines)]
     patch = b"".join(file_patch(b"f", *(GitFile(b"100644", b"".join(each)) for each in (lines, changed)), "sha1"))
     assert patch.count(b"\n") == 3 + 10 * 9
+
+
+def test_a_pattern_with_many_stars_is_matched_at_once():
+    """Backtracking over these would take far longer than a test may."""
+    patterns = Patterns(["*a" * 40 + "*[b]", "**/a/" * 40 + "[b]"])
+    assert patterns.match("a" * 200, False) is patterns.match("a/" * 200 + "a", False) is None

@@ -92,13 +92,17 @@ class Review(NamedTuple):
         }
         return msgspec.convert((await self.launcher.ask(messages.DIFF, fields)).value, Page[wire.Change])
 
-    async def diff(self, capsule: Capsule, call: wire.Diff, after: str) -> Page[wire.Change]:
+    async def diff(self, capsule: Capsule, caller: Caller, call: wire.Diff, after: str) -> Page[wire.Change]:
         """List a page of the changes at or beneath a path: in all of the capsule, or in one overlay mount."""
         async with self.turn(capsule):
-            mounted = [each for each in capsule.record.mounts if each.is_overlay]
-            return await self._list(
-                capsule, [find_overlay(capsule, call.mount_name)] if call.mount_name else mounted, call, after
-            )
+            if call.mount_name:
+                mounts = [find_overlay(capsule, call.mount_name)]
+                require_rights(caller, mounts[0])
+            else:
+                # Comparing reads the host folder, with the rights of whoever mounted it.
+                mounts = [each for each in capsule.record.mounts if each.is_overlay]
+                mounts = [each for each in mounts if each.volume or caller.uid in (0, each.caller.uid)]
+            return await self._list(capsule, mounts, call, after)
 
     async def _review(self, capsule: Capsule, mounted: Mounted, call: wire.OnChanges[Any]) -> wire.Review:
         found = await self.launcher.ask(messages.REVIEW, await self._select(capsule, mounted, call))

@@ -4,7 +4,7 @@ import contextlib
 
 import msgspec
 
-from capsule_client.wire.changes import SyncChanges, Synced
+from capsule_client.wire.changes import CheckoutChange, SyncChanges, Synced
 from capsule_client.wire.errors import InvalidParams, Unsupported
 
 from ...base.caller import Caller
@@ -63,7 +63,7 @@ async def _bring_in(
 
 async def sync(review: Review, capsule: Capsule, caller: Caller, call: SyncChanges) -> Synced:
     """Sync the overlays that a request means, one after another."""
-    total = Synced(0, 0, 0, [], [])
+    total = Synced(0, 0, 0, [], [], [])
     async with review.turn(capsule), review.launcher.helper() as helper:
         capsule.refuse_if_ending()
         for mounted in _choose(capsule, call):
@@ -80,4 +80,5 @@ async def sync(review: Review, capsule: Capsule, caller: Caller, call: SyncChang
                 total.modified += written["modified"]
                 total.deleted += written["deleted"]
                 total.conflicts += written["conflicts"]
+                total.checkouts += msgspec.convert(written["checkouts"], list[CheckoutChange])
     return total

@@ -81,6 +81,9 @@ class FileAccess:
         with contextlib.suppress(RpcError):
             await view.prepare(str(record.account[0]), None)
         for mounted in record.mounts:
+            if mounted.caller.uid != record.owner and mounted.mount.host_path and not mounted.is_overlay:
+                # Its path would be opened again with the other's rights, and the owner may have made that a link.
+                continue
             # A host folder or a volume may be gone by now.
             with contextlib.suppress(RpcError):
                 await self.migrate(mounted)

@@ -60,7 +60,7 @@ class HostOverlays:
             "folder": mount_folder(record.key, mounted.key),
             "stored": mounted.stored and layer_folder(mounted.stored),
             "owner": (uid, gid),
-            "hide": {"always": mount.hide, "if_ignored": mount.hide_ignored},
+            "hide": {"always": mount.hide, "if_ignored": mount.hide_ignored, "git_logins": mount.hide_git_logins},
             "ignore": mount.ignore,
             "covered": [posixpath.relpath(target, mounted.target) for target in inner],
         }

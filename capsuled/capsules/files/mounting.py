@@ -30,7 +30,9 @@ from .host_overlays import HostOverlays
 def require_rights(caller: Caller, mounted: Mounted) -> None:
     """Refuse a caller who would use another's mount. Root may mount into a user's capsule, with its own rights."""
     if caller.uid not in (0, mounted.caller.uid):
-        raise Denied(f"the mount {mounted.mount.mount_name!r} was made by another user, who alone can apply or fork it")
+        raise Denied(
+            f"the mount {mounted.mount.mount_name!r} was made by another user, who alone can review, fork or resume it"
+        )
 
 
 def attach(sandbox: Sandbox, mounted: Mounted, tree: int) -> Pending[None]:
@@ -50,7 +52,8 @@ def attach(sandbox: Sandbox, mounted: Mounted, tree: int) -> Pending[None]:
 def _check_options(mount: Mount) -> None:
     """Refuse the options that a mount of this kind would not act on."""
     if not (mount.host_path and mount.mode == "overlay"):
-        for name, value in (("ownCopy", mount.own_copy), ("hideIgnored", mount.hide_ignored), ("ignore", mount.ignore)):
+        options = {"ownCopy": mount.own_copy, "hideIgnored": mount.hide_ignored, "ignore": mount.ignore}
+        for name, value in (options | {"hideGitLogins": mount.hide_git_logins}).items():
             if value:
                 raise InvalidParams(f"`{name}` is for an overlay of a host folder", field=name)
         if mount.hide and (mount.volume or any(set(path) & set("*?[!") for path in mount.hide)):

@@ -23,6 +23,7 @@ class CopyKey(NamedTuple):
     path: str
     account: tuple[int, ...]
     rules: tuple[tuple[str, ...], ...]
+    hides_git_logins: bool
 
 
 def key_of(record: CapsuleRecord, mounted: Mounted) -> CopyKey:
@@ -34,6 +35,7 @@ def key_of(record: CapsuleRecord, mounted: Mounted) -> CopyKey:
         mount.host_path or "",
         (*record.account, record.base.daemon_uid),
         tuple(map(tuple, (mount.hide, mount.hide_ignored, mount.ignore))),
+        mount.hide_git_logins,
     )
 
 

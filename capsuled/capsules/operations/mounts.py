@@ -1,5 +1,7 @@
 """Mounting a volume or a host folder in a live capsule, and unmounting it."""
 
+import contextlib
+
 import msgspec
 import trio
 
@@ -32,10 +34,13 @@ class MountOperation(Operation[operations.MountVfs]):
         mounted = next((other for other in record.unmounted if self._is_the_same(other, new)), new)
         if mounted is new:
             await self.parts.review.free_name(capsule, new.mount.mount_name)
-        if not (attached := await self._find_attached(mounted.key)):
-            await self._mount(mounted)
-        record.unmounted = [other for other in record.unmounted if other is not mounted]
-        record.mounts.append(attached or mounted)
+        # An apply of an unmounted overlay discards it.
+        async with contextlib.nullcontext() if mounted is new else capsule.copying:
+            mounted = mounted if mounted in record.unmounted else new
+            if not (attached := await self._find_attached(mounted.key)):
+                await self._mount(mounted)
+            record.unmounted = [other for other in record.unmounted if other is not mounted]
+            record.mounts.append(attached or mounted)
         capsule.save()
 
     def _is_the_same(self, other: Mounted, new: Mounted) -> bool:

@@ -13,7 +13,7 @@ from ..paging import hex_position
 
 @method(stops_with_caller=True)
 async def diff(context: Context, call: wire.Diff) -> Page[wire.Change]:
-    return await context.parts.review.diff(context.capsule(call.capsule_id), call, hex_position(call))
+    return await context.parts.review.diff(context.capsule(call.capsule_id), context.caller, call, hex_position(call))
 
 
 @method(stops_with_caller=True)

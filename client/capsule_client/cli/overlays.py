@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator
 
 from ..blocking import Capsule
 from ..wire.capsules import CapsuleSummary
-from ..wire.changes import Applied, RefChange, Review
+from ..wire.changes import Applied, CheckoutChange, RefChange, Review
 from ..wire.settings import Mount
 from .output import complain
 
@@ -50,6 +50,17 @@ def ref_lines(ref: RefChange, where: str = "") -> Iterator[str]:
         facts.append(f"rewritten, so the host's is kept as {_short(ref.kept_as)[1]}")
     yield f"{kind} {name}{where}: {', '.join(facts)}"
     yield from (f"  {line}" for line in ref.commits)
+
+
+def checkout_line(checkout: CheckoutChange, written: str) -> str:
+    """Say that the two sides are on different branches, and whether the one that is `written` to follows."""
+    host, capsule = (
+        _short(head)[1] if "/" in head else f"the commit {head[:7]}" for head in (checkout.host, checkout.capsule)
+    )
+    outcome = (
+        f"{written} follows" if checkout.follows else "each stays there, so commits are carried without their files"
+    )
+    return f"checkout: the host is on {host} and the capsule on {capsule}; {outcome}"
 
 
 def tell_what_is_left_out(result: Review | Applied, name: Callable[[str], str]) -> None:

@@ -33,14 +33,25 @@ class Subject(NamedTuple):
         """Word a path of the capsule's. A project's start where the user stands."""
         return os.path.relpath(path) if self.is_project and is_within(path, self.summary.directory) else path
 
+    def where(self, repository: str) -> str:
+        """Say which repository is meant, unless it is that of a mount's top."""
+        targets = [mount.target for mount in self.summary.virtual_file_system_mounts]
+        return (
+            ""
+            if repository.removesuffix("/.git") in targets or repository in targets
+            else f" in {self.name(repository)}"
+        )
+
     def paths_in(self, mount: Mount, paths: list[str]) -> list[str]:
         """Return those of the user's paths that concern a mount, as paths in the capsule."""
         target = mount.target or "/"
         full = [
             os.path.abspath(path) if self.is_project else os.path.normpath(os.path.join(target, path)) for path in paths
         ]
-        if self.is_project and mount.mount_name == GIT_MOUNT and f"{self.summary.directory}/.git" in full:
-            return [target]
+        outer = [each.target or "" for each in self.summary.virtual_file_system_mounts if each.mount_name == GIT_MOUNT]
+        if self.is_project and outer:
+            # There, `.git` only points to the git folder.
+            full = [outer[0] if path == f"{self.summary.directory}/.git" else path for path in full]
         return [
             target if is_within(target, path) else path
             for path in full

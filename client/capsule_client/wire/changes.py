@@ -62,12 +62,28 @@ class RefChange(Answer):
     """
 
 
+class CheckoutChange(Answer):
+    """A checkout in which the host and the capsule are on different branches."""
+
+    repository: str
+    """The path of the checkout's git folder."""
+    host: str
+    """The full name of the host's branch or, if it is on none, its commit."""
+    capsule: str
+    """The same for the capsule."""
+    follows: bool
+    """Whether the side that is written to takes the other's. If not, both have moved: each stays where it is, and
+    commits are carried without their files.
+    """
+
+
 class Review(Answer):
     """What an apply would write, and what it would not."""
 
     changes: list[Change]
     """The changes to all but git's own files."""
     refs: list[RefChange]
+    checkouts: list[CheckoutChange]
     git_files: int
     """How many of git's own files would be written, such as objects and the index."""
     conflicts: list[str]
@@ -121,6 +137,7 @@ class Applied(Answer, omit_defaults=True, repr_omit_defaults=True):
     modified: int
     deleted: int
     refs: list[RefChange] = []
+    checkouts: list[CheckoutChange] = []
     conflicts: list[str] = []
     """The paths that `skipConflicts` passed over."""
     left_out: list[LeftOut] = []
@@ -146,6 +163,7 @@ class Synced(Answer):
     """The paths that both sides have changed. The capsule keeps its own."""
     hidden: list[str]
     """The paths that the host has, and that are hidden from the capsule."""
+    checkouts: list[CheckoutChange]
 
 
 class SyncChanges(OnCapsule[Synced]):

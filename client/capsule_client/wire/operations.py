@@ -127,6 +127,7 @@ class MountVfs(Queued):
     own_copy: bool = False
     hide: Patterns = []
     hide_ignored: Patterns = []
+    hide_git_logins: bool = False
     ignore: Patterns = []
     keep_changes: bool = False
     """If the same overlay was unmounted under this name, mount that again as it was, with its changes."""

@@ -86,6 +86,8 @@ class Mount(Params):
     """
     hide_ignored: Patterns = []
     """For an overlay: patterns of files to hide if git ignores them, or if they are in no repository."""
+    hide_git_logins: bool = False
+    """For an overlay: leave the passwords in addresses, and `extraHeader` lines, out of each repository's config."""
     ignore: Patterns = []
     """For an overlay: patterns that git is taken to ignore too, such as those of the caller's own ignore file."""
 

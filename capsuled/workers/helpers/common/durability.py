@@ -4,7 +4,9 @@ A mount does not wait for its copy to reach the disk. If the host goes down befo
 a capsule's deletions, and an apply would delete them on the host.
 """
 
+import contextlib
 import os
+from collections.abc import Iterator
 
 from ....link.failures import Failure
 from ....linux.descriptors import closing
@@ -22,7 +24,9 @@ def _boot() -> bytes:
 
 
 def mark_new(folder: str) -> None:
-    """Note that a copy is being made in this boot."""
+    """Note that a copy is being written in this boot. A flush that began earlier keeps the old marker."""
+    with contextlib.suppress(FileNotFoundError):
+        os.unlink(f"{folder}/{MARKER}")
     with open(f"{folder}/{MARKER}", "wb") as file:
         file.write(_boot())
 
@@ -40,8 +44,20 @@ def flush_later(folder: str) -> None:
                 os._exit(0)
 
 
-def require_whole(folder: str) -> None:
-    """Refuse a copy that a power cut may have torn."""
+@contextlib.contextmanager
+def flushed_afterwards(folder: str) -> Iterator[None]:
+    """Count a copy as not on the disk from the block's start, until what it wrote is."""
+    mark_new(folder)
+    try:
+        yield
+    finally:
+        flush_later(folder)
+
+
+def require_whole(folder: str, *, if_marked: bool = False) -> None:
+    """Refuse a copy that a power cut may have torn. With `if_marked`, one that was never written to passes."""
+    if if_marked and not os.path.exists(f"{folder}/{MARKER}"):
+        return
     with closing(os.open(f"{folder}/{MARKER}", os.O_RDONLY | os.O_CREAT, 0o600)) as fd:
         marker = os.read(fd, 64)
     if not marker.startswith(FLUSHED) and marker != _boot():

@@ -15,13 +15,10 @@ from ....link.overlay_messages import Adopt, HostOverlay
 from ....link.state_paths import manifest_file, overlay_folders
 from ...serving import Request
 from ..common.stacks import Folder, Layer, open_stack
-from .manifest import COPY, Agreed
+from .manifest import COPY, unknown
 from .pair import Pair
 from .paths import join
 from .planning import Transfer
-
-# No entry has the mode 0, so this is equal to none.
-UNKNOWN = (0, 0, 0)
 
 
 class Baseline:
@@ -58,7 +55,7 @@ def _correct_folder(pair: Pair, baseline: Baseline, since: int, folder: str, *, 
         return
     is_moved = inode != listing.folder.st_ino if inode else is_moved or listing.folder.st_ctime_ns > since
     for name in (names or set()) - listing.entries.keys():
-        pair.manifest.agree(join(folder, name), Agreed(*UNKNOWN, [0, 0]))
+        pair.manifest.agree(join(folder, name), unknown())
     for name, entry in list(pair.manifest.folder(folder).items()):
         path = join(folder, name)
         changed = listing.entries[name].st_ctime_ns if name in listing.entries else None
@@ -67,7 +64,7 @@ def _correct_folder(pair: Pair, baseline: Baseline, since: int, folder: str, *, 
         elif stat.S_ISDIR(entry.mode):
             pair.manifest.agree(path, entry._replace(mode=stat.S_IFDIR | baseline.modes.get(path, entry.mode)))
         elif is_moved or changed is None or (changed > since and changed != baseline.applied_at.get(path)):
-            pair.manifest.agree(path, Agreed(*UNKNOWN, [0, 0]))
+            pair.manifest.agree(path, unknown())
         if stat.S_ISDIR(entry.mode):
             _correct_folder(pair, baseline, since, path, is_moved=is_moved)
 

@@ -11,11 +11,13 @@ from capsule_client.trees.writing import has_writer, write_all
 
 from ....linux.descriptors import closing
 from .git.index import parse_index
+from .git.settings import without_logins
 from .manifest import Agreed
 from .tree import Tree, read_whole
 
 # Set-id bits are carried in neither direction.
 MODE_BITS = 0o171777
+CONFIGS = ("config", "config.worktree")
 SECOND = 1_000_000_000
 # File times come from a clock that lags, so a write within this long after another may get the same time.
 CLOCK_TICK = SECOND // 50
@@ -65,21 +67,29 @@ def digest_bytes(data: bytes) -> int:
 class Contents:
     """Describes the entries of one overlay as its manifest does."""
 
-    def __init__(self, *, is_git_folder: bool) -> None:
+    def __init__(self, *, is_git_folder: bool, hides_logins: bool) -> None:
+        self.hides_logins = hides_logins
         self._top = "/.git/" if is_git_folder else "/"
 
     def is_gits(self, path: str) -> bool:
         """Say whether a path lies in a folder of git's own."""
         return "/.git/" in self._top + path
 
-    def is_index(self, path: str) -> bool:
-        return path.endswith("index") and self.is_gits(path)
+    def counts_by_meaning(self, path: str) -> bool:
+        """Say whether two files at this path can be equal with other bytes: git's index, and perhaps its config."""
+        return (path.endswith("index") or (self.hides_logins and path.endswith(CONFIGS))) and self.is_gits(path)
 
     def describe_file(self, path: str, fd: int, found: os.stat_result, copy_to: int | None = None) -> Agreed:
         """Describe an open regular file. A git index counts only by what it stages, which `git status` leaves alone."""
         mode = found.st_mode & MODE_BITS
+        is_special = self.counts_by_meaning(path)
+        if is_special and path.endswith(CONFIGS):
+            shown = without_logins(read_whole(fd) or b"")
+            if copy_to is not None:
+                write_all(copy_to, shown)
+            return Agreed(mode, -1, digest_bytes(shown), [0, 0])
         digest = digest_file(fd, found, copy_to)
-        if self.is_index(path) and (index := parse_index(read_whole(fd) or b"")):
+        if is_special and (index := parse_index(read_whole(fd) or b"")):
             return Agreed(mode, -1, digest_bytes(index.staged), [0, 0])
         return Agreed(mode, found.st_size, digest, [0, 0])
 

@@ -8,7 +8,7 @@ import re
 import stat
 
 from .git.checkouts import checkout_at
-from .git.settings import changes_a_program, parse_settings
+from .git.settings import changes_a_program, parse_settings, without_logins
 from .pair import Pair
 from .paths import above, is_within, join, name_of, parent_of, relative
 from .steps import Step
@@ -17,16 +17,23 @@ HOOK = "git would run it"
 SETTINGS = "it has settings that can make git run a program"
 POINTER = "it would lead git to other settings and hooks"
 HISTORY = "git would drop commits because of it"
+WORKTREE = "it is a worktree that was made in the capsule, of which only commits are applied"
+LOGIN = "the host's has a login that the capsule never saw"
 REMOVAL = "it would delete a repository or a worktree"
 # The names that matter at the top of a git folder. Some filesystems ignore case.
 WATCHED = re.compile(
-    r"(?:^|(?<=/))(?=(hooks/|(?:config|config\.worktree|commondir|shallow|info/grafts|objects/info/alternates|HEAD"
-    r"|rebase-merge/git-rebase-todo|\.git)$))",
-    re.IGNORECASE,
+    r"""(?:^|(?<=/))(?=(
+        hooks/ | objects/(?!info/alternates) | refs/
+        | (?: config | config\.worktree | commondir | shallow | info/grafts | objects | objects/info/alternates | HEAD
+            | packed-refs | rebase-merge/(?:git-rebase-todo|strategy) | sequencer/(?:todo|opts) | \.git )$
+    ))""",
+    re.IGNORECASE | re.VERBOSE,
 )
+# A step of a rebase that runs a program, or a merge strategy that is not one of git's own.
+RUNS = re.compile(rb"(?m)^\s*(?:x|exec)\s|^(?:\s*strategy\s*=.*/|\S*/\S*$)")
 SUBMODULE_POINTER = re.compile(rb"gitdir: (?:\.\./)+\.git/modules(?:/\w[\w.-]*)+\n?")
-# Settings whose value is a path, where that of others is a command line.
-PATH_SETTINGS = ("core.hookspath", "include.path", "includeif.path")
+INCLUDES = ("include.path", "includeif.path")
+MOST_INCLUDES = 10
 
 
 class GitGuard:
@@ -48,10 +55,12 @@ class GitGuard:
                 held[step.path] = POINTER
         for step in open_steps if held else ():
             for path in (step.path, *above(step.path)):
-                is_asked = any(is_within(each, path) and is_within(step.path, each) for each in self._asked)
-                if path in held and not is_asked and not self._is_inert(step, held[path]):
+                if path in held and not self._is_asked(step, path) and not self._is_inert(step, held[path]):
                     step.verdict = "unsafe"
                     step.why = held[path]
+
+    def _is_asked(self, step: Step, held: str) -> bool:
+        return any(is_within(each, held) and is_within(step.path, each) for each in self._asked)
 
     @staticmethod
     def _is_inert(step: Step, why: str) -> bool:
@@ -80,35 +89,43 @@ class GitGuard:
             return {}
         if name == "hooks/":
             return {step.path[: len(join(folder, "hooks"))]: HOOK}
-        if name == "head":
+        if name in ("objects/", "refs/", "packed-refs"):
+            # Only a repository in a folder `.git` is merged, and so is known to lose nothing.
+            return {step.path: HISTORY} if step.old and not self._pair.contents.is_gits(step.path) else {}
+        if name in ("head", "objects"):
             if step.new is None:
                 return {folder: REMOVAL}
-            # It would make a repository of settings or hooks that were applied as ordinary files.
+            # It could make a repository of settings or hooks that were applied as ordinary files.
             is_armed = host.look(join(folder, "hooks")) or changes_a_program(None, host.read(join(folder, "config")))
-            return (
-                {step.path: POINTER} if is_armed and not step.old and not self._pair.contents.is_gits(step.path) else {}
-            )
-        new = self._pair.copy.read(step.path)
-        if step.new and new is None:
-            return {step.path: POINTER}
-        why = self._judge_content(name, host.read(step.path), new, is_new=not host.look(join(folder, "HEAD")))
+            return {step.path: POINTER} if is_armed and (step.makes_folder or not step.old) else {}
+        if name == "commondir" and not step.old and name_of(parent_of(folder)) == "worktrees":
+            return {folder: WORKTREE}
+        why = self._judge_content(step, folder, name)
         return {step.path: why} if why else {}
 
     def _points_to_a_submodule(self, path: str) -> bool:
         pointer = self._pair.copy.read(path) or b""
         return bool(SUBMODULE_POINTER.fullmatch(pointer)) and pointer.count(b"../") <= path.count("/")
 
-    @staticmethod
-    def _judge_content(name: str, old: bytes | None, new: bytes | None, *, is_new: bool) -> str | None:
+    def _judge_content(self, step: Step, folder: str, name: str) -> str | None:
+        """Return the reason to hold back a file of a git folder, if what it says is one."""
+        pair = self._pair
+        new = pair.copy.read(step.path)
+        if step.new and new is None:
+            return POINTER
         if name.startswith("config"):
-            return SETTINGS if changes_a_program(old, new) else None
+            old = pair.host.read(step.path)
+            if old and pair.contents.hides_logins and without_logins(old) != old:
+                return LOGIN
+            depth = folder.count("/") + 1 if ".git/modules/" in folder else 0
+            return SETTINGS if changes_a_program(old, new, depth) else None
         if new is None:
             return None
-        if name.endswith("todo"):
-            return HOOK if re.search(rb"(?m)^\s*(?:x|exec)\s", new) else None
+        if name.startswith(("rebase-merge", "sequencer")):
+            return HOOK if RUNS.search(new) else None
         if name in ("shallow", "info/grafts"):
-            return None if is_new else HISTORY
-        return None if (name, new.strip(), is_new) == ("commondir", b"../..", True) else POINTER
+            return HISTORY if pair.host.look(join(folder, "HEAD")) else None
+        return POINTER
 
     def _named_by_the_host(self, steps: list[Step]) -> dict[str, str]:
         """Find the paths in the folder that the host's settings and hooks lead to, such as that of `core.hooksPath`."""
@@ -129,19 +146,26 @@ class GitGuard:
         """Find the files that a config file names, with those of the files that it includes."""
         named = {}
         for setting in parse_settings(self._pair.read_on_host(config)):
-            value = (
-                setting.value.strip('"') if setting.key in PATH_SETTINGS else setting.value.strip('"!').split(" ")[0]
-            )
-            if setting.key in PATH_SETTINGS[1:]:
-                included = os.path.normpath(os.path.join(os.path.dirname(config), value))
-                named[included] = SETTINGS
-                named |= self._named_in(included, top, depth + 1) if depth < 10 else {}
+            value = re.sub(r'\s+[#;][^"]*$', "", setting.value).replace('"', "")
+            if setting.key in INCLUDES:
+                for included in self._places(os.path.dirname(config), value):
+                    named[included] = SETTINGS
+                    named |= self._named_in(included, top, depth + 1) if depth < MOST_INCLUDES else {}
             elif setting.key == "core.hookspath":
                 # Husky's hooks lie in `_`, and run those of the folder above.
-                named[os.path.normpath(os.path.join(top, value)).removesuffix("/_")] = HOOK
-            elif "/" in value and not setting.is_harmless and setting.key != "core.worktree":
-                named[os.path.normpath(os.path.join(top, value))] = HOOK
+                named |= {path.removesuffix("/_"): HOOK for path in self._places(top, value)}
+            elif not setting.is_harmless:
+                paths = [
+                    path for word in re.findall(r"[^\s!';&|]*[/.][^\s';&|]*", value) for path in self._places(top, word)
+                ]
+                named |= {path: HOOK for path in paths if not os.path.isdir(path)}
         return named
+
+    def _places(self, start: str, path: str) -> list[str]:
+        """List where a path in a setting may lead. The home is not known, but matters only if it holds the folder."""
+        if path.startswith("~/"):
+            return [os.path.normpath(f"{home}{path[1:]}") for home in above(self._pair.host_path)]
+        return [os.path.normpath(os.path.join(start, path))]
 
     def _link_targets(self, hooks: str) -> list[str]:
         """List where a folder of hooks on the host leads, and each link in it."""

@@ -4,28 +4,28 @@ File by file, a branch that one side has packed and the other has moved would be
 lost. So refs are compared by name and value. No object is ever replaced or removed, and an apply deletes no ref.
 """
 
-import os
 import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from .git.index import parse_index
+from ....link.overlay_messages import CheckoutReport
 from .git.objects import Commit, Objects, descends, history
 from .git.refs import RefWriter, read_refs
+from .git_checkout import STATE, CheckoutMerge
 from .manifest import COPY, HOST
 from .pair import Pair
-from .paths import is_within, join
+from .paths import above, is_within, join
 from .steps import Step
 from .target import Target
-from .tree import Tree, is_folder
+from .tree import is_folder
 
 OBJECTS = re.compile(r"objects(?:/(?:pack|[0-9a-f]{2})(?:/(?:[0-9a-f]+|(?:pack|loose)-[0-9a-f]+\.\w+))?)?")
 # Notes that git keeps for a person's convenience. Where both sides have changed one, each keeps its own.
 NOTES = re.compile(r"(?:worktrees/[^/]+/)?(?:COMMIT_EDITMSG|FETCH_HEAD|ORIG_HEAD|AUTO_MERGE|gc\.log|info/refs)")
 LOGS = re.compile(r"(?:worktrees/[^/]+/)?logs(?:/.*)?", re.DOTALL)
-# What says which commit is checked out, what is staged, and what merge or rebase is under way.
-STATE = re.compile(r"(worktrees/[^/]+/)?(?:index|[A-Z_]+|sharedindex\..*|(?:rebase-\w+|sequencer|reftable)(?:/.*)?)")
 STASH = "refs/stash"
+# The name for commits that were made on no branch.
+DETACHED = "refs/heads/detached"
 
 
 class Move(NamedTuple):
@@ -42,7 +42,8 @@ class Move(NamedTuple):
     @property
     def spare_name(self) -> str | None:
         """The ref under which an apply keeps the commit that this one does not end up at."""
-        name = "refs/heads/stash" if self.name == STASH else self.name
+        kind, short = ("heads", "stash") if self.name == STASH else self.name.removeprefix("refs/").partition("/")[::2]
+        name = f"refs/{kind}/{short.replace('/', '-')}"
         if self.is_conflict and self.new:
             return f"{name}.capsule-{self.new[:7]}"
         return f"{name}.before-{self.old[:7]}" if self.is_rewrite and self.old else None
@@ -54,6 +55,7 @@ class Merge:
     def __init__(self, pair: Pair, side: int, folder: str, refs: dict[str, str], *, keeps_objects: bool) -> None:
         """`folder` is the repository's git folder, and `refs` are those of the side that the changes come from."""
         self._pair = pair
+        self._side = side
         self._is_apply = side == COPY
         self._source = pair.side(side)
         self._target = pair.side(HOST if self._is_apply else COPY)
@@ -64,13 +66,19 @@ class Merge:
         self._our_objects = Objects(self._source, folder)
         self._their_objects = Objects(self._target, folder)
         self.moves: list[Move] = []
+        # The checkouts in which the two sides have different branches.
+        self.checkouts: list[CheckoutReport] = []
 
     def has(self, path: str) -> bool:
         """Say whether a path is this repository's own, and not a submodule's."""
         return is_within(path, self.folder) and not is_within(path, join(self.folder, "modules"))
 
     def _find(self, id: str | None) -> Commit | None:
-        return self._our_objects.commit(id) or self._their_objects.commit(id)
+        """Read a commit. The host's copy comes first, since a capsule could forge one."""
+        first, second = self._their_objects, self._our_objects
+        if not self._is_apply:
+            first, second = second, first
+        return first.commit(id) or second.commit(id)
 
     def new_commits(self, move: Move) -> Iterator[Commit]:
         """Yield the commits of a ref that the other side does not have, newest first."""
@@ -80,20 +88,37 @@ class Merge:
 
         return history(find_new, move.new or "")
 
-    def judge(self, steps: list[Step]) -> None:
-        """Find the moves of refs, and correct the verdicts on the steps for this repository's files."""
-        if not steps and self._ours == self._agreed:
-            return
-        self._steps = {step.path.removeprefix(join(self.folder, "")): step for step in steps}
+    def judge(self, own_steps: list[Step], all_steps: list[Step], *, is_forced: bool) -> list[Step]:
+        """Find the moves of refs, correct the verdicts on the steps, and return any further steps that are needed.
+
+        With `is_forced`, our side is to win, so nothing is held back for the other's checkout.
+        """
+        if not own_steps and self._ours == self._agreed:
+            return []
+        self._steps = {step.path.removeprefix(join(self.folder, "")): step for step in own_steps}
         for name, step in self._steps.items():
             self._judge_file(name, step)
         self._theirs = read_refs(self._target, self.folder)
         names = {name for name, _ in self._ours.items() ^ self._agreed.items()}
-        self.moves = [move for name in sorted(names) if (move := self._judge_ref(name))]
+        moves = [move for name in sorted(names) if (move := self._judge_ref(name))]
+        self.moves = self._with_clashes_marked(moves)
         worktrees = {match[1] or "" for name in self._steps if (match := STATE.fullmatch(name))}
-        for worktree in worktrees:
-            self._judge_checkout(worktree)
+        for worktree in () if is_forced else worktrees:
+            self._judge_checkout(worktree, all_steps)
         self._pair.manifest.agree_on_refs(self.folder, dict(self._agreed))
+        return self._missing_objects()
+
+    def _with_clashes_marked(self, moves: list[Move]) -> list[Move]:
+        """Put deletions first, and make a conflict of a ref `a/b` where the other side keeps an `a`, or the reverse."""
+        deletions = [move for move in moves if move.new is None]
+        kept = self._theirs.keys() - {move.name for move in deletions}
+        folders = {folder for name in kept for folder in above(name)}
+
+        def marked(move: Move) -> Move:
+            is_clash = move.name in folders or not kept.isdisjoint(above(move.name))
+            return move._replace(is_conflict=True) if is_clash else move
+
+        return deletions + [marked(move) for move in moves if move.new]
 
     def _judge_file(self, name: str, step: Step) -> None:
         if is_within(name, "objects") and self._keeps_objects and not name.endswith("alternates"):
@@ -102,9 +127,16 @@ class Merge:
             step.verdict = None if self._only_grows(step) else "dropped"
         elif NOTES.fullmatch(name) and step.verdict:
             step.verdict = "dropped"
+        elif name.startswith("worktrees") and self._is_apply and step.new is None and self._is_pruned(name):
+            # In the capsule the host's other worktrees look gone, so git prunes them.
+            step.verdict = "dropped"
         elif step.makes_folder and not step.old and not name.startswith("worktrees/"):
             # Git removes its folders when they are empty, and makes them again.
             step.verdict = None
+
+    def _is_pruned(self, name: str) -> bool:
+        """Say whether a path is that of a worktree which our side no longer has, or of the folder of them all."""
+        return not self._source.look(join(self.folder, "/".join(name.split("/")[:2])))
 
     def _only_grows(self, step: Step) -> bool:
         """Say whether writing a reflog would keep all of the entries that it has."""
@@ -130,7 +162,7 @@ class Merge:
             return None if new is None and self._is_apply else Move(name, old, new)
         if name == STASH:
             return self._judge_stash(old, new)
-        if descends(self._find, new, old):
+        if not name.startswith("refs/tags/") and descends(self._find, new, old):
             return Move(name, old, new)
         if is_untouched:
             return Move(name, old, new, is_rewrite=self._is_apply and not name.startswith("refs/remotes/"))
@@ -147,39 +179,40 @@ class Merge:
         is_known = new.encode() in (self._target.read(join(self.folder, f"logs/{STASH}")) or b"")
         return None if is_known else Move(STASH, old, new, is_conflict=True)
 
-    def _head(self, tree: Tree, worktree: str) -> str:
-        """Return the branch that is checked out on one side, or else the commit."""
-        return os.fsdecode(tree.read(join(self.folder, f"{worktree}HEAD")) or b"").strip().removeprefix("ref: ")
+    def _judge_checkout(self, worktree: str, all_steps: list[Step]) -> None:
+        """Carry a checkout's state and its current branch together, or hold them back with the branch's files."""
+        matches = ((STATE.fullmatch(name), step) for name, step in self._steps.items() if not NOTES.fullmatch(name))
+        state = {m[0].removeprefix(worktree): step for m, step in matches if m and (m[1] or "") == worktree}
+        folder = join(self.folder, worktree).removesuffix("/")
+        checkout = CheckoutMerge(self._pair, self._side, folder, (self._ours, self._theirs))
+        moved = {move.name: None if move.is_conflict else move.new for move in self.moves}
+        outcome = checkout.judge(state, moved, self._find)
+        ours, theirs = checkout.source.head, checkout.target.head
+        if outcome.is_conflict:
+            # The branch that the other side has checked out cannot move without its index.
+            self.moves = [move._replace(is_conflict=True) if move.name == theirs else move for move in self.moves]
+        if outcome.is_parted and self._is_apply and not self._their_objects.commit(ours) and self._find(ours):
+            self.moves.append(Move(DETACHED, None, ours, is_conflict=True))
+        if "index" in state and state["index"].verdict:
+            checkout.hold_back_files(all_steps)
+        if ours != theirs and (outcome.is_parted or ("HEAD" in state and not outcome.is_conflict)):
+            self.checkouts.append(checkout.report(follows=not outcome.is_parted))
 
-    def _stages_nothing(self, tree: Tree, worktree: str, commit: str) -> bool:
-        index = parse_index(tree.read(join(self.folder, f"{worktree}index")) or b"")
-        found = self._find(commit)
-        return bool(index and found and index.tree == found.tree)
-
-    def _judge_checkout(self, worktree: str) -> None:
-        """Carry a checkout's `HEAD`, index and current branch together, or hold them all back."""
-        state = [
-            step for name, step in self._steps.items() if (m := STATE.fullmatch(name)) and (m[1] or "") == worktree
-        ]
-        our_head = self._head(self._source, worktree)
-        their_head = self._head(self._target, worktree)
-        next_head = our_head if f"{worktree}HEAD" in self._steps else their_head
-        move = next((move for move in self.moves if move.name == next_head), None)
-        index = self._steps.get(f"{worktree}index")
-        if index and index.verdict == "conflict":
-            # An index that stages nothing holds no work, so it may give way.
-            our_commit = self._ours.get(our_head, our_head)
-            their_commit = self._theirs.get(their_head, their_head)
-            next_commit = move.new if move else self._theirs.get(next_head, next_head)
-            if next_commit == their_commit and self._stages_nothing(self._source, worktree, our_commit):
-                index.verdict = "dropped"
-            elif next_commit == our_commit and self._stages_nothing(self._target, worktree, their_commit):
-                index.verdict = None
-        if any(step.verdict == "conflict" for step in state) or (move and move.is_conflict):
-            for step in state:
-                step.verdict = step.verdict or "conflict"
-            if move:
-                self.moves[self.moves.index(move)] = move._replace(is_conflict=True)
+    def _missing_objects(self) -> list[Step]:
+        """Make steps for the objects that the other side has pruned, if a commit that is to arrive is among them."""
+        commits = (commit.id for move in self.moves for commit in self.new_commits(move))
+        if all(f"objects/{id[:2]}/{id[2:]}" in self._steps for id in commits):
+            return []
+        steps = []
+        waiting = ["objects"]
+        for folder in waiting:
+            listing = self._source.listing(join(self.folder, folder))
+            for name, found in listing.entries.items() if listing else ():
+                if OBJECTS.fullmatch(inner := f"{folder}/{name}"):
+                    waiting += [inner] * is_folder(found)
+                    if inner not in self._steps and not self._target.look(join(self.folder, inner)):
+                        steps.append(Step(join(self.folder, inner), None, found))
+        return steps
 
     def carry_out(self, target: Target) -> list[str]:
         """Move the refs, once the objects are there. Returns the paths of those that git has moved or locked since."""

@@ -5,12 +5,15 @@ import os
 from ....link.overlay_messages import HideRules
 from .content import digest_bytes
 from .git.ignoring import Ignores, Patterns
+from .paths import above
 
 
 class Hiding:
     """Applies a mount's `hide` and `hideIgnored`, and collects what they hide."""
 
-    def __init__(self, rules: HideRules, ignores: Ignores) -> None:
+    def __init__(self, rules: HideRules, ignores: Ignores, once_ignored: set[str]) -> None:
+        """`once_ignored` has the files that were hidden for being ignored before, and is added to."""
+        self._once_ignored = once_ignored
         self._always = Patterns(rules["always"])
         self._if_ignored = Patterns(rules["if_ignored"])
         self._ignores = ignores
@@ -28,7 +31,13 @@ class Hiding:
 
     def hides(self, path: str, is_folder: bool) -> bool:
         """Say whether an entry that `may_hide` is hidden. Outside a repository, nothing marks it as safe to show."""
-        if self._always.match(path, is_folder) or not self._ignores.is_in_checkout(path) or self._ignores.has(path):
-            self.hidden.add(path)
-            return True
-        return False
+        if not self._always.match(path, is_folder):
+            if not (path in self._once_ignored or not self._ignores.is_in_checkout(path) or self._ignores.has(path)):
+                return False
+            self._once_ignored.add(path)
+        self.hidden.add(path)
+        return True
+
+    def covers(self, path: str) -> bool:
+        """Say whether a path is at or beneath one that was found to be hidden."""
+        return path in self.hidden or not self.hidden.isdisjoint(above(path))

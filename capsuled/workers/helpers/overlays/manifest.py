@@ -22,6 +22,8 @@ PRAGMA synchronous = OFF;
 CREATE TABLE IF NOT EXISTS keys (path BLOB PRIMARY KEY, host INT, copy INT, stored INT, subfolders BLOB) WITHOUT ROWID;
 CREATE TABLE IF NOT EXISTS folders (path BLOB PRIMARY KEY, entries TEXT NOT NULL);
 CREATE TABLE IF NOT EXISTS repositories (path BLOB PRIMARY KEY, refs TEXT NOT NULL);
+CREATE TABLE IF NOT EXISTS hidden (path BLOB PRIMARY KEY);
+CREATE TABLE IF NOT EXISTS writing (side INT NOT NULL, paths TEXT NOT NULL);
 """
 
 
@@ -33,6 +35,11 @@ class Agreed(NamedTuple):
     digest: int
     # For each side, the stamp that the entry had there. While it has that still, it need not be read. 0 matches none.
     stamps: list[int]
+
+
+def unknown() -> Agreed:
+    """Stand in for an entry of which it is not known what both sides agreed on. It is equal to none."""
+    return Agreed(0, 0, 0, [0, 0])
 
 
 class Keys(NamedTuple):
@@ -67,11 +74,16 @@ class Manifest:
         self.keys: dict[str, Keys] = {}
         # For each git repository, by its git folder: the value of each ref.
         self.repositories: dict[str, dict[str, str]] = {}
+        # The files that were once hidden for being ignored. They stay so, whatever git says later.
+        self.hidden: set[str] = set()
+        self._is_writing_over = False
         for source in reversed(self._sources):
+            self.hidden.update(os.fsdecode(path) for (path,) in source.execute("SELECT path FROM hidden"))
             for path, host, copy, in_store, subfolders in source.execute("SELECT * FROM keys"):
                 self.keys[os.fsdecode(path)] = Keys(host, copy, in_store, os.fsdecode(subfolders))
             for path, refs in source.execute("SELECT * FROM repositories"):
                 self.repositories[os.fsdecode(path)] = json.loads(refs)
+        self._stored_hidden = set(self.hidden)
 
     def folder(self, path: str) -> dict[str, Agreed]:
         """Return a folder's entries by name."""
@@ -120,6 +132,19 @@ class Manifest:
             self.repositories[repository] = refs
             self._changed_refs.add(repository)
 
+    def begin_writing(self, side: int, paths: list[str]) -> None:
+        """Store at once which paths are about to be written on a side, in case the outcome never is."""
+        if paths:
+            with contextlib.suppress(sqlite3.OperationalError), self._own as own:
+                own.execute("INSERT INTO writing VALUES (?, ?)", [side, json.dumps(paths)])
+
+    def unfinished_writing(self) -> list[tuple[int, list[str]]]:
+        return [(side, json.loads(paths)) for side, paths in self._own.execute("SELECT * FROM writing")]
+
+    def end_writing(self) -> None:
+        """Have the next commit say that the outcome of all writing is known."""
+        self._is_writing_over = True
+
     def commit(self) -> None:
         """Store all changes, or none."""
         for path in self._changed_folders:
@@ -133,6 +158,11 @@ class Manifest:
             own.executemany("REPLACE INTO folders VALUES (?, ?)", folders)
             refs = ((os.fsencode(path), json.dumps(self.repositories[path])) for path in self._changed_refs)
             own.executemany("REPLACE INTO repositories VALUES (?, ?)", refs)
+            hidden = ([os.fsencode(path)] for path in self.hidden - self._stored_hidden)
+            own.executemany("REPLACE INTO hidden VALUES (?)", hidden)
+            if self._is_writing_over:
+                own.execute("DELETE FROM writing")
+        self._is_writing_over = False
         for changed in (self._changed_keys, self._changed_folders, self._changed_refs):
             changed.clear()
 

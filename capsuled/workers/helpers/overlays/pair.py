@@ -17,7 +17,7 @@ from .content import Contents
 from .git.ignoring import Ignores
 from .hiding import Hiding
 from .journal import Journal
-from .manifest import COPY, HOST, Manifest
+from .manifest import COPY, HOST, Manifest, unknown
 from .paths import join, relative
 from .scanning import Scan
 from .target import Target
@@ -35,6 +35,7 @@ class Pair:
         self.only = os.path.basename(overlay["path"]) if overlay["is_file"] else None
         self.host_path = os.path.dirname(overlay["path"]) if self.only else overlay["path"]
         require_whole(overlay["stored"] or overlay["folder"])
+        require_whole(overlay["folder"], if_marked=True)
         upper, _ = overlay_folders(overlay["folder"])
         if stored := overlay["stored"]:
             layers = [(Layer(True), upper), (Layer(False), stored_files(stored))]
@@ -44,8 +45,10 @@ class Pair:
         stack.callback(self.copy.refresh)
         self.manifest = Manifest(overlay["folder"], stored)
         stack.callback(self.manifest.close)
-        self.contents = Contents(is_git_folder=overlay["is_git_folder"])
-        self.hiding = Hiding(overlay["hide"], Ignores(self.read_on_host, self.host_path, overlay["ignore"]))
+        self.contents = Contents(is_git_folder=overlay["is_git_folder"], hides_logins=overlay["hide"]["git_logins"])
+        self.hiding = Hiding(
+            overlay["hide"], Ignores(self.read_on_host, self.host_path, overlay["ignore"]), self.manifest.hidden
+        )
 
     def _keep(self, fd: int) -> int:
         self._stack.callback(os.close, fd)
@@ -57,7 +60,8 @@ class Pair:
         rights = rights_of(self.overlay["caller"])
         fd = self._keep(open_as(rights, self.host_path))
         if os.fstat(fd).st_ino != self.overlay["inode"]:
-            raise Failure(f"{self.host_path} is no longer the folder that was mounted", "conflict")
+            remedy = "move that one back, or copy out what you need and delete the capsule"
+            raise Failure(f"{self.host_path} is no longer the folder that was mounted; {remedy}", "conflict")
         tree = Tree(fd, acting_in(fd, rights, self.only), self.only)
         self._stack.callback(tree.refresh)
         return tree
@@ -95,6 +99,22 @@ class Pair:
         """Return what git ignores on one side."""
         read = self.read_in_copy if side == COPY else self.read_on_host
         return Ignores(read, self.host_path, self.overlay["ignore"])
+
+    def recover_manifest(self) -> None:
+        """Forget what was agreed on wherever writing that was cut short may have got through.
+
+        The two sides are then either equal or in conflict. Otherwise the written entry could pass for that side's work.
+        """
+        for side, paths in self.manifest.unfinished_writing():
+            tree = self.side(side)
+            for path in paths:
+                base = self.manifest.get(path)
+                found = tree.look(path)
+                if not (
+                    self.contents.matching(tree, side, path, found, base) if found and base else not (found or base)
+                ):
+                    self.manifest.agree(path, unknown())
+            self.manifest.end_writing()
 
     def scan(self, side: int, repositories: Iterable[str] = ()) -> Scan:
         """Find one side's changes. Those to the refs of these repositories are left to `git_merging`."""

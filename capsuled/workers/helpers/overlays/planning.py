@@ -1,8 +1,10 @@
 """Planning how one side's changes are carried to the other."""
 
 import os
-from collections.abc import Container
+import stat
+from collections.abc import Container, Sequence
 
+from ....link.overlay_messages import CheckoutReport
 from .git.refs import read_refs
 from .git_merging import Merge
 from .manifest import COPY, HOST, Agreed
@@ -25,6 +27,7 @@ class Transfer:
         self._pair = pair
         self.side = side
         self._other = HOST if side == COPY else COPY
+        pair.recover_manifest()
         source = pair.side(side)
         # Refs are read before objects are looked for, so that none is carried without its objects.
         self._refs = {
@@ -41,8 +44,8 @@ class Transfer:
         agreed = self._pair.manifest.repositories
         return not self.scan.differences and all(refs == agreed[folder] for folder, refs in self._refs.items())
 
-    def compare(self, *, keeps_objects: bool = True) -> None:
-        """Look at the other side, and make a step of each change that it lacks."""
+    def compare(self, *, keeps_objects: bool = True, forced: Sequence[str] = ()) -> None:
+        """Look at the other side, and make a step of each change that it lacks. Beneath `forced`, our side will win."""
         if self.is_empty:
             return
         pair = self._pair
@@ -58,23 +61,32 @@ class Transfer:
         if more := self._missing_folders() + self._left_in_removed_folders():
             self.steps = in_order(self.steps + more)
         self._mark_mounted()
+        gits = [step for step in self.steps if pair.contents.is_gits(f"{step.path}/")] if self._refs else []
         for folder, refs in self._refs.items():
-            self.merges.append(Merge(pair, self.side, folder, refs, keeps_objects=keeps_objects))
-        for merge in self.merges:
-            merge.judge([step for step in self.steps if merge.has(step.path)])
+            self.merges.append(merge := Merge(pair, self.side, folder, refs, keeps_objects=keeps_objects))
+            is_forced = any(is_within(folder, path) for path in forced)
+            if more := merge.judge([step for step in gits if merge.has(step.path)], self.steps, is_forced=is_forced):
+                self.steps = in_order(self.steps + more)
 
     def _step(self, difference: Difference, old: os.stat_result | None) -> Step | None:
         """Make the step for a change, or return None if the other side has made the same."""
         path, base, new = difference
         manifest = self._pair.manifest
-        if old is None or base is None:
-            is_untouched = (old is None and base is None) or (is_folder(old) and is_folder(new))
+        if is_folder(old) and is_folder(new) and not (base and stat.S_ISDIR(base.mode)):
+            is_untouched = True
+        elif old is None or base is None:
+            is_untouched = old is None and base is None
         else:
             is_untouched = bool(self._pair.contents.matching(self._target, self._other, path, old, base))
         if old is None and new is None:
             manifest.agree(path, None)
             return None
-        if old and new and not (is_untouched and base) and (entry := self._equal(path, old, new)):
+        if (
+            old
+            and new
+            and not (is_untouched and base and not is_folder(new))
+            and (entry := self._equal(path, old, new))
+        ):
             manifest.agree(path, entry)
             return None
         return Step(path, old, new, None if is_untouched else "conflict")
@@ -82,7 +94,7 @@ class Transfer:
     def _equal(self, path: str, old: os.stat_result, new: os.stat_result) -> Agreed | None:
         """Describe an entry if both sides have it alike."""
         contents = self._pair.contents
-        if not (is_folder(new) or old.st_size == new.st_size or contents.is_index(path)):
+        if not (is_folder(new) or old.st_size == new.st_size or contents.counts_by_meaning(path)):
             return None
         ours = contents.describe(self._source, self.side, path, new)
         theirs = ours and contents.matching(self._target, self._other, path, old, ours)
@@ -142,6 +154,9 @@ class Transfer:
         spread_verdicts(self.steps, self._pair.overlay["covered"])
         return [step for step in self.steps if not step.verdict]
 
+    def checkouts(self) -> list[CheckoutReport]:
+        return [checkout for merge in self.merges for checkout in merge.checkouts]
+
     def conflicts(self) -> list[str]:
         """List the paths that both sides have changed. A folder stands for all that it holds."""
         paths = {step.path: step for step in self.steps if step.verdict == "conflict"}
@@ -149,15 +164,17 @@ class Transfer:
         refs = [join(merge.folder, move.name) for merge in self.merges for move in merge.moves if move.is_conflict]
         return files + refs
 
-    def carry_out(self, writer: StepWriter, target: Target, steps: list[Step]) -> None:
+    def carry_out(self, writer: StepWriter, target: Target, steps: list[Step], *, is_in_use: bool = True) -> None:
         """Take these steps and move the refs. Git's objects come first, so that nothing names a missing one."""
         stores = tuple(join(merge.folder, "objects/") for merge in self.merges)
+        self._pair.manifest.begin_writing(self._other, [step.path for step in steps] if is_in_use else [])
         try:
             writer.write([step for step in steps if step.path.startswith(stores)])
             writer.write([step for step in steps if not step.path.startswith(stores)])
             for merge in self.merges:
                 if not any(map(merge.has, writer.overtaken)):
                     writer.overtaken |= dict.fromkeys(merge.carry_out(target))
+            self._pair.manifest.end_writing()
         finally:
             self.finish()
 
@@ -174,4 +191,6 @@ class Transfer:
             if found and not base and name_of(path) == "HEAD" and pair.contents.is_gits(path):
                 folder = parent_of(path)
                 if pair.manifest.get(path) and pair.manifest.get(join(folder, "objects")):
-                    pair.manifest.agree_on_refs(folder, read_refs(pair.copy, folder))
+                    pair.host.refresh()
+                    equal = read_refs(pair.copy, folder).items() & read_refs(pair.host, folder).items()
+                    pair.manifest.agree_on_refs(folder, dict(equal))

@@ -39,6 +39,7 @@ def _select(plan: Transfer, only: list[str]) -> None:
         return path in named or not named.isdisjoint(above(path))
 
     for merge in plan.merges:
+        merge.checkouts = merge.checkouts if is_named(join(merge.folder, "HEAD")) else []
         merge.moves = [move for move in merge.moves if is_named(join(merge.folder, move.name))]
         changed.update(join(merge.folder, move.name) for move in merge.moves)
         if merge.moves or any(name_of(path) in ("index", "HEAD") and merge.has(path) for path in only):
@@ -100,6 +101,7 @@ def findings(pair: Pair, plan: Transfer, steps: list[Step]) -> Findings:
         ],
         "ignored": sum(step.verdict == "ignored" for step in plan.steps),
         "refs": refs + list(_refs_of_new_repositories(pair, steps)),
+        "checkouts": plan.checkouts(),
         "gitFiles": sum(pair.contents.is_gits(f"{step.path}/") for step in steps),
     }
 

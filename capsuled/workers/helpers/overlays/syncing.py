@@ -7,6 +7,8 @@ import stat
 import time
 from collections.abc import Callable
 
+from capsule_client.trees.writing import is_being_written
+
 from ....link.failures import Failure, printable
 from ....link.overlay_messages import (
     BringIn,
@@ -22,7 +24,7 @@ from ....link.state_paths import overlay_folders
 from ....linux.descriptors import closing
 from ...overlay import make_upper
 from ...serving import Request
-from ..common.durability import flush_later, mark_new
+from ..common.durability import flush_later, flushed_afterwards, mark_new
 from ..common.rights import beneath, open_as, open_folder_or_file, rights_of
 from .content import reliable_stamp, stamp_of
 from .manifest import COPY, HOST, Agreed
@@ -131,8 +133,10 @@ class FileWriter(SoleWriter):
 
     def write(self, steps: list[Step]) -> None:
         for step in steps:
-            if step.old and step.new and stat.S_ISREG(step.new.st_mode):
-                top = self._pair.copy.top
+            top = self._pair.copy.top
+            if is_being_written(step.path, top):
+                self.overtaken[step.path] = None
+            elif step.old and step.new and stat.S_ISREG(step.new.st_mode):
                 flags = os.O_WRONLY | os.O_TRUNC | os.O_NOFOLLOW
                 with (
                     closing(self._pair.host.open(step.path)) as source,
@@ -159,7 +163,8 @@ class Syncing:
         if not os.path.isdir(upper):
             with closing(open_folder_or_file(rights_of(overlay["caller"]), overlay["path"])) as fd:
                 make_upper(upper, work, *overlay["owner"], stat.S_IMODE(os.fstat(fd).st_mode) & 0o1777 | 0o700)
-            mark_new(overlay["folder"])
+            if not overlay["stored"]:
+                mark_new(overlay["folder"])
         return Pair(overlay, self._prefix, self._stack)
 
     def fill(self, request: Request[Fill, None]) -> None:
@@ -176,7 +181,7 @@ class Syncing:
             writer = (SoleWriter if turn else FirstWriter)(pair, HOST, target)
             writer.creator.on_created = _progress(request, len(steps))
             writer.creator.link = _linker(previous) if previous else None
-            plan.carry_out(writer, target, steps)
+            plan.carry_out(writer, target, steps, is_in_use=False)
             plan.scan.record_keys({step.path for step in writer.done})
             pair.host.refresh()
             if not writer.done:
@@ -218,23 +223,24 @@ class Syncing:
             self._stack.callback(os.close, mount)
         target = pair.target(COPY, mount)
         recover(target)
-        plan.compare(keeps_objects=not fields["is_new"])
+        plan.compare(keeps_objects=not fields["is_new"], forced=fields["prefer_host"])
         _prefer_host(plan, fields["prefer_host"])
         # What is to be hidden and cannot be taken away must be named, whatever git thinks of it.
-        exposed = [
-            step.path
-            for step in plan.steps
-            if step.verdict and any(is_within(step.path, each) for each in pair.hiding.hidden)
-        ]
+        exposed = [step.path for step in plan.steps if step.verdict and pair.hiding.covers(step.path)]
         if fields["skip_ignored"]:
             plan.drop_ignored(only_conflicts=True)
         steps = plan.settle()
         _require_room(steps, fields["room"], pair.overlay["path"])
         writer = (FileWriter if pair.only else SoleWriter if fields["is_alone"] else StepWriter)(pair, HOST, target)
         writer.creator.times = {} if fields["is_new"] else _times_from_now(steps)
-        plan.carry_out(writer, target, steps)
+        with flushed_afterwards(pair.overlay["folder"]) if steps else contextlib.nullcontext():
+            plan.carry_out(writer, target, steps, is_in_use=not fields["is_new"])
         conflicts = sorted({*plan.conflicts(), *exposed, *writer.overtaken})
         self._stack.close()
         request.reply(
-            {**count_kinds(writer.done, pair), "conflicts": [printable(pair.inside(each)) for each in conflicts]}
+            {
+                **count_kinds(writer.done, pair),
+                "checkouts": plan.checkouts(),
+                "conflicts": [printable(pair.inside(each)) for each in conflicts],
+            }
         )

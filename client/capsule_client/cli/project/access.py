@@ -2,6 +2,7 @@
 
 import os
 import posixpath
+import re
 from typing import NamedTuple
 
 import msgspec
@@ -11,7 +12,7 @@ from ...wire.capsules import CapsuleSummary
 from ...wire.settings import Limits, Mount, Network, Policy, SecretMount
 from .. import mount_specs, new_capsule
 from ..parser import Arguments
-from .locating import GIT_MOUNT, PROJECT_MOUNT, TOOL_PREFIX, Project
+from .locating import GIT_MOUNT, PROJECT_MOUNT, TOOL_PREFIX, Project, is_within
 from .surroundings import Surroundings
 
 # Hidden if git ignores them.
@@ -33,11 +34,15 @@ class Access(NamedTuple):
 def _pattern(project: Project, given: str) -> str:
     """Turn a path or a pattern of `--hide` or `--show` into a pattern from the project's top.
 
-    One with a slash starts where the user stands. A bare name matches in every folder.
+    A bare name matches in every folder. One with a slash starts where the user stands, and one with a
+    leading slash at the top.
     """
-    if "/" not in given.rstrip("/"):
+    if "/" not in given.rstrip("/") or given.startswith("**/"):
         return given
-    return "/" + os.path.relpath(given, project.top) + "/" * given.endswith("/")
+    if given.startswith("/"):
+        return given.removeprefix(project.top) if is_within(given, project.top) else given
+    here = re.sub(r"[][*?\\]", r"\\\g<0>", os.getcwd().removeprefix(project.top))
+    return os.path.normpath(f"{here}/{given}") + "/" * given.endswith("/")
 
 
 def _filled_in(project: Project, mount: Mount) -> Mount:
@@ -69,6 +74,7 @@ def project_mount(project: Project, access: Access, around: Surroundings) -> Mou
         own_copy=True,
         hide=access.hide,
         hide_ignored=SECRET_FILES,
+        hide_git_logins=True,
         ignore=around.ignore,
     )
 

@@ -78,6 +78,8 @@ def _words(key: str, value: object) -> list[str | None]:
 
 def _from_the_top(project: Project, name: str, value: str | None) -> str | None:
     """Make the host path in an option's value absolute. A relative one starts at the project's top."""
+    if value and name in ("hide", "show") and "/" in value.rstrip("/") and not value.startswith(("**/", "!")):
+        return "/" + value.removeprefix("./").lstrip("/")
     if value and (name in ("env-file", "workdir") or (name == "volume" and value.startswith((".", "~")))):
         path, colon, rest = value.partition(":") if name == "volume" else (value, "", "")
         return os.path.normpath(os.path.join(project.top, os.path.expanduser(path))) + colon + rest
@@ -123,7 +125,9 @@ class SettingsFile:
         return load(self._project.state_file("trusted"), str) == self._digest
 
     def trust(self) -> None:
+        """Accept the file as it is, also that it no longer hides what it once did."""
         save(self._project.state_file("trusted"), self._digest)
+        save(self._project.state_file("hidden"), [])
 
     def show(self) -> None:
         """Print the file, and what it gives a capsule."""

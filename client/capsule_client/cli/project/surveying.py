@@ -71,7 +71,9 @@ def survey(project: Project, environment: dict[str, str]) -> Surroundings:
         environment=environment,
         watched={path: changed_at(path) for path in watched},
         tools=mounts,
-        git=Mount(GIT_MOUNT, host_path=git_folder, mode="overlay", target=git_folder) if git_folder else None,
+        git=Mount(GIT_MOUNT, host_path=git_folder, mode="overlay", target=git_folder, hide_git_logins=True)
+        if git_folder
+        else None,
         git_config="".join(f"[{key.replace('.', ']\n\t')} = {_quoted(value)}\n" for key, value in settings.items()),
         ignore=[
             line for line in _text(ignore_file).removeprefix("\ufeff").splitlines() if line.strip() and line[0] != "#"

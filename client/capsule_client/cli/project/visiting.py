@@ -51,6 +51,23 @@ def _current_surroundings(project: Project) -> Surroundings:
     return found
 
 
+def _with_what_was_hidden(project: Project, options: list[str]) -> list[str]:
+    """Add the patterns that `capsule.toml` once hid. An older commit or a capsule's edit must not show those."""
+    path = project.state_file("hidden")
+    before = surroundings.load(path, list[str]) or []
+    now = list(dict.fromkeys(before + [option for option in options if option.startswith("--hide=")]))
+    if now != before:
+        surroundings.save(path, now)
+    return [option for option in now if option not in options] + options
+
+
+def has_running_call(project: Project) -> bool:
+    with open(project.state_file("running"), "a") as running, contextlib.suppress(BlockingIOError):
+        fcntl.flock(running, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        return False
+    return True
+
+
 class Visit:
     """A call in a project. `arguments` are those of its `capsule.toml`, and then those of the command line."""
 
@@ -64,6 +81,7 @@ class Visit:
             file = SettingsFile(project)
             file.check(given.parser)
             from_file = [str(option) for option in file.options]
+        from_file = _with_what_was_hidden(project, from_file)
         usual = given.parser.parse_all(from_file)
         self.arguments = given.parser.parse_all([*from_file, *given.argv]) if from_file else given
         self._given_variables = dict(given.env)
@@ -131,6 +149,8 @@ class Visit:
             capsule = self._start()
         else:
             self._refuse_another_kind(found)
+            if is_alone and differences(found, self._usual):
+                self._stop_abandoned(found)
             capsule = self._adjust(found, self._access, is_alone=is_alone)
             for user in (each for each in arguments.add_user if each.username not in found.created_users):
                 capsule.add_user(user.username, user.sudo_as_users)
@@ -139,6 +159,12 @@ class Visit:
             new_capsule.publish_ports(capsule, arguments)
         self._sync(capsule, self._access)
         return capsule
+
+    def _stop_abandoned(self, found: CapsuleSummary) -> None:
+        """Stop what is still running of a call that asked for more, and was killed before it could take that back."""
+        for entry in self._client.capsule(found.id).get().commands:
+            if entry.status == "Running" and entry.operation_type == "Command":
+                self._client.command(entry.id).cancel()
 
     def _own_variables(self) -> dict[str, str]:
         """Return the variables that the capsule keeps, for commands that come by `capsule exec`."""
@@ -239,6 +265,9 @@ class Visit:
             )
         if synced.hidden and not is_quiet:
             complain(f"hidden: {overlays.first_few(map(self.name, synced.hidden))} (--show shows a file)")
+        for checkout in synced.checkouts * (not is_quiet):
+            if not checkout.follows:
+                complain(overlays.checkout_line(checkout, "the capsule"))
         if synced.conflicts and not is_quiet:
             paths = overlays.first_few(map(self.name, synced.conflicts))
             complain(f"changed on both sides, and kept as the capsule has them: {paths}")

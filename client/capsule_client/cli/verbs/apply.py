@@ -61,7 +61,9 @@ def _apply(client: Client, arguments: Arguments) -> None:
         return
     print(f"{total.added} added, {total.modified} modified, {total.deleted} deleted")
     for ref in total.refs:
-        print(*map(harmless, overlays.ref_lines(ref)), sep="\n", flush=True)
+        print(*map(harmless, overlays.ref_lines(ref, found.where(ref.repository))), sep="\n", flush=True)
+    for checkout in total.checkouts:
+        print(harmless(overlays.checkout_line(checkout, "the host")), flush=True)
     if total.conflicts:
         complain(f"skipped what the host has changed too: {overlays.first_few(map(found.name, total.conflicts))}")
     overlays.tell_what_is_left_out(total, found.name)

@@ -44,9 +44,9 @@ def _git_lines(found: Subject, mount: Mount, review: Review, path: str) -> Itera
     """Sum up the changes to git's own files."""
     refs = [ref for ref in review.refs if is_within(ref.repository, path) or is_within(path, ref.repository)]
     for ref in refs:
-        is_main = ref.repository in (mount.target, f"{mount.target}/.git")
-        yield from overlays.ref_lines(ref, "" if is_main else f" in {found.name(ref.repository)}")
-    if review.git_files and not review.refs and is_within(f"{mount.target}/.git", path):
+        yield from overlays.ref_lines(ref, found.where(ref.repository))
+    yield from (overlays.checkout_line(checkout, "the host") for checkout in review.checkouts)
+    if review.git_files and not (review.refs or review.checkouts) and is_within(f"{mount.target}/.git", path):
         yield f"git: {overlays.counted(review.git_files, 'file')} of its own changed, as by `git add`"
     known = {change.path for change in review.changes} | {f"{ref.repository}/{ref.name}" for ref in review.refs}
     if others := [found.name(each) for each in review.conflicts if each not in known and is_within(each, path)]:

@@ -5,6 +5,8 @@ from ...wire.errors import Conflict
 from .. import overlays, subject
 from ..output import complain, for_each
 from ..parser import Arguments, Parser, Verb
+from ..project.locating import Project
+from ..project.visiting import has_running_call
 
 
 def _declare(parser: Parser) -> None:
@@ -15,6 +17,8 @@ def _declare(parser: Parser) -> None:
 
 def _remove_the_projects(client: Client, arguments: Arguments) -> None:
     capsule, summary, _ = subject.find(client, None)
+    if not arguments.force and has_running_call(Project(summary.directory)):
+        raise Conflict("a call is running in this project; wait for it, or end it with `capsule rm --force`")
     mounts = [] if arguments.force else overlays.of_host_folders(summary)
     reviews = [capsule.review_changes(mount.mount_name, skip_ignored=not arguments.all) for mount in mounts]
     if count := sum(map(overlays.count_work, reviews)):

@@ -25,6 +25,8 @@ def _sync(client: Client, arguments: Arguments) -> None:
         print_json(synced)
         return
     print(f"{synced.added} added, {synced.modified} modified, {synced.deleted} deleted")
+    for checkout in synced.checkouts:
+        print(harmless(overlays.checkout_line(checkout, "the capsule")))
     for path in synced.conflicts:
         print(f"changed on both sides, and kept as the capsule has it: {harmless(found.name(path))}")
 

@@ -10,7 +10,7 @@ from ..paths import above, name_of, parent_of
 from .checkouts import Checkout, Reader, checkout_at
 from .index import parse_index
 
-TOKEN = re.compile(r"(?:^|(?<=/))\*\*+(?:/|$)|\*+|\?|\[[!^]?+\]?+(?:\[:\w+:\]|\\.|[^\]])*\]|\\.|.", re.DOTALL)
+TOKEN = re.compile(r"\*+|\?|\[[!^]?+\]?+(?:\[:\w+:\]|\\.|[^\]])*\]|\\.|.", re.DOTALL)
 CLASSES = {"alpha": "a-zA-Z", "digit": "0-9", "alnum": "a-zA-Z0-9", "lower": "a-z", "upper": "A-Z", "space": r"\s"}
 NEVER = "(?!)"
 
@@ -24,22 +24,44 @@ def _translate_set(token: str) -> str:
     return f"(?!/)[{'^' * is_negated}{''.join(parts)}]" if any(parts) else NEVER
 
 
+def _translate(token: str) -> str:
+    if token[0] == "[":
+        return _translate_set(token) if len(token) > 1 else NEVER
+    return "." if token == "?" else NEVER if token == "\\" else re.escape(token[-1])
+
+
+def _compile_name(tokens: list[str]) -> re.Pattern[str] | None:
+    """Compile the pattern for one name, or return None for `**`. No star but the last is ever tried twice."""
+    if len(tokens) == 1 and tokens[0].startswith("**"):
+        return None
+    first, *rest = "".join("\0" if token[0] == "*" else _translate(token) for token in tokens).split("\0")
+    return re.compile(
+        first + "".join(f"(?>.*?{text})" for text in rest[:-1]) + "".join(f".*{text}" for text in rest[-1:]), re.DOTALL
+    )
+
+
 @functools.cache
-def _compile(pattern: str) -> re.Pattern[str]:
-    parts = []
-    for match in TOKEN.finditer(pattern):
-        token = match[0]
-        if token.startswith("**") and pattern[: match.start()][-1:] in "/" and token.endswith("/"):
-            parts.append("(?:.*/)?")
-        elif token.startswith("**") and pattern[: match.start()][-1:] in "/" and match.end() == len(pattern):
-            parts.append(".*")
-        elif token[0] in "*?":
-            parts.append("[^/]" if token == "?" else "[^/]*")
-        elif token[0] == "[":
-            parts.append(_translate_set(token) if len(token) > 1 else NEVER)
+def _compile(pattern: str) -> list[re.Pattern[str] | None]:
+    names: list[list[str]] = [[]]
+    for token in TOKEN.findall(pattern.partition("\0")[0]):
+        if token in ("/", "\\/"):
+            names.append([])
         else:
-            parts.append(NEVER if token == "\\" else re.escape(token[-1]))
-    return re.compile("".join(parts), re.DOTALL)
+            names[-1].append(token)
+    return [_compile_name(tokens) for tokens in names]
+
+
+def _matches(pattern: str, path: str) -> bool:
+    """Match name by name, keeping the set of how many names can have been used up."""
+    names = path.split("/")
+    parts = _compile(pattern)
+    used = {0}
+    for place, part in enumerate(parts, 1):
+        if part:
+            used = {count + 1 for count in used if count < len(names) and part.fullmatch(names[count])}
+        elif used:
+            used = set(range(min(used) + (place == len(parts)), len(names) + 1))
+    return len(names) in used
 
 
 class Pattern(NamedTuple):
@@ -74,7 +96,7 @@ class Patterns:
         for text, is_negated, is_for_folders, is_anchored, start, end in self._last_first:
             subject = path if is_anchored else name
             may_match = subject.startswith(start) and subject.endswith(end) and (is_folder or not is_for_folders)
-            if may_match and _compile(text).fullmatch(subject):
+            if may_match and _matches(text, subject):
                 return not is_negated
         return None
 

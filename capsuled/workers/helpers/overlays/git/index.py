@@ -13,6 +13,8 @@ ID_SIZES = (20, 32)
 
 class Index(NamedTuple):
     paths: list[bytes]
+    # For each path, the id of its object.
+    ids: list[bytes]
     # Each entry's mode, object, flags and path, without the times and inodes that a refresh rewrites.
     staged: bytes
     # The tree that committing it would make, where git has noted that.
@@ -40,6 +42,7 @@ def _extensions(data: bytes, at: int, id_size: int) -> dict[bytes, bytes]:
 def _parse(data: bytes, id_size: int) -> Index:
     version, count = struct.unpack_from(">II", data, 4)
     paths = []
+    ids = []
     staged: list[bytes] = []
     path = b""
     at = 12
@@ -60,11 +63,12 @@ def _parse(data: bytes, id_size: int) -> Index:
         if flags & LONGEST_NAME != len(path):
             raise ValueError("an entry's name has another length than its flags say")
         paths.append(path)
+        ids.append(data[flags_at - id_size : flags_at])
     extensions = _extensions(data, at, id_size)
     counts, _, rest = extensions.get(b"TREE", b"-").partition(b"\n")
     tree = None if b"-" in counts else rest[:id_size].hex()
     # A split index has most of its entries in the file that this extension names.
-    return Index(paths, b"".join([*staged, *paths, extensions.get(b"link", b"")]), tree)
+    return Index(paths, ids, b"".join([*staged, *paths, extensions.get(b"link", b"")]), tree)
 
 
 def parse_index(data: bytes) -> Index | None:

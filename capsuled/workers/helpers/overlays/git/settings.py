@@ -20,6 +20,8 @@ HARMLESS = re.compile(
     """,
     re.VERBOSE,
 )
+INNER_PATH = re.compile(r"(?:\.\./)+\w[\w.-]*(?:/\w[\w.-]*)*")
+LOGINS = re.compile(rb"(?im)(?:(?<=https://)|(?<=http://))[^/\s]*@|^[ \t]*extraheader[ \t]*=.*\n?")
 
 
 class Setting(NamedTuple):
@@ -56,7 +58,20 @@ def parse_settings(data: bytes | None) -> list[Setting]:
     return settings
 
 
-def changes_a_program(old: bytes | None, new: bytes | None) -> bool:
-    """Say whether two config files differ in more than harmless settings. The order of the others counts."""
-    before, after = ([each for each in parse_settings(data) if not each.is_harmless] for data in (old, new))
+def changes_a_program(old: bytes | None, new: bytes | None, depth: int = 0) -> bool:
+    """Say whether two config files differ in more than harmless settings. The order of the others counts.
+
+    A submodule's may name its checkout by a path that goes up at most `depth` folders.
+    """
+
+    def is_harmless(setting: Setting) -> bool:
+        inner = setting.key == "core.worktree" and INNER_PATH.fullmatch(setting.value)
+        return setting.is_harmless or bool(inner and setting.value.count("../") <= depth)
+
+    before, after = ([each for each in parse_settings(data) if not is_harmless(each)] for data in (old, new))
     return before != after
+
+
+def without_logins(data: bytes) -> bytes:
+    """Take the passwords and tokens out of a config file: those in addresses, and in headers."""
+    return LOGINS.sub(b"", data)
