@@ -396,16 +396,19 @@ def test_a_helper_stops_when_its_caller_has_gone(own_daemon, folder):
         (marker,) = own_daemon.state.glob("layers/*/flushed")
         eventually(lambda: marker.read_bytes().startswith(b"flushed") and not helpers())
         # A helper that opens this pipe waits, as it would for a slow disk.
-        marker.unlink()
+        flushed = marker.rename(marker.with_name("aside"))
         os.mkfifo(marker)
         try:
             for method in ("capsuleRuns.diff", "capsuleRuns.applyChanges"):
                 with own_daemon.raw() as raw:
                     raw.send(method, capsuleId=capsule.id, mountName="m")
-                    eventually(helpers)
-                eventually(lambda: not helpers())
+                    (helper,) = eventually(helpers)
+                eventually(lambda helper=helper: not is_alive(helper))
         finally:
-            marker.unlink()
+            # The helper that tidies up after an apply may be waiting there now.
+            with open(marker, "r+b", buffering=0) as pipe:
+                pipe.write(flushed.read_bytes())
+                flushed.rename(marker)
         assert not (folder / "new").exists() and out(capsule, "echo thawed") == "thawed\n"
 
 

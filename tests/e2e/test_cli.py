@@ -304,4 +304,5 @@ def test_logs_says_when_a_capsule_has_run_nothing(daemon, capsule):
 
 def test_a_patch_names_the_changes_to_a_volumes_overlay(daemon):
     daemon.cli("run", "--name", "kept", "-v", "patched:/x:overlay", "touch", "/x/f")
-    assert daemon.cli("diff", "--patch", "kept").stdout.startswith("added: f (in an overlay of the volume patched")
+    result = daemon.cli("diff", "--patch", "kept")
+    assert result.stdout == "" and result.stderr.endswith("in an overlay of the volume patched: /x/f\n")

@@ -245,10 +245,10 @@ def test_mount_points_and_their_folders_are_no_change(any_client, folder, own_co
 
 
 def test_what_is_hidden_is_never_copied_and_never_overwritten(daemon, client, folder, own_copy):
-    make_tree(folder, {"keys/id": "hunter2-key", "a/x.pem": "hunter2-pem", "a/public.pem": ""}, USER_ID)
+    make_tree(folder, {"keys/id": "never-copied-key", "a/x.pem": "never-copied-pem", "a/public.pem": ""}, USER_ID)
     capsule = start(client, folder, own_copy=own_copy, hide=["/keys", "*.pem", "!public.pem"])
     assert capsule.sync_changes().hidden == ["/src/a/x.pem", "/src/keys"]
-    assert out(capsule, "ls . a").count("pem") == 1 and daemon.files_with("hunter2-") == []
+    assert out(capsule, "ls . a").count("pem") == 1 and daemon.files_with("never-copied-") == []
     out(capsule, "echo mine >a/x.pem")
     with pytest.raises(Conflict, match=r"a/x\.pem"):
         capsule.apply_changes("m")
@@ -259,7 +259,7 @@ def test_what_is_hidden_is_never_copied_and_never_overwritten(daemon, client, fo
 
 @needs_root
 def test_a_copy_holds_only_what_its_caller_may_read(daemon, folder):
-    make_tree(folder, {"roots": "hunter2-root", "shut/inner": "hunter2-shut", "open": "public"})
+    make_tree(folder, {"roots": "never-copied-root", "shut/inner": "never-copied-shut", "open": "public"})
     (folder / "roots").chmod(0o600), (folder / "shut").chmod(0o700)
     with daemon.client(USER_ID) as client:
         capsule = start(client, folder)
@@ -267,7 +267,7 @@ def test_a_copy_holds_only_what_its_caller_may_read(daemon, folder):
         capsule.sync_changes()
         out(capsule, "echo mine >roots")
         assert listed(capsule) == ["m roots!"] and b"hunter2" not in capsule.patch("m")
-    assert daemon.files_with("hunter2-") == []
+    assert daemon.files_with("never-copied-") == []
 
 
 @pytest.mark.parametrize("mode", ["readOnly", "readWrite", "overlay"])

@@ -1,10 +1,10 @@
 """Telling whether an entry has changed: quickly by its stamp, and else by the digest of its content."""
 
+import functools
 import os
 import stat
 import time
-
-import stringzilla
+from collections.abc import Callable
 
 from capsule_client.trees.holes import BLOCK, copy_runs, data_runs, is_sparse
 from capsule_client.trees.writing import has_writer, write_all
@@ -23,6 +23,18 @@ SECOND = 1_000_000_000
 CLOCK_TICK = SECOND // 50
 # A write through a mapping sets the time only if its page was clean, which it is again after this long.
 WRITE_BACK = 60 * SECOND
+
+
+@functools.cache
+def load_hash() -> Callable[[bytes, int], int]:
+    """Return the hash function, which takes bytes and a seed.
+
+    The launcher does without it, since every capsule shares its memory. A helper calls this before it takes a caller's
+    rights, with which it may be unable to import anything.
+    """
+    import stringzilla
+
+    return stringzilla.hash  # type: ignore[no-any-return]
 
 
 def stamp_of(found: os.stat_result) -> int:
@@ -53,7 +65,7 @@ def digest_file(fd: int, found: os.stat_result, copy_to: int | None = None) -> i
         for offset in range(max(end, first - first % BLOCK), last, BLOCK):
             block = os.pread(fd, min(BLOCK, found.st_size - offset), offset)
             if block[:1] != b"\0" or block != bytes(len(block)):
-                digest = stringzilla.hash(block, digest ^ offset)
+                digest = load_hash()(block, digest ^ offset)
             if copy_to is not None and not has_holes:
                 write_all(copy_to, block)
             end = offset + BLOCK
@@ -61,7 +73,7 @@ def digest_file(fd: int, found: os.stat_result, copy_to: int | None = None) -> i
 
 
 def digest_bytes(data: bytes) -> int:
-    return int(stringzilla.hash(data))
+    return load_hash()(data, 0)
 
 
 class Contents:

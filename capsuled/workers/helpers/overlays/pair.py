@@ -13,7 +13,7 @@ from ....linux.paths import FOLDER, openat2
 from ..common.durability import require_whole
 from ..common.rights import OWN, acting_in, open_as, rights_of
 from ..common.stacks import Layer, open_stack
-from .content import Contents
+from .content import Contents, load_hash
 from .git.ignoring import Ignores
 from .hiding import Hiding
 from .journal import Journal
@@ -29,6 +29,7 @@ class Pair:
 
     def __init__(self, overlay: HostOverlay, prefix: str, stack: contextlib.ExitStack) -> None:
         """`prefix` begins the names of the kernel's attributes on layers. All is closed with `stack`."""
+        load_hash()
         self.overlay = overlay
         self._stack = stack
         # An overlay of one file is one of its folder, in which only that name counts.

@@ -85,6 +85,10 @@ def _diff(client: Client, arguments: Arguments) -> None:
     elif arguments.patch:
         if conflicts := [found.name(change.path) for change, _ in listed if change.conflict]:
             complain(f"left out of the patch, since the host has changed them too: {overlays.first_few(conflicts)}")
+        for mount in found.summary.virtual_file_system_mounts:
+            if mount.volume and mount.mode == "overlay" and (others := _outside_overlays(found, mount.target or "/")):
+                names = overlays.first_few(change.path for change in others)
+                complain(f"left out of the patch, since they are in an overlay of the volume {mount.volume}: {names}")
         sys.stderr.writelines(f"{harmless(line)}\n" for line in summary)
     else:
         lines = [*(_line(found, change, remark) for change, remark in listed), *summary]
