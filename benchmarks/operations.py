@@ -2,12 +2,9 @@
 
 import os
 import random
-import socket
 import statistics
-import subprocess
-import sys
 
-from capsule_client import Mount, Network
+from capsule_client import Mount
 
 from .harness import Row, benchmark, call, medians, on_warm_memory, seconds
 from .peers import TRUE
@@ -55,23 +52,3 @@ def copies(bench):
     large.write_bytes(os.urandom(256 * MIB))
     yield from _each_way(bench, "A file of 256 MiB", large, "`cp`")
     yield from _each_way(bench, "5,000 small files", small_files(bench.scratch(), 5000, 10 * MIB), "`cp -r`")
-
-
-@benchmark
-def proxy(bench):
-    folder = bench.scratch()
-    with (folder / "large").open("wb") as file:
-        file.truncate(1024 * MIB)
-    with socket.create_server(("127.0.0.1", 0)) as reserved:
-        port = reserved.getsockname()[1]
-    argv = [sys.executable, "-u", "-m", "http.server", "-b", "127.0.0.1", "-d", folder, str(port)]
-    with subprocess.Popen(argv, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as server:
-        try:
-            server.stdout.readline()
-            capsule = bench.client.start(network=Network("allowlist", [f"127.0.0.1:{port}"]))
-            curl = ["curl", "-fs", "--noproxy", "", "-o", "/dev/null", "-w", "%{speed_download}"]
-            for kind, options in (("HTTP", []), ("CONNECT", ["--proxytunnel"])):
-                speed = capsule.run([*curl, *options, f"http://127.0.0.1:{port}/large"], check=True).stdout
-                yield Row(f"A download through the proxy: {kind}", float(speed) / 1e6, least=200, unit="MB/s")
-        finally:
-            server.terminate()

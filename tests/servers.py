@@ -11,13 +11,6 @@ from support import BIN
 
 
 class Handler(http.server.SimpleHTTPRequestHandler):
-    def do_POST(self):
-        body = f"{self.headers['Host']} {self.headers['Proxy-Connection']} ".encode()
-        body += self.rfile.read(int(self.headers["Content-Length"]))
-        self.send_response(200)
-        self.end_headers()
-        self.wfile.write(body)
-
     def log_message(self, *_):
         pass
 
@@ -50,13 +43,13 @@ def publish(repository, name, script=":", depends=None):
 
 
 @contextlib.contextmanager
-def serving_ssh(folder):
+def serving_ssh(folder, address="127.0.0.1"):
     """Gives its port, and the command that logs in to it."""
     for name in ("host", "user"):
         subprocess.run(["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", folder / name], check=True)
     with socket.create_server(("127.0.0.1", 0)) as reserved:
         port = reserved.getsockname()[1]
-    settings = [f"ListenAddress=127.0.0.1:{port}", f"HostKey={folder}/host", f"AuthorizedKeysFile={folder}/user.pub"]
+    settings = [f"ListenAddress={address}:{port}", f"HostKey={folder}/host", f"AuthorizedKeysFile={folder}/user.pub"]
     settings += ["StrictModes=no", "PidFile=none", "UsePAM=no", "PasswordAuthentication=no"]
     settings += [f'ForceCommand=PATH={BIN}:$PATH sh -c "$SSH_ORIGINAL_COMMAND"']
     own_run = 'mount -t tmpfs -o mode=755 x /run && mkdir /run/sshd && exec "$@"'

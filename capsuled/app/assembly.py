@@ -34,7 +34,7 @@ from ..capsules.start import Starter
 from ..images.catalog import Images
 from ..images.importing import Importer
 from ..images.layers import Layers
-from ..network.capsule_network import Networks
+from ..network.networks import open_networks
 from ..rpc.context import Parts
 from ..sandbox.cgroups import Cgroups, folder_name
 from ..sandbox.factory import Factory, host_folders
@@ -102,8 +102,8 @@ def assemble(config: Config, layout: Layout, tasks: Tasks, socket_path: str) -> 
     layers = Layers(layout, trash)
     images = Images(database, factory, layers)
     importer = Importer(launcher, ids, layers, trash, disk)
-    spares = Spares(tasks, factory, trash, layers)
-    networks = Networks(tasks, launcher, ids, config.network_modes)
+    networks = open_networks(config, layout, tasks, launcher, ids, database, secrets)
+    spares = Spares(tasks, factory, trash, layers, networks.wire_spare)
 
     copies = StoredCopies(layers)
     mounter = Mounter(factory, volumes, HostOverlays(ids, disk, copies), layout.root, os.path.realpath(socket_path))
@@ -116,7 +116,8 @@ def assemble(config: Config, layout: Layout, tasks: Tasks, socket_path: str) -> 
 
     review = Review(launcher, mounter, trash)
     snapshots = Snapshots(launcher, mounter, layers, disk)
-    admission = Admission(entry_table, quotas, OperationParts(ids, mounter, review, secrets, images.host_layer))
+    operation_parts = OperationParts(ids, mounter, review, secrets, networks, images.host_layer)
+    admission = Admission(entry_table, quotas, operation_parts)
     bring_up = BringUp(factory, images.host_layer, layers, mounter)
     starter = Starter(
         registry, bring_up, admission, closer, images, spares, secrets, networks, quotas, disk, config.policy

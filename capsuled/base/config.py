@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 
 import msgspec
 
-from capsule_client.wire.base import MIB, Params
+from capsule_client.wire.base import MIB, Params, Word
 from capsule_client.wire.messages import clarify
 from capsule_client.wire.quantities import parse_duration, parse_size
 from capsule_client.wire.settings import NetworkMode, Policy
@@ -40,6 +40,14 @@ class Retention(Params):
     output_bytes: Positive = 10 * 1024 * MIB
 
 
+class ProxySettings(Params):
+    """A company's proxy. What is left out comes from the usual variables."""
+
+    url: Annotated[str, msgspec.Meta(pattern=r"^http://[^\s\x00]+$")] | None = None
+    direct: list[Word] = []
+    ca_file: str | None = None
+
+
 class Config(Params):
     socket: str | None = None
     state_dir: str | None = None
@@ -49,6 +57,7 @@ class Config(Params):
     memory_bytes: Memory | None = None
     disk_floor_bytes: Annotated[int, msgspec.Meta(ge=0)] | None = None
     network_modes: tuple[NetworkMode, ...] = ("none", "allowlist", "full")
+    proxy: ProxySettings = msgspec.field(default_factory=ProxySettings)
     policy: Policy = msgspec.field(default_factory=Policy)
     per_user: PerUser = msgspec.field(default_factory=PerUser)
     retention: Retention = msgspec.field(default_factory=Retention)

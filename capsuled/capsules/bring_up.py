@@ -10,6 +10,7 @@ from capsule_client.wire.settings import SecretMount
 from ..images.host import HostLayer
 from ..images.layers import Layers
 from ..link import init_messages
+from ..network.capsule_network import needs_outlet
 from ..sandbox.factory import Factory
 from ..sandbox.sandbox import Sandbox
 from ..sandbox.spares import Spare, SpareKind
@@ -41,7 +42,8 @@ async def read_volatile(capsule: Capsule) -> Volatile:
 
 
 def spare_kind(record: CapsuleRecord) -> SpareKind:
-    return SpareKind(record.sandbox_spec, record.default_user, None if record.mounts else record.directory)
+    is_wired = record.network.mode != "full" and needs_outlet(record.network, ())
+    return SpareKind(record.sandbox_spec, record.default_user, None if record.mounts else record.directory, is_wired)
 
 
 def claim(capsule: Capsule, sandbox: Sandbox, volatile: Volatile) -> None:
@@ -77,6 +79,8 @@ class BringUp(NamedTuple):
         record.account = spare.account if spare else await _prepare(sandbox, spare_kind(record))
         if not record.policy.allow_elevated and record.account[0] == 0:
             raise Denied(NO_ROOT, field="defaultUser")
+        if record.options.hostname:
+            await sandbox.channel.call(init_messages.SET_HOSTNAME, {"name": record.options.hostname})
         if record.options.home:
             await sandbox.channel.call(init_messages.MAKE_HOME, {"path": record.options.home})
         for mounted in record.mounts:
@@ -90,7 +94,7 @@ class BringUp(NamedTuple):
             sandbox.channel.send(init_messages.MASK, {}, volatile.masked)
         for mount, value in volatile.secrets:
             await mount_secret(capsule, mount, value)
-        await capsule.live_network().apply(record.network)
+        await capsule.live_network().apply(record.network, record.secrets)
 
 
 async def _prepare(sandbox: Sandbox, kind: SpareKind) -> tuple[int, int]:

@@ -15,7 +15,9 @@ from capsule_client.wire.errors import CapsuleEnded
 
 from ..base.concurrency import Notifier
 from ..commands.record import encode
-from ..network.capsule_network import CapsuleNetwork, Networks
+from ..network.capsule_network import CapsuleNetwork
+from ..network.networks import Networks
+from ..network.site import Site
 from ..sandbox.sandbox import Sandbox
 from ..store.tables import CapsuleTable
 from .files.access import FileAccess
@@ -92,8 +94,12 @@ class Capsule:
         record.cgroup = sandbox.cgroup
         sandbox.masking = record.masking
         sandbox.on_death = functools.partial(self._lose, sandbox)
-        site = self._parts.networks.site(sandbox, record.id, record.owner, record.base.daemon_uid)
-        self.network = CapsuleNetwork(site, self.in_use)
+        tasks, ids, services, _ = self._parts.networks
+        names = tuple(filter(None, (record.name, record.options.hostname)))
+        rows = ids.rows(record.base.daemon_uid)
+        owner = record.owner
+        site = Site(tasks, sandbox, record.id, self.number, owner, names, ids.socket_owner(owner), rows, self.in_use)
+        self.network = CapsuleNetwork(site, services)
         return self.network
 
     def _lose(self, sandbox: Sandbox) -> None:

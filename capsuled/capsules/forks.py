@@ -8,6 +8,7 @@ import msgspec
 import trio
 
 from capsule_client.wire.capsules import Start
+from capsule_client.wire.errors import Denied
 from capsule_client.wire.images import Fork
 
 from ..base.caller import Caller
@@ -68,6 +69,8 @@ class Forker(NamedTuple):
 
     async def _capture(self, caller: Caller, parent: Capsule, helper: Helper, stack: contextlib.ExitStack) -> Template:
         record, volatile = parent.record, await read_volatile(parent)
+        if caller.uid != record.owner and (record.network.join or any(mount.hosts for mount in record.secrets)):
+            raise Denied("only its owner can fork a capsule that is on a private network, or has secrets filled in")
         mounts = list(record.mounts)
         for mounted in mounts:
             require_rights(caller, mounted)

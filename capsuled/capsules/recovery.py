@@ -160,7 +160,7 @@ class Recovery(NamedTuple):
         else:
             if record.state == "frozen":
                 capsule.lifecycle.advance("thaw")
-            capsule.live_network().recover(record.network)
+            capsule.live_network().recover(record.network, record.secrets)
             capsule.queue.open(living)
             self.lifetimes.watch(capsule)
 

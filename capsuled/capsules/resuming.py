@@ -13,6 +13,7 @@ from ..sandbox.factory import boot_id
 from .bring_up import Volatile, open_queue
 from .capsule import Capsule
 from .files.mounting import require_rights
+from .operations.secrets import value_to_mount
 from .record import CapsuleRecord
 from .start import Starter
 
@@ -41,7 +42,8 @@ def _revise(starter: Starter, capsule: Capsule, caller: Caller, call: Resume) ->
         if is_kept(mounted.mount.mount_name):
             require_rights(caller, mounted)
     kept = [mount for mount in record.secrets if is_kept(mount.mount_name)]
-    secrets = [(mount, starter.secrets.path(caller, mount.secret_name).read_bytes()) for mount in kept]
+    starter.networks.check_secrets(kept)
+    secrets = [(mount, value_to_mount(starter.secrets, caller, record.owner, mount)) for mount in kept]
     record.limits = limits
     record.network = call.network or record.network
     record.policy = policy.stricter(starter.policy, call.policy or record.policy)

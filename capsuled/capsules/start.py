@@ -18,7 +18,7 @@ from ..base.repeats import fingerprint_of, new_id, require_repeat
 from ..commands import policy, requests
 from ..images.catalog import Image, Images
 from ..link.failures import explain
-from ..network.capsule_network import Networks
+from ..network.networks import Networks
 from ..sandbox.channel import LinkClosed
 from ..sandbox.factory import boot_id
 from ..sandbox.spares import Spare, Spares
@@ -30,6 +30,7 @@ from .bring_up import NO_ROOT, BringUp, Volatile, claim, open_queue, spare_kind
 from .capsule import Capsule
 from .ending import Closer
 from .lifetime import client_process
+from .operations.secrets import value_to_mount
 from .record import CapsuleRecord, Mounted, options_to_keep
 from .registry import Registry
 
@@ -74,7 +75,8 @@ class Starter(NamedTuple):
             return original
         self.registry.check_name(caller.uid, call.name)
         record = self.new_record(caller, call, self.images.find(caller, call.image), fingerprint)
-        secrets = [(mount, self.secrets.path(caller, mount.secret_name).read_bytes()) for mount in call.secret_mounts]
+        self.networks.check_secrets(call.secret_mounts)
+        secrets = [(mount, value_to_mount(self.secrets, caller, caller.uid, mount)) for mount in call.secret_mounts]
         return await self.launch(caller, record, call, Volatile(call.variables, secrets))
 
     async def find_original(self, caller: Caller, id: str, fingerprint: str) -> Capsule | None:

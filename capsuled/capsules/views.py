@@ -24,7 +24,7 @@ def summary(capsule: Capsule) -> CapsuleSummary:
         failure_details=record.ending.why if record.ending and record.status == "Error" else None,
         default_user=record.default_user,
         directory=record.directory,
-        hostname=HOSTNAME,
+        hostname=record.options.hostname or HOSTNAME,
         date_created=format_date(record.created),
         date_started=optional_date(record.started),
         date_ended=optional_date(record.ended),

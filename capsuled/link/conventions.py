@@ -7,10 +7,18 @@ HOSTNAME = "capsule"
 HOST_USER = "capsule"
 HOST_UID = 1000
 SECRETS = "/mnt/secrets"
-# Away from the ports that servers usually take, and below those that the kernel hands out.
+# Files in memory that the init makes. Users can open those that they may, but not list them.
+PROVIDED = "/dev/.capsule"
+# Where the HTTP proxy of version 0.1.0 listened.
 PROXY = ("127.0.0.1", 15128)
-# With `full` networking, pasta answers name queries at this address.
+# Where a capsule sends its name queries, and the addresses that stand for names there. No real host has any of them.
 RESOLVER = "169.254.53.53"
+NAMED_ADDRESSES = "198.18.0.0/15"
+# The variables by which programs find a bundle of certificates to trust.
+TRUST_VARIABLES = """
+    SSL_CERT_FILE REQUESTS_CA_BUNDLE CURL_CA_BUNDLE GIT_SSL_CAINFO NODE_EXTRA_CA_CERTS PIP_CERT CARGO_HTTP_CAINFO
+    NPM_CONFIG_CAFILE AWS_CA_BUNDLE DENO_CERT
+""".split()
 # Where `mke2fs` and `mount` are looked for.
 TOOLS_PATH = "/usr/sbin:/usr/bin:/sbin:/bin"
 

@@ -36,8 +36,8 @@ class Claim(TypedDict):
     variables: dict[str, str]
 
 
-class ProxyVariables(TypedDict):
-    """The variables that point commands to the network proxy."""
+class NetworkVariables(TypedDict):
+    """The variables that a capsule's network needs its commands to have."""
 
     variables: dict[str, str]
 
@@ -49,7 +49,7 @@ class ByKey(TypedDict):
 
 
 class ByName(TypedDict):
-    """Names a mount or a secret."""
+    """Names a mount, a secret, a file or the capsule's host."""
 
     name: str
 
@@ -158,7 +158,7 @@ class AddSecret(ByName):
 
 
 class Listen(TypedDict):
-    """Says which of the proxy's two sockets is meant."""
+    """Says which of a capsule's two network namespaces is meant."""
 
     # Whether in the network namespace of package operations.
     apart: bool
@@ -176,7 +176,10 @@ PREPARE = Op[PrepareUser, tuple[int, int]]("prepare")
 CLAIM = Op[Claim, None]("claim")
 MAKE_DIRECTORY = Op[NoFields, None]("directory")
 GET_VARIABLES = Op[NoFields, dict[str, str]]("variables")
-SET_PROXY = Op[ProxyVariables, None]("proxy")
+SET_NETWORK_VARIABLES = Op[NetworkVariables, None]("proxy")
+SET_HOSTNAME = Op[ByName, None]("hostname")
+# Make the packet's bytes a file that every user can read, in the folder `PROVIDED`.
+PROVIDE_FILE = Op[ByName, None]("provide")
 # Keep the packet's descriptors for the next daemon, or close them. Neither replies.
 HOLD = Op[ByKey, None]("hold")
 DROP = Op[ByKey, None]("drop")
@@ -219,7 +222,7 @@ GET_SECRETS = Op[NoFields, dict[str, str]]("secrets")
 # Mask the lines of the packet's bytes.
 MASK = Op[NoFields, None]("mask")
 
-# Replies with the socket on which the proxy listens inside.
+# Replies with a socket that listens at `PROXY`. It is the one way to a socket of the namespace of package operations.
 LISTEN = Op[Listen, None]("listen")
 UNLISTEN = Op[Listen, None]("unlisten")
 # Replies with a new socket of the capsule's network namespace.

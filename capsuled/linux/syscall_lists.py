@@ -71,11 +71,11 @@ ALLOWED = " ".join([
 ]).split()  # fmt: skip
 
 # The init makes these after it has loaded the filter. They pass only with its key.
-FOR_THE_INIT = ["mount", "move_mount", "setns", "umount2", "unshare"]
+FOR_THE_INIT = ["mount", "move_mount", "sethostname", "setns", "umount2", "unshare"]
 
 # Any other call seems absent, so that programs fall back as on an older kernel. These say "not permitted" instead.
 NOT_PERMITTED = """
     acct add_key bpf clock_settime delete_module fanotify_init finit_module get_mempolicy init_module ioperm iopl kcmp
     kexec_file_load kexec_load keyctl mbind open_by_handle_at perf_event_open pivot_root quotactl reboot request_key
-    set_mempolicy setdomainname sethostname settimeofday swapoff swapon syslog userfaultfd vhangup
+    set_mempolicy setdomainname settimeofday swapoff swapon syslog userfaultfd vhangup
 """.split()

@@ -6,7 +6,6 @@ import functools
 import os
 import socket
 import struct
-from collections.abc import Callable
 
 import structlog
 import trio
@@ -16,8 +15,8 @@ from capsule_client.wire.network import Address
 
 from ..link import init_messages
 from ..sandbox.sandbox import Sandbox
-from .modes import Site
 from .relay import relay, serve_connections
+from .site import Site
 
 log = structlog.get_logger()
 MOST_PORTS = 64
@@ -71,9 +70,8 @@ async def connect_inside(sandbox: Sandbox, port: int) -> trio.SocketStream | Non
 class Ports:
     """The forwarded ports of one sandbox."""
 
-    def __init__(self, site: Site, in_use: Callable[[], contextlib.AbstractContextManager[None]]) -> None:
+    def __init__(self, site: Site) -> None:
         self._site = site
-        self._in_use = in_use
         # By the host's port: the capsule's, the listener, and the scope of the task that serves it.
         self._open: dict[int, tuple[int, trio.socket.SocketType, trio.CancelScope]] = {}
 
@@ -117,11 +115,11 @@ class Ports:
         self._open[listener.getsockname()[1]] = port, listener, serving
 
     async def _forward_connection(self, port: int, outer: trio.SocketStream) -> None:
-        if (uid := peer_uid(outer.socket)) not in (0, self._site.owner or os.geteuid()):
+        if (uid := peer_uid(outer.socket)) not in (0, self._site.socket_owner or os.geteuid()):
             why = "its client closed before its owner could be checked" if uid is None else f"it is user {uid}'s"
             log.warning("forwarded connection refused", capsule=self._site.capsule_id, port=port, why=why)
             return
-        with self._in_use():
+        with self._site.in_use():
             if inner := await connect_inside(self._site.sandbox, port):
                 with inner.socket:
                     await relay(outer, inner)

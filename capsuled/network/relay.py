@@ -15,12 +15,17 @@ MOST_CONNECTIONS = 512
 BROKEN = (OSError, trio.BrokenResourceError, trio.ClosedResourceError)
 
 
+def reset_on_close(stream: trio.SocketStream, is_on: bool = True) -> None:
+    """Choose whether closing a socket resets its connection, by which the peer learns that something is wrong."""
+    stream.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("2i", is_on, 0))
+
+
 async def _copy(source: trio.SocketStream, sink: trio.SocketStream) -> None:
     """Copy one direction. Until its end, closing the sink resets it, so that a part is not taken for the whole."""
-    sink.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("2i", True, 0))
+    reset_on_close(sink)
     while data := await source.receive_some(CHUNK):
         await sink.send_all(data)
-    sink.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("2i", False, 0))
+    reset_on_close(sink, False)
     await sink.send_eof()
 
 

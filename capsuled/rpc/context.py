@@ -24,7 +24,7 @@ from ..capsules.registry import Registry
 from ..capsules.start import Starter
 from ..images.catalog import Images
 from ..images.importing import Importer
-from ..network.capsule_network import Networks
+from ..network.networks import Networks
 from ..sandbox.factory import Factory
 from ..sandbox.spares import Spares
 from ..store.disk_space import Disk

@@ -6,7 +6,7 @@ import shutil
 
 from ..images.locating import SKOPEO_REMEDY
 from ..link.conventions import MORE_IDS
-from ..network.modes import FULL_REMEDY, find_full_programs
+from ..network.full import FULL_REMEDY, find_full_programs
 from ..sandbox.factory import CGROUP_REMEDY, DISK_REMEDY, Factory
 
 AS_ROOT = "use the system service, which runs as root"

@@ -60,11 +60,16 @@ def _check_state_folder(state: str) -> None:
         )
 
 
-def _argv(module: str, fd: int) -> list[str]:
+def python_argv(module: str) -> list[str]:
+    """Return the command line that calls a module's `main` with a descriptor, whose number is to be added."""
     roots = [str(Path(file).parents[depth]) for file, depth in ((__file__, 2), (capsule_client.__file__, 1))]
     paths = [*roots, *filter(os.path.isabs, sys.path)]
-    code = f"import sys; sys.path += {paths!r}; from capsuled.workers.launcher.{module} import main; main({fd})"
+    code = f"import sys; sys.path += {paths!r}; from {module} import main; main(int(sys.argv[1]))"
     return [sys.executable, "-I", "-S", "-X", "utf8", "-c", code]
+
+
+def _argv(module: str, fd: int) -> list[str]:
+    return [*python_argv(f"capsuled.workers.launcher.{module}"), str(fd)]
 
 
 def _environment() -> dict[str, str]:

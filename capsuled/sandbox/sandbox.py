@@ -111,9 +111,16 @@ class Sandbox:
                 self._oom_kills = int(os.pread(self._oom_file, 512, 0).partition(b"oom_kill ")[2].split()[0])
         return self._oom_kills
 
-    def hold(self, key: str, fd: int) -> None:
-        """Have the init keep a descriptor for the next daemon."""
-        self.channel.send(init_messages.HOLD, {"key": key}, fds=[fd])
+    def hold(self, key: str, *fds: int) -> None:
+        """Have the init keep descriptors for the next daemon."""
+        self.channel.send(init_messages.HOLD, {"key": key}, fds=fds)
+
+    def keep(self, key: str, fds: list[int]) -> None:
+        """Put descriptors in `held`, as if the init had kept them. Unless they are taken, they go with the sandbox."""
+        if self.channel.closed:
+            close_all(fds)
+            raise CapsuleGone("the capsule ended during the call")
+        self.held[key] = fds
 
     def drop(self, key: str) -> None:
         """Have the init close what it keeps under a key."""
@@ -146,6 +153,8 @@ class Sandbox:
         self.oom_kills()
         close_all([] if self._oom_file is None else [self._oom_file])
         self._oom_file = None
+        while self.held:
+            close_all(self.held.popitem()[1])
         self.dead.set()
         self.on_death()
         for listener in list(self.listeners.values()):

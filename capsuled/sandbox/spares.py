@@ -4,6 +4,7 @@ A spare has run nothing, serves one capsule, and is given only to a start of exa
 """
 
 import collections
+from collections.abc import Awaitable, Callable
 from typing import NamedTuple, NoReturn, Protocol
 
 import structlog
@@ -33,6 +34,8 @@ class SpareKind(NamedTuple):
     user: str
     # None where mounts must be in place first.
     directory: str | None
+    # Whether its traffic is led to the daemon, as for an allowlist.
+    is_wired: bool = False
 
 
 class Spare(NamedTuple):
@@ -47,7 +50,15 @@ class LayerUsers(Protocol):
 
 
 class Spares:
-    def __init__(self, tasks: Tasks, factory: Factory, trash: Trash, layers: LayerUsers) -> None:
+    def __init__(
+        self,
+        tasks: Tasks,
+        factory: Factory,
+        trash: Trash,
+        layers: LayerUsers,
+        wire: Callable[[Sandbox], Awaitable[None]],
+    ) -> None:
+        self._wire = wire
         self._tasks = tasks
         self._factory = factory
         self._trash = trash
@@ -126,6 +137,8 @@ class Spares:
         self._making = kind
         try:
             sandbox = await self._factory.open(key, kind.spec)
+            if kind.is_wired:
+                await self._wire(sandbox)
             spare = Spare(key, sandbox, await sandbox.prepare(kind.user, kind.directory, warm=True))
         except (RpcError, OSError) as error:
             log.debug("cannot keep a sandbox ready", error=str(error))

@@ -28,6 +28,19 @@ class Secrets:
         visible = {uid: self._folder / f"{uid}-{name}" for found, uid in self._visible(caller) if found == name}
         return caller.choose(visible, owner, f"secret {name!r}", f"store it with `capsule secret set {name}`")
 
+    def own_value(self, owner: int, name: str) -> bytes | None:
+        """Return the value of one user's secret, or None if there is none."""
+        try:
+            return (self._folder / f"{owner}-{name}").read_bytes()
+        except FileNotFoundError:
+            return None
+
+    def delete(self, caller: Caller, name: str, owner: int | None) -> int:
+        """Delete a secret, and return the uid of the user whose it was."""
+        path = self.path(caller, name, owner)
+        path.unlink()
+        return int(path.name.partition("-")[0])
+
     def set(self, caller: Caller, name: str, value: bytes) -> None:
         path = self._folder / f"{caller.uid}-{name}"
         beside = self._folder / ".new"

@@ -90,6 +90,12 @@ class EntryTable:
         statement = "UPDATE entries SET finished = ?, size = ?, audit = ?, record = ? WHERE number = ?"
         self._database.write(statement, finished, size, audit, record, number)
 
+    def put_audit(self, number: int | None, capsule: int, id: str, audit: bytes) -> int:
+        """Store an audit entry that belongs to no entry of a queue, and return the number by which to replace it."""
+        statement = "INSERT INTO entries VALUES (?, ?, ?, 1, 0, ?4, NULL) ON CONFLICT DO UPDATE SET audit = ?4"
+        added = self._database.write(statement, number, capsule, id, audit).lastrowid
+        return number or added or 0
+
     def remove(self, number: int) -> None:
         self._database.write("DELETE FROM entries WHERE number = ?", number)
 
@@ -144,7 +150,7 @@ class EntryTable:
 
 
 class NamedTable:
-    """Things that an owner knows by name: images and volumes."""
+    """Things that an owner knows by name: images, volumes and networks."""
 
     def __init__(self, database: Database, kind: str) -> None:
         self._database = database

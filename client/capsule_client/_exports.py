@@ -30,12 +30,13 @@ from .wire.errors import (
     Unsupported,
 )
 from .wire.results import AuditEntry, CapsuleProcessCommand, Description, RunResult
-from .wire.settings import Limits, Mount, Network, Policy, SecretMount, User
+from .wire.settings import Limits, Membership, Mount, Network, Policy, SecretMount, User
 
 __all__ = [
     "AbortSignal", "Aborted", "AsyncCapsule", "AsyncClient", "AsyncCommand", "AuditEntry", "Capsule", "CapsuleEnded",
     "CapsuleError", "CapsuleProcess", "CapsuleProcessCommand", "CapsuleSummary", "Client", "Command", "CommandFailed",
     "Conflict", "ConnectionFailed", "DeadlineExceeded", "Denied", "Description", "FileError", "InvalidParams",
-    "LimitExceeded", "Limits", "Mount", "Network", "NotFound", "OperationFailed", "OutputEnded", "OutputOverdue",
+    "LimitExceeded", "Limits", "Membership",
+    "Mount", "Network", "NotFound", "OperationFailed", "OutputEnded", "OutputOverdue",
     "Policy", "RpcError", "RunResult", "SecretMount", "StartFailed", "Terminal", "Unsupported", "User",
 ]  # fmt: skip

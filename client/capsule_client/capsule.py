@@ -1,6 +1,7 @@
 """A handle on one capsule."""
 
 import contextlib
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any, Self, Unpack
 
@@ -15,7 +16,7 @@ from .command import AsyncCommand
 from .options import CommandLine, Duration, RunOptions, SpawnOptions
 from .wire import capsules, commands, images, network, operations
 from .wire.errors import CapsuleEnded, NotFound
-from .wire.results import AuditEntry, CapsuleProcessCommand, RunResult
+from .wire.results import AuditEntry, CapsuleProcessCommand, Connections, RunResult
 from .wire.settings import Limits, Network, Policy
 
 
@@ -80,8 +81,12 @@ class AsyncCapsule(FileMethods, ChangeMethods, OperationMethods):
         return await self._session.queue(call, id)
 
     async def set_network(self, setting: Network) -> None:
-        """Change the allowlist, or move between `none` and `allowlist`. Connections no longer allowed are cut."""
+        """Change the allowlist or the private networks. Connections no longer allowed are cut."""
         await self._session.call(network.SetNetwork(self.id, setting))
+
+    async def connection_problems(self, seconds: float) -> list[Connections]:
+        """List the connections that were refused or failed in the last so many seconds."""
+        return (await self._session.call(network.GetConnectionProblems(self.id, math.ceil(seconds * 1000)))).connections
 
     async def forward_port(self, port: int, host_port: int | None = None) -> network.Address:
         """Forward a loopback port of the host to `port` in the capsule, and return the host's address.

@@ -14,7 +14,7 @@ from ._transport.session import Exchange, Session
 from .capsule import AsyncCapsule
 from .command import AsyncCommand
 from .options import Path, StartOptions
-from .wire import daemon, storage
+from .wire import daemon, network, storage
 from .wire.base import Call
 from .wire.capsules import CapsuleStatus, CapsuleSummary, Delete, ListCapsules
 from .wire.images import DeleteImage, ImageInfo, ImportImage, ImportProgress, ListImages
@@ -101,7 +101,7 @@ class AsyncClient:
         return await collect(self._session, ListCapsules(status, dict(labels or {})))
 
     async def set_secret(self, name: str, value: bytes | str) -> None:
-        """Store a secret, or replace its value. Capsules that have it mounted keep the old value."""
+        """Store a secret, or replace its value. A capsule keeps the old one, unless it has a placeholder."""
         await self.call(storage.SetSecret(name, value.encode() if isinstance(value, str) else value))
 
     async def secrets(self) -> list[str]:
@@ -119,6 +119,18 @@ class AsyncClient:
     async def delete_volume(self, name: str, *, owner: int | None = None) -> None:
         """Delete a volume that no live capsule has mounted. Root can give another user's uid as `owner`."""
         await self._session.remove(storage.DeleteVolume(name, owner))
+
+    async def create_network(self, name: str, labels: Mapping[str, str] | None = None) -> network.NetworkInfo:
+        """Make a private network that stays until it is deleted. One that capsules merely join goes with the last."""
+        return await self.call(network.CreateNetwork(name, dict(labels or {})))
+
+    async def networks(self, labels: Mapping[str, str] | None = None) -> list[network.NetworkInfo]:
+        """List the private networks: all of them, or only those with these labels."""
+        return await collect(self._session, network.ListNetworks(dict(labels or {})))
+
+    async def delete_network(self, name: str, *, owner: int | None = None) -> None:
+        """Delete a private network that has no members. Root can give another user's uid as `owner`."""
+        await self._session.remove(network.DeleteNetwork(name, owner))
 
     async def import_image(
         self,

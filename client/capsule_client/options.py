@@ -45,6 +45,7 @@ class StartOptions(TypedDict, total=False):
     ends_with_client: bool
     ephemeral: bool
     home: Path | None
+    hostname: str | None
 
 
 class CommandOptions(TypedDict, total=False):

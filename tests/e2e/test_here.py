@@ -169,7 +169,7 @@ def test_what_one_call_asks_for_does_not_linger(person):
         person("secret", "set", "lingering", stdin=value)
     with serving(person.repository) as port:
         look = "cat .env /keys/id /mnt/secrets/* | wc -c; echo ${TOKEN:+set};"
-        look += f"curl -sf -o /dev/null --noproxy '' 127.0.0.1:{port} && echo reached; true"
+        look += f"curl -sf -o /dev/null 127.0.0.1:{port} && echo reached; true"
         more = [
             "--show",
             ".env",

@@ -6,9 +6,7 @@ import sys
 import psutil
 import pytest
 
-from capsule_client import Conflict, InvalidParams, Network, Unsupported
-from capsuled.network.allowlist import Allowlist, Destination
-from capsuled.network.modes import OWN_HOSTS, PROXY_URL
+from capsule_client import Conflict, Network, Unsupported
 from servers import serving
 from support import USER_ID, Daemon, acting_as, eventually, is_alive, need, needs_root, out
 
@@ -22,56 +20,29 @@ def site(scratch):
 
 
 def fetch(capsule, *words):
-    return capsule.run(["curl", "-sS", "--noproxy", "", "-w", " %{http_code}", *words])
+    return capsule.run(["curl", "-sS", "-w", " %{http_code}", *words])
 
 
-def test_the_proxy_passes_what_is_allowed_and_logs_the_rest(any_daemon, any_client, site, scratch):
+def test_an_allowed_port_of_the_hosts_loopback_is_reached_and_the_rest_is_logged(any_daemon, any_client, site):
     capsule = any_client.start(network=Network("allowlist", [f"LocalHost.:{site}"]))
-    url = f"http://localhost:{site}/page"
-    assert fetch(capsule, url, url).stdout == "hello 200" * 2
-    assert fetch(capsule, "--proxytunnel", url).stdout == "hello 200"
-    capsule.write_file("body", "x" * 2_000_000)
-    posted = fetch(capsule, "-H", "Host: other", "-H", "Expect:", "--data-binary", "@body", "-o", "echo", url)
-    assert posted.stdout == " 200" and capsule.read_file("echo") == f"localhost:{site} None {'x' * 2_000_000}".encode()
-    assert fetch(capsule, url, f"http://127.0.0.1:{site}/page").stdout.endswith("allowlist\n 403")
-    assert "403" in fetch(capsule, "--proxytunnel", "http://localhost:1/").stderr
-    assert f'"destination":"127.0.0.1:{site}"' in any_daemon.log.read_text()
-    assert capsule.run(["curl", url]).exit_code == 7
+    assert fetch(capsule, f"localhost:{site}/page", f"127.0.0.1:{site}/page").stdout == "hello 200" * 2
+    assert fetch(capsule, f"127.0.0.2:{site}/page").exit_code == 7
+    assert fetch(capsule, "refused.test").exit_code
+    assert '"destination":"refused.test:80"' in any_daemon.log.read_text()
 
 
 def test_the_list_of_a_live_capsule_changes_and_cuts_connections(capsule):
     with socket.create_server(("127.0.0.1", 0)) as server:
         address = f"127.0.0.1:{server.getsockname()[1]}"
         capsule.set_network(Network("allowlist", [address]))
-        hanging = capsule.spawn(["curl", "--noproxy", "", f"http://{address}/"])
+        hanging = capsule.spawn(["curl", f"http://{address}/"])
         with server.accept()[0]:
             capsule.set_network(Network("allowlist", []))
             assert hanging.wait().exit_code in (52, 56)
     capsule.set_network(Network("none"))
-    assert (out(capsule, "echo ${https_proxy-unset}"), capsule.get().network.mode) == ("unset\n", "none")
+    assert capsule.get().network.mode == "none"
     with pytest.raises(Unsupported):
         capsule.set_network(Network("full"))
-
-
-@pytest.mark.parametrize("junk", ["GET /page HTTP/1.0", "CONNECT :0 HTTP/1.0", "\\0\\377", "GET http://a@b/ HTTP/1.0"])
-def test_junk_gets_an_error_from_the_proxy(client, junk):
-    capsule = client.start(network=Network("allowlist"))
-    answer = out(capsule, f"exec 3<>/dev/tcp/127.0.0.1/15128; printf '{junk}\\r\\n\\r\\n' >&3; head -n 1 <&3")
-    assert answer.split()[1] in ("400", "502")
-
-
-def test_what_entries_match():
-    allowlist = Allowlist(["*.example.com", "bücher.example:8080", "[0:0::1]:81"])
-    names = [("a.b.example.com", 443), ("example.com", 443), ("aexample.com", 443), ("a.example.com", 22)]
-    names += [("xn--bcher-kva.example", 8080), ("::1", 81)]
-    assert [allowlist.names(Destination(*name)) for name in names] == [True, False, False, False, True, True]
-    private = ["127.0.0.1", "10.1.1.1", "169.254.1.1", "100.64.0.1", "0.0.0.0", "::1", "::ffff:10.0.0.1", "fe80::1%lo"]
-    private += ["fc00::1", "64:ff9b::7f00:1", "224.0.0.1"]
-    assert not any(allowlist.permits(Destination("a.example.com", 80), address) for address in private)
-    assert allowlist.permits(Destination("a.example.com", 80), "93.184.216.34")
-    for entry in ("https://example.com", "*", "a.*.com", "a:0", "a:99999", "a b", "::1"):
-        with pytest.raises(InvalidParams, match="allow"):
-            Allowlist([entry])
 
 
 ECHO = """import socket, sys
@@ -136,7 +107,7 @@ def test_only_the_caller_and_root_may_use_a_forwarded_port(daemon):
             assert ask(socket.create_connection(("127.0.0.1", port))) == b"cba"
         with acting_as(USER_ID + 1), socket.create_connection(("127.0.0.1", port)) as refused:
             assert refused.recv(1) == b""
-        # The daemon's proxy connects as its caller, not as root.
+        # The daemon connects as its caller, not as root.
         nosy = theirs.start(network=Network("allowlist", [f"127.0.0.1:{port}"]))
         assert fetch(nosy, "-m", "20", f"http://127.0.0.1:{port}/").exit_code != 28
 
@@ -178,19 +149,12 @@ def test_full_reaches_the_outside_but_not_the_hosts_own_addresses(scratch):
             daemon.stop()
 
 
-def test_a_server_learns_that_the_proxys_client_has_left(capsule):
+def test_a_server_learns_that_its_client_has_left(capsule):
     with socket.create_server(("127.0.0.1", 0)) as server:
         address = f"127.0.0.1:{server.getsockname()[1]}"
         capsule.set_network(Network("allowlist", [address]))
-        waiting = capsule.spawn(["curl", "--noproxy", "", f"http://{address}/"])
+        waiting = capsule.spawn(["curl", f"http://{address}/"])
         with server.accept()[0] as peer, peer.makefile("rb") as request:
             assert request.readline().startswith(b"GET")
             waiting.cancel()
             assert request.read().endswith(b"\r\n\r\n")
-
-
-def test_a_capsules_own_proxy_settings_are_not_lost(client):
-    capsule = client.start(network=Network("allowlist"), variables={"NO_PROXY": "mine.test", "https_proxy": "mine"})
-    assert out(capsule, "echo $NO_PROXY $https_proxy") == f"{OWN_HOSTS},mine.test {PROXY_URL}\n"
-    capsule.set_network(Network("none"))
-    assert out(capsule, "echo $NO_PROXY $https_proxy") == "mine.test mine\n"

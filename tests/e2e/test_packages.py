@@ -16,7 +16,7 @@ def repository():
         publish(folder, "test-broken", "echo it cannot work >&2; exit 1")
         publish(folder, "test-slow", "[ -e /var/tmp/begun ] || { touch /var/tmp/begun; sleep 999; }")
         probe = "curl -so /dev/null -w '%%{http_code} ' http://127.0.0.1:%d/Packages >>/var/tmp/reach"
-        publish(folder, "test-curious", f"{probe % port}; {probe % other}")
+        publish(folder, "test-curious", f"{probe % port}; {probe % other} || :")
         yield folder, port
 
 
@@ -40,8 +40,8 @@ def test_packages_install_in_a_capsule_with_no_network(client, repository):
     capsule = client.start(packages=["test-tool"])
     assert out(capsule, "test-tool; test-base; grep -c word /etc/apt/sources.list || :") == "test-tool\ntest-base\n0\n"
     capsule.install_package("test-curious")
-    assert out(capsule, "cat /var/tmp/reach") == "200 403 "
-    assert capsule.run(f"curl -x 127.0.0.1:15128 http://127.0.0.1:{repository[1]}/").exit_code == 7
+    assert out(capsule, "cat /var/tmp/reach") == "200 000 "
+    assert capsule.run(f"curl http://127.0.0.1:{repository[1]}/").exit_code == 7
     publish(repository[0], "test-newer")
     capsule.install_package("test-newer")
     capsule.remove_package("test-tool")

@@ -50,7 +50,7 @@ def test_everything_that_a_capsule_had_is_there_afterwards(daemon, client, scrat
         reader = capsule.spawn("cat", input=True, schedule="sequential")
         reader.write("half-masked")
         waiting = capsule.spawn(
-            f"echo $A $B $S $PWD $(f) $(cat) $(curl -s --noproxy '' http://127.0.0.1:{port}/page)",
+            f"echo $A $B $S $PWD $(f) $(cat) $(curl -s http://127.0.0.1:{port}/page)",
             variables={"B": "2"}, stdin="3", shell="main", schedule="sequential",
         )  # fmt: skip
         daemon.restart()

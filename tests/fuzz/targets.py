@@ -67,7 +67,7 @@ def allowlist_entries(data):
         allowlist = Allowlist([text])
         host, port = parse_authority(text.strip().replace("*.", "a.", 1))
         destination = parse_authority(f"{f'[{host}]' if ':' in host else host}:{port or 80}")
-        assert allowlist.names(destination)
+        assert allowlist.permits(destination, is_public=True)
     Allowlist(package_sources([text, f"deb http://{text}"]))
 
 

@@ -15,6 +15,7 @@ from capsule_client.wire.results import CleanedChild
 from capsuled.link import events as sent
 from capsuled.link import helper_messages, init_messages, launcher_messages, overlay_messages
 from capsuled.link.failures import Failure
+from capsuled.link.network_messages import BECOME_GATEWAY
 from capsuled.link.ops import Op
 from capsuled.link.packets import receive_packet, send_packet
 from capsuled.linux.idmap import IdMap
@@ -125,7 +126,7 @@ def test_each_request_to_the_launcher_has_a_handler(link):
 
 def test_each_request_to_a_helper_has_a_handler():
     session = HelperSession(HOST_ROOT)
-    names = sorted(declared(helper_messages) + declared(overlay_messages))
+    names = sorted(declared(helper_messages) + declared(overlay_messages) + [BECOME_GATEWAY.name])
     for name in names:
         session.load_group(name.partition(".")[0])
     inside = capsule_handlers(Identities(IdMap([(0, 0, 1)])))

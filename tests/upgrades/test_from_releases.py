@@ -5,9 +5,10 @@ import sqlite3
 
 import pytest
 
-from capsule_client import Mount, SecretMount, Unsupported
+from capsule_client import Mount, Network, SecretMount, Unsupported
 from capsuled.store.migrations import FORMAT
 from extended_daemon import Freeze, Renew, Thaw
+from servers import serving
 from support import eventually, make_tree, marker, on_host, out, processes
 
 
@@ -127,3 +128,20 @@ def test_an_overlay_keeps_its_changes_and_knows_its_conflicts(daemon, client, up
     capsule.resume()
     capsule.sync_changes()
     assert out(capsule, "cat theirs both") == "later\nmine\n"
+
+
+def test_a_live_capsule_keeps_its_allowlist_and_hears_that_the_proxy_is_gone(daemon, client, upgrade, scratch):
+    (scratch / "page").write_text("hello")
+    with serving(scratch) as port:
+        capsule = client.start(network=Network("allowlist", [f"localhost:{port}"]))
+        fetch = f"curl -sS --noproxy '' localhost:{port}/page"
+        earlier = capsule.spawn(f"while read; do {fetch}; done", input=True)
+        earlier.write("\n")
+        earlier.expect("hello")
+
+        for _ in range(2):
+            upgrade()
+            eventually(lambda: capsule.run(fetch).stdout == "hello")
+
+        earlier.write("\n", close=True)
+        assert "unset http_proxy and https_proxy" in earlier.wait().stdout

@@ -17,6 +17,7 @@ from ...commands.record import EntryRecord
 from ...images.host import HostLayer
 from ...link.failures import explain
 from ...link.init_messages import StopReason
+from ...network.networks import Networks
 from ...sandbox.channel import LinkClosed
 from ...sandbox.ids import Ids
 from ...store.secrets import Secrets
@@ -32,6 +33,7 @@ class OperationParts(NamedTuple):
     mounter: Mounter
     review: Review
     secrets: Secrets
+    networks: Networks
     host_layer: HostLayer
 
 

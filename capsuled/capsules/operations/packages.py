@@ -6,6 +6,8 @@ import importlib.resources
 import re
 import shlex
 
+import structlog
+
 from capsule_client.wire.errors import RpcError
 
 from ...commands.output.output import Output
@@ -14,11 +16,11 @@ from ...commands.process import Process
 from ...commands.record import EntryRecord
 from ...images.host import PATH
 from ...link import init_messages
-from ...network.modes import proxy_variables
 from ...sandbox.sandbox import Sandbox
 from ..capsule import Capsule
 from .base import OperationParts
 
+log = structlog.get_logger()
 SHOWN_CHARACTERS = 600
 
 
@@ -50,12 +52,12 @@ class PackageOperation(Process):
             "text": f"action={action} package={shlex.quote(self.record.command)}\n{_script()}",
             "user": "0",
             "directory": "/",
-            "variables": {"PATH": PATH, "LC_ALL": "C.UTF-8", **proxy_variables(direct="")},
+            "variables": {"PATH": PATH, "LC_ALL": "C.UTF-8"},
             "apart": True,
         }
 
     def begin(self, sandbox: Sandbox) -> None:
-        """Leave the spawn to `perform`, since the proxy must be up first."""
+        """Leave the spawn to `perform`, since its network must be up first."""
         self._sandbox = sandbox
 
     async def _sources(self) -> list[str]:
@@ -71,8 +73,10 @@ class PackageOperation(Process):
     async def perform(self) -> None:
         sources = await self._sources()
         async with contextlib.AsyncExitStack() as stack:
-            with contextlib.suppress(RpcError):
-                await stack.enter_async_context(self._capsule.live_network().package_proxy(sources))
+            try:
+                await stack.enter_async_context(self._capsule.live_network().package_network(sources))
+            except RpcError as error:
+                log.warning("an install has no network", capsule=self._capsule.record.id, error=str(error))
             await super().perform()
         if self.spawned:
             await self._record_outcome()

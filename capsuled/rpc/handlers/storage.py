@@ -13,6 +13,7 @@ from ..paging import page_by_name
 @method()
 async def set_secret(context: Context, call: wire.SetSecret) -> None:
     context.parts.secrets.set(context.caller, call.name, call.data)
+    await context.parts.networks.services.gateways.refresh(context.caller.uid, call.name)
 
 
 @method()
@@ -22,7 +23,8 @@ async def list_secrets(context: Context, call: wire.ListSecrets) -> Page[str]:
 
 @method()
 async def delete_secret(context: Context, call: wire.DeleteSecret) -> None:
-    context.parts.secrets.path(context.caller, call.name, call.owner).unlink()
+    owner = context.parts.secrets.delete(context.caller, call.name, call.owner)
+    await context.parts.networks.services.gateways.refresh(owner, call.name)
 
 
 @method()

@@ -10,6 +10,7 @@ import sys
 from typing import Any, NoReturn
 
 from ...link import helper_messages as ops
+from ...link import network_messages as network_ops
 from ...link import overlay_messages as overlay_ops
 from ...linux.process import die_with_parent
 from ..disks import enter_disk
@@ -19,6 +20,14 @@ from ..serving import Handlers, Link, Request
 from .as_capsule import entering, file_calls
 from .as_root import copying, diffing, mounting, removal
 from .overlays import adopting, applying, reviewing, syncing
+
+
+def _become_gateway(request: Request[network_ops.BecomeGateway, None]) -> None:
+    """Replace this process by a new interpreter, which goes on serving the link."""
+    fd = request.link.socket.fileno()
+    os.set_inheritable(fd, True)
+    request.reply()
+    os.execv(request.fields["argv"][0], [*request.fields["argv"], str(fd)])
 
 
 class HelperSession:
@@ -36,6 +45,7 @@ class HelperSession:
         add(ops.WRITE_LAYER, lambda request: copying.write_layer(request, prefix))
         add(ops.COPY_OVERLAY, copying.copy_overlay)
         add(ops.DELETE_FOLDERS, removal.remove)
+        add(network_ops.BECOME_GATEWAY, _become_gateway)
         session = syncing.Syncing(prefix)
         add(overlay_ops.INSPECT, syncing.inspect)
         add(overlay_ops.FILL, session.fill)
@@ -102,6 +112,10 @@ class HelperSession:
 
                 add(ops.MEASURE, usage.Measurer().measure)
                 add(ops.SET_OOM_SCORES, usage.set_oom_scores)
+            case "wiring":
+                from .as_root import wiring
+
+                wiring.Wirer(self.handlers)
 
     def _enter(self, request: Request[ops.Enter, None]) -> None:
         """Move into a capsule. Its handlers are added only then, so none can ever run on the host's files."""

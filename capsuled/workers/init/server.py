@@ -23,6 +23,7 @@ from .sockets import Sockets
 from .spawner import Spawner
 
 COLD_SECONDS = 0.02
+JAVA_OPTIONS = "JAVA_TOOL_OPTIONS"
 
 
 class Init:
@@ -41,7 +42,9 @@ class Init:
         handlers.add(ops.PREPARE, self._prepare)
         handlers.add(ops.CLAIM, self._claim)
         handlers.add(ops.GET_VARIABLES, lambda request: request.reply(self._spawner.variables))
-        handlers.add(ops.SET_PROXY, self._set_proxy)
+        handlers.add(ops.SET_NETWORK_VARIABLES, self._set_network_variables)
+        handlers.add(ops.SET_HOSTNAME, self._spawner.scratch.set_hostname)
+        handlers.add(ops.PROVIDE_FILE, self._spawner.scratch.provide)
         handlers.add(ops.GET_SHELLS, self._get_shells)
         handlers.add(ops.SET_SHELLS, self._set_shells)
         handlers.add(ops.HOLD, self._hold)
@@ -106,14 +109,11 @@ class Init:
             # After an idle time the CPU's caches are cold. Warming them saves 7% of a start with its first command.
             self._jobs.rehearse(request.link, look_around=False)
 
-    def _set_proxy(self, request: Request[ops.ProxyVariables, None]) -> None:
-        """Set the proxy's variables. They win over the capsule's own, except that its `no_proxy` hosts are added."""
-        own = self._spawner.variables
-        self._spawner.proxy = request.fields["variables"]
-        direct = own.get("no_proxy") or own.get("NO_PROXY")
-        if direct:
-            for name in self._spawner.proxy.keys() & {"no_proxy", "NO_PROXY"}:
-                self._spawner.proxy[name] += f",{direct}"
+    def _set_network_variables(self, request: Request[ops.NetworkVariables, None]) -> None:
+        """Set the network's variables. They win over the capsule's own, except that its options for Java are kept."""
+        self._spawner.network_variables = variables = request.fields["variables"]
+        if JAVA_OPTIONS in variables and (own := self._spawner.variables.get(JAVA_OPTIONS)):
+            variables[JAVA_OPTIONS] = f"{own} {variables[JAVA_OPTIONS]}"
         request.reply()
 
     def _get_shells(self, request: Request[NoFields, None]) -> None:

@@ -1,6 +1,6 @@
 """Making sockets in the capsule's network namespaces, for the daemon to use. Runs in the init, as the capsule's root.
 
-Package operations have a second namespace, so that other commands cannot reach their proxy.
+Package operations have a second namespace, so that other commands cannot reach their sources.
 """
 
 import contextlib
@@ -21,7 +21,7 @@ def _own_namespace() -> int:
 
 
 class Sockets:
-    """Keeps the proxy's listening sockets, and the network namespace of package operations."""
+    """Keeps the network namespace of package operations, and hands out sockets of both."""
 
     def __init__(self, handlers: Handlers) -> None:
         self._package_namespace: int | None = None
@@ -46,7 +46,7 @@ class Sockets:
                 setns(own, CLONE_NEWNET)
 
     def _listen(self, request: Request[ops.Listen, None]) -> None:
-        """Reply with the proxy's socket. The init keeps it too, so that connections wait while the daemon restarts."""
+        """Reply with a listening socket, which the init keeps too until `_unlisten`."""
         for_packages = request.fields["apart"]
         if for_packages not in self._listeners:
             with self.package_network() if for_packages else contextlib.nullcontext():

@@ -56,7 +56,7 @@ class Spawner:
         self.user = "0"
         self.directory = "/"
         self.variables: dict[str, str] = {}
-        self.proxy: dict[str, str] = {}
+        self.network_variables: dict[str, str] = {}
         # By the name of its mount: whose commands get it, the variable's name and its value.
         self.secrets: dict[str, tuple[int, str, str]] = {}
         self.shells: dict[str, shells.Shell] = {}
@@ -134,7 +134,8 @@ class Launch:
 
     def _build_environment(self) -> dict[str, str]:
         name, uid, _, _, home = self.account
-        environment = {"HOME": home, "USER": name, "LOGNAME": name, **self._spawner.variables, **self._spawner.proxy}
+        environment = {"HOME": home, "USER": name, "LOGNAME": name, **self._spawner.variables}
+        environment.update(self._spawner.network_variables)
         if self._request["terminal"]:
             environment.setdefault("TERM", "xterm-256color")
         if self._shell:

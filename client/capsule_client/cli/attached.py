@@ -2,19 +2,24 @@
 
 import contextlib
 import os
+import time
 from typing import IO, Any, cast
 
 from .._exit_status import exit_status_of
+from .._refusals import explain_problems
 from .._transport.io import drive
 from ..blocking import Capsule
 from ..exceptions import DeadlineExceeded
 from ..options import CommandLine, CommandOptions, RunOptions
 from ..terminal import Terminal
 from ..wire.commands import DEFAULT_OUTPUT_LIMIT, DEFAULT_RETAIN
+from ..wire.errors import CapsuleError
 from ..wire.results import RunResult
 from . import values
 from .output import complain, print_json
 from .parser import Arguments, Parser
+
+NETWORK_OPTIONS = ("allow", "network", "join", "secret")
 
 
 def declare(parser: Parser) -> None:
@@ -63,7 +68,11 @@ def standard_input(arguments: Arguments) -> IO[Any] | None:
 
 
 def run(capsule: Capsule, line: CommandLine, arguments: Arguments, base: CommandOptions) -> int:
-    """Run a command on our standard streams, and return the status to exit with."""
+    """Run a command on our standard streams, and return the status to exit with.
+
+    Refused connections are named if the command fails, or if these very arguments have given the capsule a network.
+    """
+    begun = time.monotonic()
     streams = () if arguments.json else (_raw(1, "wb"), _raw(2, "wb"))
     options = cast(RunOptions, base)
     options["terminal"] = Terminal(standard_input(arguments), *streams)
@@ -74,6 +83,10 @@ def run(capsule: Capsule, line: CommandLine, arguments: Arguments, base: Command
         result = overdue.result
     if arguments.json:
         print_json(result)
+    if result.exit_code != 0 or any(getattr(arguments, name, None) for name in NETWORK_OPTIONS):
+        with contextlib.suppress(CapsuleError):
+            for problem in explain_problems(capsule.connection_problems(time.monotonic() - begun)):
+                complain(problem)
     return report_end(capsule, result)
 
 

@@ -12,7 +12,7 @@ from ..blocking import Capsule, Client
 from ..exceptions import OperationFailed
 from ..options import StartOptions
 from ..wire.errors import CapsuleError, NotFound
-from ..wire.settings import Limits, Network, Policy
+from ..wire.settings import Limits, Network, NetworkMode, Policy
 from . import mount_specs, values
 from .parser import Arguments, Parser
 
@@ -30,8 +30,15 @@ def declare(parser: Parser) -> None:
         "-v", "--volume", metavar="MOUNT", type=mount_specs.mount, help=f"{mount_specs.MOUNT}: {mount_specs.MOUNT_HELP}"
     )
     add("--as-host-root", action="store_true", help="allow writing through to a folder of root's")
-    many("--secret", metavar="NAME[:VARIABLE]", type=values.secret, help="mount a secret, perhaps also as a variable")
-    many("--allow", metavar="HOST[:PORT]", help="let it reach this host, or *.domain, through the proxy")
+    many(
+        "--secret",
+        metavar="NAME[:VARIABLE][@HOST,...]",
+        type=values.secret,
+        help="mount a secret, perhaps also as a variable; with hosts, a placeholder that is filled in for those",
+    )
+    many("--allow", metavar="HOST[:PORT]", help="let it reach this host, *.domain or *")
+    many("--join", metavar="NETWORK[:ALIAS,...]", type=values.membership, help="put it on this private network")
+    add("--hostname", metavar="NAME", help="what it calls itself (capsule)")
     add("--network", choices=["none", "allowlist", "full"], help="by default none, or allowlist with --allow")
     many("-p", "--publish", metavar="[HOST_PORT:]PORT", type=values.port, help="reach this port from the host")
     many("--add-user", metavar="NAME[:SUDO_AS,...]", type=values.user, help="add a user")
@@ -46,6 +53,7 @@ def declare(parser: Parser) -> None:
 
 def start_options(arguments: Arguments) -> StartOptions:
     """Turn those options into the keyword arguments of `Client.start`."""
+    mode: NetworkMode = arguments.network or ("allowlist" if arguments.allow else "none")
     return {
         "name": arguments.name,
         "image": arguments.image,
@@ -55,7 +63,8 @@ def start_options(arguments: Arguments) -> StartOptions:
         "variables": dict(arguments.env),
         "mounts": mount_specs.distinct(arguments.volume, as_host_root=arguments.as_host_root),
         "secret_mounts": arguments.secret,
-        "network": Network(arguments.network or ("allowlist" if arguments.allow else "none"), arguments.allow),
+        "network": Network(mode, arguments.allow, arguments.join),
+        "hostname": arguments.hostname,
         "users": arguments.add_user,
         "packages": arguments.install,
         "limits": Limits(arguments.memory, arguments.cpus, arguments.pids_limit, arguments.disk),

@@ -6,7 +6,7 @@ from argparse import ArgumentTypeError
 from collections.abc import Callable
 
 from ..wire.quantities import parse_duration, parse_size
-from ..wire.settings import SecretMount, User
+from ..wire.settings import Membership, SecretMount, User
 
 
 def _for_argparse[T](parse: Callable[[str], T]) -> Callable[[str], T]:
@@ -59,9 +59,16 @@ def label(text: str) -> tuple[str, str]:
 
 
 def secret(text: str) -> SecretMount:
-    """Read `NAME[:VARIABLE]`."""
-    name, _, variable = text.partition(":")
-    return SecretMount(name, name, variable=variable or None)
+    """Read `NAME[:VARIABLE][@HOST[:PORT],...]`."""
+    before, at, hosts = text.partition("@")
+    name, _, variable = before.partition(":")
+    return SecretMount(name, name, variable=variable or None, hosts=hosts.split(",") if at else [])
+
+
+def membership(text: str) -> Membership:
+    """Read `NAME[:ALIAS,...]`."""
+    name, _, aliases = text.partition(":")
+    return Membership(name, list(filter(None, aliases.split(","))))
 
 
 def user(text: str) -> User:

@@ -2,6 +2,7 @@
 
 import codecs
 import functools
+import time
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Annotated, Any, NamedTuple
 
@@ -11,6 +12,7 @@ from mcp.server.mcpserver.exceptions import ToolError
 from mcp.types import ToolAnnotations
 from pydantic import Field
 
+from .._refusals import explain_problems
 from .._transport.requests import new_id
 from ..capsule import AsyncCapsule
 from ..client import AsyncClient
@@ -80,6 +82,10 @@ class Tools:
             shown.append(line)
         return "\n".join(shown) or "[nothing]"
 
+    async def _problems(self, seconds: float) -> str:
+        """Name the connections that were refused or failed lately, so that the model can tell its user."""
+        return "".join(f"[{line}]\n" for line in explain_problems(await self._capsule.connection_problems(seconds)))
+
     async def run(self, command: str, timeout_seconds: Seconds = 120, background: bool = False) -> str:
         """Run shell text and return its output and exit code. Each call is a new shell, in the working directory.
 
@@ -88,6 +94,7 @@ class Tools:
         """
         if background:
             return f"[started: command_id={(await self._capsule.spawn(command, deadline_ms=0, **self._options)).id}]"
+        begun = time.monotonic()
         _, result = await execute(
             self._capsule, command, timeout_seconds, retain=min(self._limit, MOST_INLINE), **self._options
         )
@@ -97,7 +104,7 @@ class Tools:
             cut = f"[the first {skipped} bytes are left out: call follow with command_id={result.command_id}]\n"
         text = await combined(self._capsule, result, self._limit)
         lines = text.removesuffix("\n") + "\n" if text else ""
-        return f"{cut}{lines}[{_ending(result)}]"
+        return f"{cut}{lines}{await self._problems(time.monotonic() - begun)}[{_ending(result)}]"
 
     async def follow(self, command_id: str, offset: Offset = 0, wait_seconds: Seconds = 0) -> str:
         """Read a command's output from an offset, after waiting up to `wait_seconds` for it to end."""
@@ -105,7 +112,8 @@ class Tools:
         result = await self._client.call(Wait(id, round(wait_seconds * 1000)))
         found = await self._client.call(Read(id, offset=offset, length=self._limit))
         hint = f"; later output starts at offset={found.total_bytes}" if result.status == "running" else ""
-        return f"{_page(found.data, offset, found.total_bytes, 'follow')}\n[{_ending(result)}{hint}]"
+        problems = await self._problems(result.duration_ms / 1000)
+        return f"{_page(found.data, offset, found.total_bytes, 'follow')}\n{problems}[{_ending(result)}{hint}]"
 
     async def stop(self, command_id: str) -> str:
         """Stop a background command and everything that it started."""

@@ -5,7 +5,17 @@ from typing import Literal
 from .base import Answer, Call, Count, Listing, Name, OnCapsule, Text, Uuid, Variables, Word
 from .commands import Milliseconds, WaitMs
 from .results import CapsuleProcessCommand
-from .settings import CapsuleProcessCommandInput, Limits, Mount, Network, PackageName, Policy, SecretMount, User
+from .settings import (
+    CapsuleProcessCommandInput,
+    Limits,
+    Mount,
+    Network,
+    OwnHostName,
+    PackageName,
+    Policy,
+    SecretMount,
+    User,
+)
 from .times import Timespan
 
 CapsuleStatus = Literal["New", "Running", "Finished", "Error", "Killed"]
@@ -108,6 +118,8 @@ class Start(Call[CapsuleProcess]):
     """Terminate it when the calling process exits. Closing the connection does not count."""
     ephemeral: bool = False
     """Remove its files as soon as it ends."""
+    hostname: OwnHostName | None = None
+    """What it calls itself; by default, `capsule`. Its neighbours on a private network can call it that too."""
     home: Word | None = None
     """A folder to give to the default user, and to set `HOME` to. It is made if missing."""
 

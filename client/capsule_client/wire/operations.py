@@ -4,7 +4,7 @@ from typing import ClassVar
 
 from .base import Identifier, Name, OnCapsule, Text, Uuid, Word
 from .results import CapsuleProcessCommand, OperationType
-from .settings import MountMode, PackageName, Patterns, UserName
+from .settings import MountMode, PackageName, Patterns, SecretHosts, UserName
 from .times import Timespan
 
 DEFAULT_DURATION = "00:05:00"
@@ -99,6 +99,7 @@ class MountSecret(Queued):
     user: Word | None = None
     variable: Identifier | None = None
     redact: bool = True
+    hosts: SecretHosts = []
 
 
 class UnmountSecret(Queued):

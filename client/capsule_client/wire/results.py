@@ -171,8 +171,21 @@ class Description(Answer):
     """The peak resident memory of its largest process, or null if that could not be measured."""
 
 
+class Connections(Answer):
+    """A capsule's connections to one destination that had the same outcome."""
+
+    host: str
+    """The name or address that was dialled. After 10,000 entries, `*` stands for all others."""
+    port: int
+    is_allowed: bool
+    problem: str | None
+    """Why they were refused, or failed."""
+    count: int
+    date_last: str
+
+
 class AuditEntry(Answer):
-    """A record of who asked for a command or operation, and what became of it."""
+    """A record of who asked for a command or operation and what became of it, or of connections."""
 
     audit_id: str
     command_id: str
@@ -194,3 +207,5 @@ class AuditEntry(Answer):
     rule: str | None
     """The rule of the policy that blocked it."""
     end_reason: EndReason | None
+    connections: Connections | None = None
+    """Set if the entry counts connections. It then has no command, pid or user."""

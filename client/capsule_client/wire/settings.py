@@ -13,6 +13,11 @@ UserName = Annotated[str, Meta(pattern=rf"^[A-Za-z_][A-Za-z0-9_.-]*{END}", max_l
 # With a version, architecture or release, as the package managers write them. Never an option
 # or a path, and never with a last "-", which apt reads as "remove".
 PackageName = Annotated[str, Meta(pattern=rf"^[A-Za-z0-9_][A-Za-z0-9_.+:=~@/^-]*(?<!-){END}", max_length=256)]
+HOST_NAME = rf"^[A-Za-z0-9_][A-Za-z0-9_-]{{0,62}}(\.[A-Za-z0-9_-]{{1,63}})*{END}"
+HostName = Annotated[str, Meta(pattern=HOST_NAME, max_length=253)]
+# The kernel takes no longer one.
+OwnHostName = Annotated[str, Meta(pattern=HOST_NAME, max_length=64)]
+SecretHosts = Annotated[list[Word], Meta(max_length=64)]
 NetworkMode = Literal["none", "allowlist", "full"]
 MountMode = Literal["readOnly", "readWrite", "overlay"]
 Patterns = Annotated[list[Word], Meta(max_length=1000)]
@@ -49,15 +54,28 @@ class Policy(Params):
     """Whether installing a package may reach the image's package sources, in any network mode."""
 
 
+class Membership(Params):
+    """A place on a private network. The network is made for its first member."""
+
+    name: Name
+    """The network's name. Each user has networks of their own."""
+    aliases: Annotated[list[HostName], Meta(max_length=64)] = []
+    """What the other members can call the capsule, beside its name and its host name."""
+
+
 class Network(Params):
     """What a capsule may reach."""
 
     mode: NetworkMode
-    """`none` is only its own loopback. `allowlist` adds the hosts in `allow`, through an HTTP proxy. `full` is
-    everything but the host's loopback and link-local addresses.
+    """`none` is only its own loopback. `allowlist` adds the hosts in `allow`, over TCP. `full` is everything but the
+    host's loopback and link-local addresses.
     """
     allow: list[Word] = []
-    """For `allowlist`: each a `host` or `*.domain`, on ports 80 and 443 unless `:port` follows."""
+    """For `allowlist`: each a `host`, `*.domain` or `*`, on ports 80 and 443 unless `:port` or `:*` follows. A wildcard
+    reaches only public addresses. `localhost` is the host's.
+    """
+    join: Annotated[list[Membership], Meta(max_length=32)] = []
+    """The private networks that it is on, in any mode. They add no way out."""
 
 
 class Mount(Params):
@@ -105,6 +123,10 @@ class SecretMount(Params):
     """Also set it as this environment variable, for that user's commands."""
     redact: bool = True
     """Show each of its lines of eight bytes or more as `***` in all later output."""
+    hosts: SecretHosts = []
+    """If given, the capsule gets only a placeholder, and may reach these hosts. Each is a `host`, on port 443 unless
+    `:port` follows. The value takes the placeholder's place in the headers of HTTPS requests to them.
+    """
 
 
 class User(Params):

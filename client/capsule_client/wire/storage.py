@@ -8,7 +8,7 @@ from .base import MIB, Answer, Call, Listing, Name, Owner
 
 
 class SetSecret(Call[None]):
-    """Store a secret, or replace its value. Capsules that have it mounted keep the old one."""
+    """Store a secret, or replace its value. A capsule keeps the old one, unless it has a placeholder."""
 
     method = "secrets.set"
     name: Name

@@ -9,7 +9,7 @@ import re
 import stat
 from collections.abc import Iterator, Sequence
 
-from ....link.conventions import HOST_UID, HOST_USER
+from ....link.conventions import HOST_UID, HOST_USER, TRUST_VARIABLES
 from ....link.helper_messages import BuildHostLayer
 from ....link.layer_names import layer_name
 from ....link.state_paths import layer_folder
@@ -24,7 +24,8 @@ from .generated import BASE_FILES, BASE_FOLDERS, Plan, write_plan
 COPIED = """
     /etc/ImageMagick-* /etc/R /etc/X11 /etc/adduser.conf /etc/alpine-release /etc/alternatives
     /etc/apk/arch /etc/apk/keys /etc/apk/repositories /etc/apk/world
-    /etc/apt/apt.conf.d /etc/apt/keyrings /etc/apt/preferences* /etc/apt/sources.list* /etc/apt/trusted.gpg*
+    /etc/apt/apt.conf.d /etc/apt/keyrings /etc/apt/mirrors /etc/apt/apt-mirrors.txt
+    /etc/apt/preferences* /etc/apt/sources.list* /etc/apt/trusted.gpg*
     /etc/authselect /etc/bash.bashrc /etc/bashrc /etc/bash_completion* /etc/bindresvport.blacklist
     /etc/ca-certificates /etc/ca-certificates.conf /etc/chromium /etc/chromium.d /etc/crypto-policies
     /etc/debconf.conf /etc/debian_version /etc/default/locale /etc/default/useradd /etc/deluser.conf
@@ -43,7 +44,12 @@ COPIED = """
     /var/lib/apt/extended_states /var/lib/dpkg /var/lib/pam /var/lib/rpm /var/lib/sgml-base /var/lib/shells.state
     /var/lib/texmf /var/lib/ucf/hashfile /var/lib/ucf/registry /var/lib/xml-core
 """.split()
-PACKAGE_SETTINGS = ("/etc/apk/", "/etc/apt/apt.conf.d/", "/etc/apt/sources.list", "/etc/dnf/", "/etc/yum.repos.d/")
+PACKAGE_SETTINGS = tuple(
+    """
+    /etc/apk/ /etc/apt/apt.conf.d/ /etc/apt/apt-mirrors.txt /etc/apt/mirrors/ /etc/apt/sources.list /etc/dnf/
+    /etc/yum.repos.d/
+    """.split()
+)
 APT_SETTINGS = re.compile(rb"^.*(proxy|password|username).*$", re.IGNORECASE | re.MULTILINE)
 DNF_SETTINGS = re.compile(rb"^[ \t]*(proxy\w*|password|username)[ \t]*=.*$", re.IGNORECASE | re.MULTILINE)
 URL_CREDENTIALS = re.compile(rb"(?<=://)[^/@\s]+@")
@@ -57,9 +63,9 @@ FILES = {
     "/etc/nsswitch.conf": "passwd: files\ngroup: files\nshadow: files\nhosts: files dns\n",
     "/etc/machine-id": "",
 }
-SUDOERS = """Defaults env_reset
+SUDOERS = f"""Defaults env_reset
 Defaults secure_path="/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
-Defaults env_keep += "http_proxy https_proxy no_proxy HTTP_PROXY HTTPS_PROXY NO_PROXY"
+Defaults env_keep += "{" ".join(TRUST_VARIABLES)}"
 root ALL=(ALL:ALL) ALL
 @includedir /etc/sudoers.d
 """
@@ -83,7 +89,7 @@ def _walk(path: str, found: os.stat_result) -> Iterator[tuple[str, os.stat_resul
 def without_credentials(path: str, text: bytes) -> bytes:
     """Remove passwords and proxy settings from a package manager's file.
 
-    The host's proxy goes since a capsule has the daemon's. A source stays, even if its address holds one of those
+    The host's proxy goes since the daemon dials for a capsule. A source stays, even if its address holds one of those
     words.
     """
     settings = APT_SETTINGS if path.startswith("/etc/apt/apt.conf.d/") else DNF_SETTINGS

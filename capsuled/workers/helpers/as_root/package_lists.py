@@ -1,6 +1,7 @@
 """Reading the files in which an image names its package sources. Runs in a helper, with the launcher's privileges."""
 
 import contextlib
+import re
 
 from ....link.helper_messages import OnLayers
 from ...serving import Request
@@ -12,6 +13,8 @@ FILES = {
     "etc/apk": ("repositories",),
     "etc/yum.repos.d": (".repo",),
 }
+# A source of apt can be a file that lists mirrors.
+MIRROR_FILE = re.compile(r"(?m)^[^#\n]*?\bmirror\+(?:file|copy):/+(\S+)")
 
 
 def read(request: Request[OnLayers, list[str]], prefix: str) -> None:
@@ -22,4 +25,5 @@ def read(request: Request[OnLayers, list[str]], prefix: str) -> None:
         for path, endings in FILES.items():
             names = sorted(locate(top, path, stack).folder.names())
             texts += [read_file(top, f"{path}/{name}") for name in names if name.endswith(endings)]
+        texts += [read_file(top, path) for path in set(MIRROR_FILE.findall("\n".join(texts)))]
     request.reply(texts)

@@ -95,7 +95,7 @@ def differences(found: CapsuleSummary, access: Access) -> list[str]:
         "--hide or --show": hide == access.hide,
         "--volume": sorted(map(repr, users)) == sorted(map(repr, access.mounts)),
         "--secret": sorted(map(repr, found.secret_mounts)) == sorted(map(repr, access.secrets)),
-        "--allow or --network": found.network == access.network,
+        "--allow, --join or --network": found.network == access.network,
     }
     return [name for name, alike in is_alike.items() if not alike]
 

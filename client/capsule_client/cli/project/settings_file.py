@@ -20,7 +20,10 @@ LARGEST = 1024 * 1024
 ALIASES = {"mounts": "volume", "volumes": "volume", "secrets": "secret", "labels": "label", "ports": "publish"}
 # The options that give a capsule nothing that it would not have without them.
 NARROWING = ("hide", "deny", "no-root", "cpus", "disk", "timeout", "workdir", "label")
-WIDENING = ("volume", "allow", "secret", "show", "publish", "env-file", "install", "add-user", "user", "as-host-root")
+WIDENING = (
+    *("volume", "allow", "join", "hostname", "secret", "show", "publish", "env-file", "install", "add-user", "user"),
+    "as-host-root",
+)
 # Of these it depends on the value.
 EITHER = ("env", "network", "image", "memory", "pids-limit", "output-limit")
 DEFAULT_PROCESSES = 4096

@@ -104,7 +104,9 @@ class Visit:
     @property
     def variables(self) -> dict[str, str]:
         """The variables of the call's commands."""
-        names = PERSONAL_VARIABLES + (TOOL_VARIABLES + CERTIFICATE_VARIABLES) * self._is_on_host
+        # With a secret that is filled in, the daemon names certificates that include the gateway's.
+        certificates = CERTIFICATE_VARIABLES * (not any(secret.hosts for secret in self._access.secrets))
+        names = PERSONAL_VARIABLES + (TOOL_VARIABLES + certificates) * self._is_on_host
         return surroundings.variables(names) | self._variables
 
     def name(self, path: str) -> str:
@@ -191,11 +193,17 @@ class Visit:
         """Refuse what only a new capsule can have. A call that does not name these takes the capsule as it is."""
         arguments = self.arguments
         self._is_on_host = found.image == "host"
-        has = {"--image": found.image, "--name": found.name, "--disk": found.limits.disk_bytes}
+        has = {
+            "--image": found.image,
+            "--name": found.name,
+            "--disk": found.limits.disk_bytes,
+            "--hostname": found.hostname,
+        }
         asked = {
             "--image": arguments.image != "host" and arguments.image,
             "--name": arguments.name,
             "--disk": arguments.disk,
+            "--hostname": arguments.hostname,
         }
         for option, value in asked.items():
             if value and value != has[option]:

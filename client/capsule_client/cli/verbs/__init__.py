@@ -29,6 +29,7 @@ VERBS = {
     "mount": ("mount", "mount a host folder or a volume in a capsule"),
     "unmount": ("unmount", "unmount it"),
     "network": ("network", "set what a capsule may reach"),
+    "net": ("net", "make, list or delete private networks"),
     "port": ("port", "reach a capsule's port from the host"),
     "secret": ("secret", "store secrets and mount them"),
     "volume": ("volume", "list or delete volumes"),

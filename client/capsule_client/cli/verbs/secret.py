@@ -29,7 +29,7 @@ def _list_secrets(client: Client, arguments: Arguments) -> None:
 
 
 def _mount_secret(client: Client, a: Arguments) -> None:
-    client.capsule(a.capsule).mount_secret(SecretMount(a.name, a.name, a.user, a.variable, not a.no_redact))
+    client.capsule(a.capsule).mount_secret(SecretMount(a.name, a.name, a.user, a.variable, not a.no_redact, a.host))
 
 
 def _declare(parser: Parser) -> None:
@@ -41,6 +41,9 @@ def _declare(parser: Parser) -> None:
     mount.add_argument("-u", "--user", help="whose it is; by default, the default user's")
     mount.add_argument("--variable", metavar="NAME", help="also set this variable")
     mount.add_argument("--no-redact", action="store_true", help="do not mask it in output")
+    mount.add_argument(
+        "--host", metavar="HOST[:PORT]", action="append", default=[], help="give a placeholder, filled in for this host"
+    )
     unmount = parser.add_action(
         "unmount", "take it away", lambda client, a: client.capsule(a.capsule).unmount_secret(a.name)
     )
