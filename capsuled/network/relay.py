@@ -1,6 +1,7 @@
 """Accepting connections and copying between them."""
 
 import contextlib
+import os
 import socket
 import struct
 from collections.abc import Awaitable, Callable
@@ -8,6 +9,9 @@ from typing import NoReturn
 
 import structlog
 import trio
+
+from ..linux.descriptors import closing
+from ..linux.pipes import enlarge
 
 log = structlog.get_logger()
 CHUNK = 256 * 1024
@@ -20,11 +24,25 @@ def reset_on_close(stream: trio.SocketStream, is_on: bool = True) -> None:
     stream.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("2i", is_on, 0))
 
 
+async def _splice(source: int, sink: int) -> None:
+    """Move bytes within the kernel until the source has none ready. That takes a pipe, so it is only for a flood."""
+    reading, writing = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+    with closing(reading), closing(writing), contextlib.suppress(BlockingIOError):
+        enlarge(reading)
+        while left := os.splice(source, writing, 4 * CHUNK):
+            while left:
+                await trio.lowlevel.wait_writable(sink)
+                with contextlib.suppress(BlockingIOError):
+                    left -= os.splice(reading, sink, left)
+
+
 async def _copy(source: trio.SocketStream, sink: trio.SocketStream) -> None:
     """Copy one direction. Until its end, closing the sink resets it, so that a part is not taken for the whole."""
     reset_on_close(sink)
     while data := await source.receive_some(CHUNK):
         await sink.send_all(data)
+        if len(data) == CHUNK:
+            await _splice(source.socket.fileno(), sink.socket.fileno())
     reset_on_close(sink, False)
     await sink.send_eof()
 
