@@ -11,6 +11,7 @@ from ..base.concurrency import Tasks
 from ..base.config import Config, StartupError
 from ..base.quotas import Quotas
 from ..base.totals import Totals
+from ..builds.building import Builder
 from ..capsules.admission import Admission
 from ..capsules.bring_up import BringUp
 from ..capsules.capsule import CapsuleParts
@@ -31,9 +32,11 @@ from ..capsules.queue.queue import QueueParts
 from ..capsules.recovery import Recovery
 from ..capsules.registry import Registry
 from ..capsules.start import Starter
+from ..images.build_cache import BuildCache
 from ..images.catalog import Images
 from ..images.importing import Importer
 from ..images.layers import Layers
+from ..images.pulling import Puller
 from ..network.networks import open_networks
 from ..rpc.context import Parts
 from ..sandbox.cgroups import Cgroups, folder_name
@@ -123,11 +126,13 @@ def assemble(config: Config, layout: Layout, tasks: Tasks, socket_path: str) -> 
         registry, bring_up, admission, closer, images, spares, secrets, networks, quotas, disk, config.policy
     )
     forker = Forker(starter, snapshots)
-    disk_usage = DiskUsage(launcher, disk, registry, images, volumes, copies)
+    cache = BuildCache(database, layers, config.build_cache_bytes)
+    disk_usage = DiskUsage(launcher, disk, registry, images, volumes, copies, cache)
+    builder = Builder(starter, Puller(images, importer, cache, disk_usage.within_share), cache, {})
 
     parts = Parts(
         tasks, quotas, totals, disk, capsule_table, entry_table, secrets, volumes, factory, spares, networks, images,
-        importer, registry, admission, starter, closer, review, snapshots, forker, disk_usage,
+        importer, registry, admission, starter, closer, review, snapshots, forker, disk_usage, builder,
     )  # fmt: skip
     recovery = Recovery(
         tasks,

@@ -56,6 +56,7 @@ class Config(Params):
     first_id: Annotated[int, msgspec.Meta(ge=65536, le=2**31 - 65536)] = FIRST_CAPSULE_ID
     memory_bytes: Memory | None = None
     disk_floor_bytes: Annotated[int, msgspec.Meta(ge=0)] | None = None
+    build_cache_bytes: Annotated[int, msgspec.Meta(ge=0)] = 10 * 1024 * MIB
     network_modes: tuple[NetworkMode, ...] = ("none", "allowlist", "full")
     proxy: ProxySettings = msgspec.field(default_factory=ProxySettings)
     policy: Policy = msgspec.field(default_factory=Policy)

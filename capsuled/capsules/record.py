@@ -128,6 +128,8 @@ class CapsuleRecord(Struct, omit_defaults=True):
     cpu_ms: int | None = None
     users: list[str] = []
     packages: list[str] = []
+    # Whether it is one step of a build, which is of no use once the daemon has gone.
+    is_build_step: bool = False
 
     @property
     def status(self) -> CapsuleStatus:

@@ -77,7 +77,7 @@ class Recovery(NamedTuple):
         for capsule in self.registry.after(None, 0):
             record = capsule.record
             keys[record.key] = record.has_files
-            if record.started is None:
+            if record.started is None or record.is_build_step:
                 never_started.append(capsule)
             if record.has_files:
                 self.layers.acquire([*record.layers, *record.stored_copies])
@@ -135,8 +135,8 @@ class Recovery(NamedTuple):
         self._resume(capsule, living)
         if sandbox:
             sandbox.discard_unclaimed()
-        if capsule.record.started is None:
-            # Its start was never answered, so the client asks again.
+        if capsule.record.started is None or capsule.record.is_build_step:
+            # Its start or its build was never answered, so the client asks again.
             await self.closer.delete(capsule)
 
     def _resume(self, capsule: Capsule, living: Sandbox | None) -> None:

@@ -126,6 +126,8 @@ class Starter(NamedTuple):
         return sorted(mounts, key=lambda mounted: mounted.target.count("/"))
 
     def _take_spare(self, record: CapsuleRecord) -> Spare | None:
+        if record.is_build_step:
+            return None
         if record.base.on_host:
             record.host_layer = self.bring_up.host_layer.if_current()
             if record.host_layer is None:

@@ -7,17 +7,18 @@ import msgspec
 import trio
 
 from capsule_client.wire.errors import Conflict
-from capsule_client.wire.images import ImageInfo
+from capsule_client.wire.images import ImageInfo, ImageSettings
 from capsule_client.wire.times import format_date
 
 from ..base.caller import Caller
-from ..base.repeats import require_repeat
+from ..base.repeats import new_id, require_repeat
 from ..link.conventions import HOST_UID, HOST_USER
 from ..sandbox.factory import Factory
 from ..store.database import Database
 from ..store.tables import NamedTable
 from . import host
 from .layers import Layers
+from .names import spellings
 
 HOST = "host"
 WORKSPACE = "/workspace"
@@ -41,6 +42,8 @@ class Image(msgspec.Struct, omit_defaults=True):
     packages: list[str] = []
     digest: str = ""
     size: int = 0
+    # None for one that version 0.1.0 imported.
+    settings: ImageSettings | None = None
 
     name: str = HOST
     owner: int = 0
@@ -48,6 +51,19 @@ class Image(msgspec.Struct, omit_defaults=True):
     # A hash of the request that made it, by which a repeat is recognised.
     id: str = ""
     fingerprint: str = ""
+
+    @property
+    def content_layers(self) -> list[str]:
+        """Its layers without the one that was added for capsules, which lies just beneath those of snapshots."""
+        return [name for index, name in enumerate(self.layers) if index != self.depth]
+
+    @property
+    def full_settings(self) -> ImageSettings:
+        """Its settings, with the user and the directory of the capsule if it is a snapshot."""
+        if self.settings and not self.depth:
+            return msgspec.structs.replace(self.settings, variables=self.variables)
+        own = {"variables": self.variables, "user": self.user, "directory": self.directory}
+        return msgspec.structs.replace(self.settings or ImageSettings(), **own)
 
     def info(self) -> ImageInfo:
         return ImageInfo(self.name, self.digest, self.size, format_date(self.created), self.owner)
@@ -73,9 +89,35 @@ class Images:
     def find(self, caller: Caller, name: str, owner: int | None = None) -> Image:
         if name == HOST:
             return HOST_IMAGE
-        visible = {image.owner: image for image in map(_decode, self._table.find(caller.scope, name))}
-        remedy = "`capsule image ls` lists yours, and `capsule image import` adds one"
-        return caller.choose(visible, owner, f"image {name!r}", remedy)
+        rows = (row for spelling in reversed(spellings(name)) for row in self._table.find(caller.scope, spelling))
+        remedy = "`capsule image ls` lists yours, and `capsule image pull` adds one"
+        return caller.choose({image.owner: image for image in map(_decode, rows)}, owner, f"image {name!r}", remedy)
+
+    def own(self, owner: int, name: str) -> Image | None:
+        """Return a user's image of this name, however that is written."""
+        rows = (row for spelling in spellings(name) for row in self._table.find(owner, spelling))
+        return HOST_IMAGE if name == HOST else next(map(_decode, rows), None)
+
+    async def put(self, owner: int, name: str, image: Image) -> Image:
+        """Store an image under a name, in the place of any that has it. The caller must keep its layers in use."""
+        if name == HOST:
+            raise Conflict(f"{HOST!r} is the name of the built-in image; choose another")
+        image = msgspec.structs.replace(
+            image, name=name, owner=owner, created=image.created or time.time_ns(), id=new_id(None), fingerprint=""
+        )
+        old = self.own(owner, name)
+        if old and (old.digest, old.layers) == (image.digest, image.layers):
+            return old
+        self._table.put(owner, name, msgspec.json.encode(image))
+        self._layers.acquire(image.layers)
+        if old and old.name != name:
+            self._table.remove(owner, old.name)
+        try:
+            with trio.CancelScope(shield=True):
+                await self._database.sync()
+        finally:
+            self._layers.release(old.layers if old else ())
+        return image
 
     async def create(
         self, owner: int, name: str, id: str, fingerprint: str, make: Callable[[], Awaitable[Image]]
@@ -90,6 +132,8 @@ class Images:
             image = msgspec.structs.replace(
                 await make(), name=name, owner=owner, created=time.time_ns(), id=id, fingerprint=fingerprint
             )
+            # A build or a pull may have taken the name meanwhile.
+            self._original(owner, name, id, fingerprint)
             self._table.put(owner, name, msgspec.json.encode(image))
             self._layers.acquire(image.layers)
             await self._database.sync()

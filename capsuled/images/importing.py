@@ -24,27 +24,21 @@ from ..sandbox.launcher import Helper, Launcher
 from ..store.disk_space import Disk
 from ..store.layout import new_key
 from ..store.trash import Trash
-from .catalog import WORKSPACE, Image
-from .host import PATH
+from .catalog import Image
+from .finishing import Finisher
 from .layers import Layers
 from .locating import locate
-from .sources import read_package_sources
+from .oci_config import OciConfig, from_oci
 
 # Mount options hold one page, which must also have room for the layers of snapshots.
 MOST_LAYERS = 140
-
-
-class ImageConfig(Struct, rename="pascal"):
-    """The settings of an OCI image that we honour."""
-
-    env: list[str] | None = None
-    working_dir: str | None = None
-    user: str | None = None
+# Part of each layer's name. Those of version 0.1.0 do not record which folders they left unlisted.
+UNPACKED = 2
 
 
 class SourceImage(Struct):
     digest: str
-    settings: ImageConfig
+    settings: OciConfig
     # Of each layer's plain tar, bottom first. None where the source is a bare root.
     diff_ids: list[str | None]
 
@@ -68,7 +62,7 @@ class Importer(NamedTuple):
 
         download = f"{PULLS}/{new_key()}"
         stack.callback(self.trash.discard, download)
-        request = locate(caller, self.ids.rights_of(caller), call, download)
+        request = locate(caller, self.ids.rights_of(caller), call, download, self.disk.bytes.floor)
         async with self.launcher.helper() as reader, self.launcher.helper() as finisher:
             reader.channel.on_event = report
             source = _check((await reader.call(messages.OPEN_SOURCE, request)).value)
@@ -83,7 +77,9 @@ def _check(found: messages.SourceContents) -> SourceImage:
     if len(set(source.diff_ids)) > MOST_LAYERS:
         raise InvalidParams(f"cannot import `source`: it has more than {MOST_LAYERS} layers")
     settings = source.settings
-    if "\0" in "".join([*(settings.env or []), settings.working_dir or "", settings.user or ""]):
+    if "\0" in "".join(
+        [*(settings.env or []), *(settings.volumes or ()), settings.working_dir or "", settings.user or ""]
+    ):
         raise InvalidParams("cannot import `source`: its config has a NUL character")
     return source
 
@@ -106,14 +102,17 @@ class Unpacking:
     async def run(self, source: SourceImage) -> Image:
         ids = self._importer.ids
         folders = await self._unpack_all(source, ids.rows_for_files(0))
-        fields: messages.FindImageUser = {"layers": folders, "user": source.settings.user or "root"}
-        user, uid = (await self._finisher.call(messages.FIND_IMAGE_USER, fields)).value
+        finisher = Finisher(self._finisher, ids, self._layers, self._stack)
+        settings = from_oci(source.settings)
+        _, uid = await finisher.find_user(folders, settings.user)
         daemon_uid = ids.choose_daemon_uid(uid)
         if ids.rows_for_files(daemon_uid) != ids.rows_for_files(0):
             # Only now do we know which id must be the daemon's user.
             self._unpublished.clear()
             folders = await self._unpack_all(source, ids.rows_for_files(daemon_uid))
-        return await self._finish(source, folders, user, daemon_uid)
+        folders = await self._restore_folders(folders, ids.rows_for_files(daemon_uid)) + folders
+        image = await finisher.publish(folders, settings, daemon_uid, self._unpublished)
+        return msgspec.structs.replace(image, digest=source.digest or self._digest, size=self._size)
 
     async def _unpack_all(self, source: SourceImage, ids: IdRows) -> list[str]:
         """Unpack every layer, and return their folders, top first."""
@@ -128,7 +127,7 @@ class Unpacking:
 
     async def _unpack(self, index: int, diff_id: str | None, ids: IdRows) -> str:
         """Unpack one layer unless it is there already, and return its folder."""
-        name = self._layers.keep(layer_name([ids, diff_id]), self._stack)
+        name = self._layers.keep(layer_name([UNPACKED, ids, diff_id]), self._stack)
         known = name if self._layers.exists(name) else {new: old for old, new in self._unpublished.items()}.get(name)
         if diff_id and known:
             # It is read all the same: naming a digest must not be enough to get at another caller's layer.
@@ -141,7 +140,7 @@ class Unpacking:
             index, {"scratch": scratch, "ids": ids, "vouched": diff_id is not None, "floor": floor}
         )
         await self._finisher.call(messages.MARK_FOLDERS, {"scratch": scratch, "marks": marks})
-        self._unpublished[scratch] = self._layers.keep(layer_name([ids, self._digest]), self._stack)
+        self._unpublished[scratch] = self._layers.keep(layer_name([UNPACKED, ids, self._digest]), self._stack)
         return scratch
 
     async def _pipe(self, index: int, fields: messages.UnpackLayer) -> list[tuple[str, str]]:
@@ -164,24 +163,11 @@ class Unpacking:
             self._size += size
             return (await unpacking.get()).value
 
-    async def _finish(self, source: SourceImage, folders: list[str], user: str, daemon_uid: int) -> Image:
-        """Add the layer that every capsule needs, and give all layers their names."""
-        scratch, ids = self._layers.scratch(self._stack), self._importer.ids.rows_for_files(daemon_uid)
-        top = await self._finisher.call(
-            messages.MAKE_RUNTIME_LAYER, {"scratch": scratch, "layers": folders, "ids": ids}
-        )
-        self._unpublished[scratch] = self._layers.keep(top.value, self._stack)
-        package_sources = await read_package_sources(self._finisher, folders)
-        await self._finisher.call(messages.PUBLISH, {"names": self._unpublished, "sync": True})
-        pairs = (entry.partition("=") for entry in source.settings.env or [])
-        return Image(
-            layers=[self._unpublished.get(folder, folder) for folder in (scratch, *folders)],
-            on_host=False,
-            daemon_uid=daemon_uid,
-            user=user,
-            directory=os.path.join("/", source.settings.working_dir or WORKSPACE),
-            variables={"PATH": PATH} | {name: value for name, _, value in pairs if name},
-            package_sources=package_sources,
-            digest=source.digest or self._digest,
-            size=self._size,
-        )
+    async def _restore_folders(self, folders: list[str], ids: IdRows) -> list[str]:
+        """Make a layer, if one is needed, for the folders that a layer uses without listing them."""
+        scratch = self._layers.scratch(self._stack)
+        fields: messages.RestoreFolders = {"scratch": scratch, "layers": folders, "ids": ids}
+        if (name := (await self._finisher.call(messages.RESTORE_FOLDERS, fields)).value) is None:
+            return []
+        self._unpublished[scratch] = self._layers.keep(name, self._stack)
+        return [scratch]

@@ -7,7 +7,7 @@ import re
 import shutil
 
 from capsule_client.wire.errors import InvalidParams, Unsupported
-from capsule_client.wire.images import LOCAL_KINDS, ImportImage
+from capsule_client.wire.images import LOCAL_KINDS, LOGIN_VARIABLES, ImportImage
 
 from ..base.caller import Caller
 from ..link.helper_messages import CallerIds, OpenSource
@@ -32,14 +32,15 @@ def _skopeo_command(caller: Caller, call: ImportImage) -> tuple[list[str], dict[
     environment["HOME"] = "/nonexistent"
     with contextlib.suppress(KeyError):
         environment["HOME"] = pwd.getpwuid(caller.uid).pw_dir
+    environment |= {name: value for name, value in call.login_variables.items() if name in LOGIN_VARIABLES}
     # skopeo refuses a tag beside a digest, where Docker goes by the digest.
     source = re.sub(r":[^:/@]+(?=@)", "", call.source)
     return [*argv, source], environment
 
 
-def locate(caller: Caller, rights: CallerIds, call: ImportImage, scratch: str) -> OpenSource:
+def locate(caller: Caller, rights: CallerIds, call: ImportImage, scratch: str, floor: int) -> OpenSource:
     """Build the request that opens an import's source. A registry's image is downloaded to `scratch`."""
-    request: OpenSource = {"caller": rights, "kind": "docker", "reference": "", "scratch": scratch}
+    request: OpenSource = {"caller": rights, "kind": "docker", "reference": "", "scratch": scratch, "floor": floor}
     if call.source.startswith("docker://"):
         request["argv"], request["environment"] = _skopeo_command(caller, call)
         return request

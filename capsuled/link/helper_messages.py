@@ -266,8 +266,9 @@ class OpenSource(TypedDict):
     path: NotRequired[str]
     argv: NotRequired[list[str]]
     environment: NotRequired[dict[str, str]]
-    # The path to download to.
+    # The path to download or decompress to, and the bytes that must stay free there.
     scratch: str
+    floor: int
 
 
 class SourceContents(TypedDict):
@@ -295,6 +296,10 @@ class UnpackLayer(OnScratch):
     floor: tuple[int, int]
 
 
+# Among the marks, this one says that the tar used a folder without listing it.
+UNLISTED = "unlisted"
+
+
 class MarkFolders(OnScratch):
     """The overlay attributes to set in an unpacked layer, as `UNPACK_LAYER` gave them."""
 
@@ -307,10 +312,16 @@ class FindImageUser(OnLayers):
     user: str
 
 
-class MakeRuntimeLayer(OnScratch, OnLayers):
-    """The image for which to make the top layer, and the ids of its files."""
+class RestoreFolders(OnScratch, OnLayers):
+    """The image for which to make a layer, and the ids of its files."""
 
     ids: IdRows
+
+
+class MakeRuntimeLayer(RestoreFolders):
+    """The same for the top layer, with the folders that the image's settings name as volumes."""
+
+    volumes: list[str]
 
 
 class Publish(TypedDict):
@@ -333,6 +344,8 @@ UNPACK_LAYER = Op[UnpackLayer, list[tuple[str, str]]]("unpacking.unpack")
 MARK_FOLDERS = Op[MarkFolders, None]("layers.mark_folders")
 # Replies with the user as a capsule should name it, and its uid.
 FIND_IMAGE_USER = Op[FindImageUser, tuple[str, int]]("layers.find_user")
+# Give folders that a layer left unlisted the owner and mode that they have beneath. Replies with the layer's name.
+RESTORE_FOLDERS = Op[RestoreFolders, str | None]("layers.restore_folders")
 # Make what a capsule needs on top of any image. Replies with the layer's name.
 MAKE_RUNTIME_LAYER = Op[MakeRuntimeLayer, str]("layers.make_runtime_layer")
 # Replies with the text of each file that names package sources.

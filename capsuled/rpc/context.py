@@ -4,6 +4,7 @@ import dataclasses
 import weakref
 from typing import NamedTuple
 
+import msgspec
 import trio
 
 from capsule_client.wire.capsules import CapsuleProcess
@@ -12,6 +13,7 @@ from ..base.caller import Caller
 from ..base.concurrency import Tasks
 from ..base.quotas import Quotas
 from ..base.totals import Totals
+from ..builds.building import Builder
 from ..capsules import views
 from ..capsules.admission import Admission
 from ..capsules.capsule import Capsule
@@ -58,6 +60,7 @@ class Parts(NamedTuple):
     snapshots: Snapshots
     forker: Forker
     disk_usage: DiskUsage
+    builder: Builder
 
 
 @dataclasses.dataclass
@@ -75,6 +78,9 @@ class Context:
     def capsule(self, key: str) -> Capsule:
         """Find one of the caller's capsules, by its id, its name or the start of its id."""
         return self.parts.registry.find(self.caller, key)
+
+    def notify(self, method: str, params: msgspec.Struct) -> None:
+        self.stream.send(msgspec.json.encode({"jsonrpc": "2.0", "method": method, "params": params}) + b"\n")
 
     def show(self, capsule: Capsule) -> CapsuleProcess:
         return views.with_commands(capsule, self.parts.entry_table)

@@ -17,6 +17,7 @@ from .exceptions import (
 from .terminal import Terminal
 from .wire.capsules import CapsuleProcess, CapsuleSummary
 from .wire.errors import (
+    BuildFailed,
     CapsuleEnded,
     CapsuleError,
     Conflict,
@@ -33,7 +34,8 @@ from .wire.results import AuditEntry, CapsuleProcessCommand, Description, RunRes
 from .wire.settings import Limits, Membership, Mount, Network, Policy, SecretMount, User
 
 __all__ = [
-    "AbortSignal", "Aborted", "AsyncCapsule", "AsyncClient", "AsyncCommand", "AuditEntry", "Capsule", "CapsuleEnded",
+    "AbortSignal", "Aborted", "AsyncCapsule", "AsyncClient", "AsyncCommand", "AuditEntry", "BuildFailed",
+    "Capsule", "CapsuleEnded",
     "CapsuleError", "CapsuleProcess", "CapsuleProcessCommand", "CapsuleSummary", "Client", "Command", "CommandFailed",
     "Conflict", "ConnectionFailed", "DeadlineExceeded", "Denied", "Description", "FileError", "InvalidParams",
     "LimitExceeded", "Limits", "Membership",

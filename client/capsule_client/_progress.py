@@ -13,7 +13,7 @@ class Bar(NamedTuple):
     # Takes a function that works out the total, which only a bar that is shown needs.
     expect: Callable[[Callable[[], int | None]], object] = lambda _: None
     # Takes how much is done, and the total.
-    show: Callable[[int, int], object] = lambda *_: None
+    show: Callable[[int, int | None], object] = lambda *_: None
 
 
 @contextlib.contextmanager

@@ -1,15 +1,13 @@
 """The async client, which starts capsules and manages a daemon's secrets, volumes and images."""
 
-import os
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Self, Unpack
 
-import msgspec
-
+from ._image_methods import ImageMethods
 from ._transport.dial import Dialer
 from ._transport.io import Io
 from ._transport.paging import collect
-from ._transport.requests import absolute_source, new_id, start_call
+from ._transport.requests import start_call
 from ._transport.session import Exchange, Session
 from .capsule import AsyncCapsule
 from .command import AsyncCommand
@@ -17,12 +15,11 @@ from .options import Path, StartOptions
 from .wire import daemon, network, storage
 from .wire.base import Call
 from .wire.capsules import CapsuleStatus, CapsuleSummary, Delete, ListCapsules
-from .wire.images import DeleteImage, ImageInfo, ImportImage, ImportProgress, ListImages
 
 RECONNECT_SECONDS = 60
 
 
-class AsyncClient:
+class AsyncClient(ImageMethods):
     """Talks to a daemon, under trio or asyncio.
 
     `address` is a socket's path or `ssh://HOST`. Without one, the client finds a daemon, or starts one for the user. A
@@ -131,31 +128,3 @@ class AsyncClient:
     async def delete_network(self, name: str, *, owner: int | None = None) -> None:
         """Delete a private network that has no members. Root can give another user's uid as `owner`."""
         await self._session.remove(network.DeleteNetwork(name, owner))
-
-    async def import_image(
-        self,
-        name: str,
-        source: Path,
-        *,
-        auth_file: Path | None = None,
-        progress: Callable[[ImportProgress], object] | None = None,
-    ) -> ImageInfo:
-        """Import an image under a new name, and return its details.
-
-        `source` is a root folder, a tar of one, or starts with `oci:`, `oci-archive:`, `docker-archive:` or
-        `docker://`. `auth_file` holds a registry's credentials. `progress` is called as the source is read.
-        """
-        auth = None if auth_file is None else os.path.abspath(auth_file)
-        call = ImportImage(name, absolute_source(os.fspath(source)), auth, progress is not None, new_id())
-        exchange = Exchange(self._session, call)
-        if progress:
-            exchange.on_notification = lambda raw: progress(msgspec.json.decode(raw, type=ImportProgress))
-        return await exchange.complete()
-
-    async def images(self) -> list[ImageInfo]:
-        """List the imported images and the snapshots."""
-        return await collect(self._session, ListImages())
-
-    async def delete_image(self, name: str, *, owner: int | None = None) -> None:
-        """Delete an image that no live capsule uses. Root can give another user's uid as `owner`."""
-        await self._session.remove(DeleteImage(name, owner))

@@ -12,8 +12,8 @@ import msgspec
 import pytest
 
 from capsule_client.wire.results import CleanedChild
+from capsuled.link import build_messages, helper_messages, init_messages, launcher_messages, overlay_messages
 from capsuled.link import events as sent
-from capsuled.link import helper_messages, init_messages, launcher_messages, overlay_messages
 from capsuled.link.failures import Failure
 from capsuled.link.network_messages import BECOME_GATEWAY
 from capsuled.link.ops import Op
@@ -126,7 +126,9 @@ def test_each_request_to_the_launcher_has_a_handler(link):
 
 def test_each_request_to_a_helper_has_a_handler():
     session = HelperSession(HOST_ROOT)
-    names = sorted(declared(helper_messages) + declared(overlay_messages) + [BECOME_GATEWAY.name])
+    names = sorted(
+        declared(helper_messages) + declared(overlay_messages) + declared(build_messages) + [BECOME_GATEWAY.name]
+    )
     for name in names:
         session.load_group(name.partition(".")[0])
     inside = capsule_handlers(Identities(IdMap([(0, 0, 1)])))

@@ -142,7 +142,7 @@ class FloorGuard(Guard):
 
     async def _check(self, fall: int) -> bool:
         if self._room() < 0:
-            self._usage.copies.forget()
+            self._usage.make_room()
         if self._room() < 0 and self._fallen >= self._noticeable:
             await self._stop_the_filler(None, "the host's disk (diskFloorBytes)")
         return self._room() < 0
@@ -187,7 +187,7 @@ class ShareGuard(Guard):
             self._space.over_cap.discard(owner)
             return
         self._space.over_cap.add(owner)
-        self._usage.copies.forget(owner)
+        self._usage.make_room(owner)
         await self._stop_the_filler(owner, "its owner's share of the disk (perUser.diskBytes)")
 
 

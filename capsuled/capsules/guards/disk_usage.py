@@ -4,6 +4,7 @@ from collections.abc import Awaitable, Sequence
 
 import trio
 
+from ...images.build_cache import BuildCache
 from ...images.catalog import Image, Images
 from ...link.helper_messages import Group, Unit
 from ...link.state_paths import capsule_folder, layer_folder, volume_folder
@@ -25,9 +26,17 @@ def folders_of(capsule: Capsule) -> list[str]:
 
 class DiskUsage:
     def __init__(
-        self, launcher: Launcher, disk: Disk, registry: Registry, images: Images, volumes: Volumes, copies: StoredCopies
+        self,
+        launcher: Launcher,
+        disk: Disk,
+        registry: Registry,
+        images: Images,
+        volumes: Volumes,
+        copies: StoredCopies,
+        cache: BuildCache,
     ) -> None:
         self.copies = copies
+        self._cache = cache
         self.launcher = launcher
         self.disk = disk
         self._registry = registry
@@ -39,11 +48,18 @@ class DiskUsage:
     def _belongings(self, owner: int, more_layers: Sequence[str]) -> Group:
         capsules = list(self._registry.after(owner, 0))
         images = [*self._images.all(owner), *(capsule.record.base for capsule in capsules)]
-        layers = {*more_layers, *self.copies.kept_for(owner)}.union(*(each.record.stored_copies for each in capsules))
+        layers = {*more_layers, *self.copies.kept_for(owner), *self._cache.kept_for(owner)}.union(
+            *(each.record.stored_copies for each in capsules)
+        )
         folders = {layer_folder(name) for name in layers.union(*(image.layers for image in images))}
         folders |= {volume_folder(volume.key) for volume in self._volumes.all(owner)}
         pids = [pid for capsule in capsules for pid in host_pids(capsule.sandbox)]
         return list(folders.union(*map(folders_of, capsules))), pids
+
+    def make_room(self, owner: int | None = None) -> None:
+        """Drop what is kept only for speed, of one user or of all."""
+        self.copies.forget(owner)
+        self._cache.forget(owner)
 
     async def of_owner(self, owner: int, unit: Unit, more_layers: Sequence[str] = ()) -> int:
         """Measure all of a user's capsules, images and volumes."""

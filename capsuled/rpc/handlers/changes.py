@@ -1,7 +1,5 @@
 """The methods about what a capsule has changed."""
 
-import msgspec
-
 from capsule_client.wire import changes as wire
 from capsule_client.wire.base import Page
 
@@ -24,8 +22,7 @@ async def review_changes(context: Context, call: wire.ReviewChanges) -> wire.Rev
 @method(stops_with_caller=True)
 async def patch(context: Context, call: wire.Patch) -> None:
     async def send(data: bytes) -> None:
-        notification = {"jsonrpc": "2.0", "method": "capsuleRuns.patchPiece", "params": wire.PatchPiece(data)}
-        context.stream.send(msgspec.json.encode(notification) + b"\n")
+        context.notify("capsuleRuns.patchPiece", wire.PatchPiece(data))
         await context.stream.drained()
 
     await context.parts.review.patch(context.capsule(call.capsule_id), context.caller, call, send)

@@ -9,6 +9,7 @@ import signal
 import sys
 from typing import Any, NoReturn
 
+from ...link import build_messages as build_ops
 from ...link import helper_messages as ops
 from ...link import network_messages as network_ops
 from ...link import overlay_messages as overlay_ops
@@ -19,6 +20,7 @@ from ..privilege import Privilege
 from ..serving import Handlers, Link, Request
 from .as_capsule import entering, file_calls
 from .as_root import copying, diffing, mounting, removal
+from .building import placing
 from .overlays import adopting, applying, reviewing, syncing
 
 
@@ -73,6 +75,31 @@ class HelperSession:
                 from .as_root import digesting
 
                 add(ops.DIGEST, digesting.Digester().advance)
+            case "exporting":
+                from .building import exporting
+
+                add(build_ops.EXPORT, lambda request: exporting.export(request, prefix))
+            case "fetching":
+                from .building import fetching
+
+                add(build_ops.FETCH, fetching.fetch)
+            case "reading":
+                from .building import reading
+
+                tree = reading.TreeReader()
+                add(build_ops.OPEN_CONTEXT, tree.open_context)
+                add(build_ops.OPEN_LAYERS, lambda request: tree.open_layers(request, self._privilege))
+                add(build_ops.READ_SELECTION, tree.read)
+            case "step_layers":
+                from .building import step_layers
+
+                add(build_ops.FIND_MISSING, lambda request: step_layers.find_missing(request, prefix))
+                add(build_ops.SEAL, lambda request: step_layers.seal(request, prefix))
+                add(build_ops.MEASURE_LAYER, step_layers.measure)
+            case "step_mounts":
+                from .building import step_mounts
+
+                add(build_ops.BUILD_STEP_MOUNT, lambda request: step_mounts.build(request, self._privilege))
             case "host_layer":
                 from .as_root import host_layer
 
@@ -83,6 +110,7 @@ class HelperSession:
                 add(ops.MARK_FOLDERS, lambda request: layers.mark_folders(request, prefix))
                 add(ops.FIND_IMAGE_USER, lambda request: layers.find_user(request, prefix))
                 add(ops.MAKE_RUNTIME_LAYER, lambda request: layers.make_runtime_layer(request, prefix))
+                add(ops.RESTORE_FOLDERS, lambda request: layers.restore_folders(request, prefix))
                 add(ops.HASH_LAYER, layers.measure)
                 add(ops.PUBLISH, layers.publish)
             case "package_lists":
@@ -144,6 +172,7 @@ def capsule_handlers(identities: Identities) -> Handlers:
     add(ops.UPLOAD, as_user(file_calls.upload))
     add(ops.DOWNLOAD, as_user(file_calls.download))
     add(ops.WRITE_STREAM, as_user(file_calls.write_stream))
+    add(build_ops.PLACE, lambda request: placing.place(request, identities.ids))
     add(ops.ADD_USER, users.add)
     add(ops.FIND_UID, lambda request: users.find(request, identities))
     add(ops.REMOVE_USER, users.remove)

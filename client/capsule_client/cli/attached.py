@@ -6,7 +6,6 @@ import time
 from typing import IO, Any, cast
 
 from .._exit_status import exit_status_of
-from .._refusals import explain_problems
 from .._transport.io import drive
 from ..blocking import Capsule
 from ..exceptions import DeadlineExceeded
@@ -14,6 +13,7 @@ from ..options import CommandLine, CommandOptions, RunOptions
 from ..terminal import Terminal
 from ..wire.commands import DEFAULT_OUTPUT_LIMIT, DEFAULT_RETAIN
 from ..wire.errors import CapsuleError
+from ..wire.refusals import explain_problems
 from ..wire.results import RunResult
 from . import values
 from .output import complain, print_json

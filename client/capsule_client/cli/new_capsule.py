@@ -4,7 +4,7 @@ import contextlib
 import functools
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from .._progress import progress_bar
 from .._transport.requests import new_id
@@ -12,6 +12,7 @@ from ..blocking import Capsule, Client
 from ..exceptions import OperationFailed
 from ..options import StartOptions
 from ..wire.errors import CapsuleError, NotFound
+from ..wire.images import ImageSettings, ImportProgress
 from ..wire.settings import Limits, Network, NetworkMode, Policy
 from . import mount_specs, values
 from .parser import Arguments, Parser
@@ -22,7 +23,11 @@ PROGRESS_SECONDS = 0.25
 def declare(parser: Parser) -> None:
     """Add the options that describe a new capsule."""
     add = parser.add_argument_group("the capsule").add_argument
-    add("--image", default="host", help="an imported image or a snapshot; by default, the host's programs")
+    add(
+        "--image",
+        default="host",
+        help="an image, which is pulled unless it is here, or a snapshot; by default, the host's programs",
+    )
     add("--name", help="a name to use instead of its id")
     add("-l", "--label", metavar="KEY=VALUE", type=values.label, action="append", default=[], help="for `ls --label`")
     many = functools.partial(add, action="append", default=[])
@@ -106,6 +111,22 @@ def showing_copies(capsule: Capsule) -> Iterator[None]:
         thread.join()
 
 
+@contextlib.contextmanager
+def showing_import(label: str, *, hidden: bool = False) -> Iterator[Callable[[ImportProgress], object]]:
+    """On a terminal, show how far an import or a pull is."""
+    with progress_bar(label, hidden=hidden) as bar:
+        yield lambda update: bar.show(update.done, update.total)
+
+
+def pull_if_missing(client: Client, image: str) -> ImageSettings:
+    """Return the settings of an image, which is pulled unless it is here."""
+    with contextlib.suppress(NotFound):
+        return client.inspect_image(image).settings
+    with showing_import(f"pulling {image}") as show:
+        client.pull_image(image, if_missing=True, progress=show)
+    return client.inspect_image(image).settings
+
+
 def publish_ports(capsule: Capsule, arguments: Arguments) -> None:
     for port, host_port in arguments.publish:
         address = capsule.forward_port(port, host_port)
@@ -117,6 +138,8 @@ def start_capsule(client: Client, arguments: Arguments, options: StartOptions) -
     options["id"] = new_id()
     capsule = client.capsule(options["id"])
     is_started = False
+    if options["image"] != "host":
+        pull_if_missing(client, options["image"])
     try:
         with showing_copies(capsule):
             client.start(**options)

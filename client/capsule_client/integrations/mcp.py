@@ -12,7 +12,6 @@ from mcp.server.mcpserver.exceptions import ToolError
 from mcp.types import ToolAnnotations
 from pydantic import Field
 
-from .._refusals import explain_problems
 from .._transport.requests import new_id
 from ..capsule import AsyncCapsule
 from ..client import AsyncClient
@@ -20,6 +19,7 @@ from ..command import AsyncCommand
 from ..wire.commands import Read, Wait
 from ..wire.errors import CapsuleError
 from ..wire.files import ReadFile
+from ..wire.refusals import explain_problems
 from ..wire.results import RunResult
 from .common import MOST_INLINE, combined, execute
 

@@ -120,6 +120,13 @@ class FileError(RpcError):
     kind = "fileError"
 
 
+class BuildFailed(RpcError):
+    """A step of a build failed. The message has its line, and the end of its output."""
+
+    code = -32009
+    kind = "buildFailed"
+
+
 BY_CODE = {error.code: error for error in RpcError.__subclasses__()}
 BY_KIND = {error.kind: error for error in BY_CODE.values() if error.kind}
 

@@ -1,20 +1,27 @@
 """The methods about images, snapshots and forks."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 from msgspec import Meta
 
-from .base import END, Answer, Call, Listing, OnCapsule, Owner, RequestId, Word
+from .base import END, MIB, Answer, Call, Listing, Name, OnCapsule, Owner, RequestId, Text, Variables, Word
 from .capsules import CapsuleProcess
+from .settings import Limits, Network
 
 ImageName = Annotated[str, Meta(pattern=rf"^[A-Za-z0-9_][A-Za-z0-9_.:/@+-]*{END}", max_length=255)]
 
 # The sources that are written `kind:PATH`.
 LOCAL_KINDS = ("oci", "oci-archive", "docker-archive")
+# By these, skopeo finds the logins that it, podman or Docker has stored.
+LOGIN_VARIABLES = ("REGISTRY_AUTH_FILE", "XDG_RUNTIME_DIR", "XDG_CONFIG_HOME", "DOCKER_CONFIG", "HOME", "PATH")
+LoginVariables = Variables
+"""The caller's `REGISTRY_AUTH_FILE`, `XDG_RUNTIME_DIR`, `XDG_CONFIG_HOME`, `DOCKER_CONFIG`, `HOME` and `PATH`, by
+which a pull finds the logins that are stored.
+"""
 
 
 class ImageInfo(Answer):
-    """An imported image or a snapshot."""
+    """An image or a snapshot."""
 
     name: str
     digest: str
@@ -22,6 +29,43 @@ class ImageInfo(Answer):
     date_created: str
     owner: int
     """The uid of the user who made it."""
+
+
+class Healthcheck(Answer):
+    """How to tell whether a service works. A time or a count of 0 means the default."""
+
+    test: list[str]
+    """`NONE`; or `CMD` and a program with its arguments; or `CMD-SHELL` and shell text."""
+    interval_seconds: float = 0
+    timeout_seconds: float = 0
+    start_period_seconds: float = 0
+    start_interval_seconds: float = 0
+    retries: int = 0
+
+
+class ImageSettings(Answer):
+    """What an image says of itself. Each is empty if it says nothing."""
+
+    entrypoint: list[str] = []
+    command: list[str] = []
+    variables: dict[str, str] = {}
+    directory: str = ""
+    user: str = ""
+    labels: dict[str, str] = {}
+    ports: list[str] = []
+    """Such as `80/tcp`."""
+    volumes: list[str] = []
+    stop_signal: str = ""
+    healthcheck: Healthcheck | None = None
+    shell: list[str] = []
+    on_build: list[str] = []
+    author: str = ""
+
+
+class ImageDetails(ImageInfo):
+    """An image with its settings."""
+
+    settings: ImageSettings
 
 
 class ImportProgress(Answer):
@@ -48,10 +92,116 @@ class ImportImage(Call[ImageInfo]):
     observe: bool = False
     """Send `images.progress` notifications."""
     id: RequestId | None = None
+    login_variables: LoginVariables = {}
+
+
+class PullImage(Call[ImageInfo]):
+    """Pull an image from its registry, in the place of any that has its name."""
+
+    method = "images.pull"
+    name: ImageName
+    """Such as `python:3.13`, which is the same as `docker.io/library/python:3.13`."""
+    if_missing: bool = False
+    """If the caller has an image of this name, answer that one."""
+    auth_file: Word | None = None
+    """The absolute path of a registry's credentials, as `skopeo login` writes them."""
+    login_variables: LoginVariables = {}
+    observe: bool = False
+    """Send `images.progress` notifications."""
+
+
+class BuildEvent(Answer):
+    """The parameters of an `images.buildEvent` notification."""
+
+    step: int
+    """Tells the steps of one build apart, since stages run side by side."""
+    text: str
+    """The step's place in its stage, and its instruction."""
+    kind: Literal["started", "output", "finished", "cached"]
+    data: bytes = b""
+    """The output, in base64."""
+
+
+class BuildImage(Call[ImageInfo]):
+    """Build an image from a Dockerfile. Closing the connection stops the build, and keeps its finished steps."""
+
+    method = "images.build"
+    context: Word
+    """The absolute path of a folder on the daemon's host, which is read with the caller's rights."""
+    names: Annotated[list[ImageName], Meta(max_length=100)] = []
+    """The names to give it, which other images then lose. By default it is named after its digest."""
+    dockerfile: Word | None = None
+    """The absolute path of the Dockerfile; by default, the one in the context."""
+    text: Annotated[str, Meta(max_length=MIB)] | None = None
+    """The Dockerfile itself."""
+    arguments: dict[Word, Text] = {}
+    """Values for its `ARG` instructions."""
+    target: Word | None = None
+    """The stage to build; by default, the last."""
+    secrets: dict[Word, Annotated[bytes, Meta(max_length=MIB)]] = {}
+    """By id, the values for `RUN --mount=type=secret`, in base64. They are not stored."""
+    stored_secrets: dict[Word, Name] = {}
+    """By id, the names of stored secrets for those mounts."""
+    no_cache: bool = False
+    """Run every step, even if the cache has it."""
+    network: Network | None = None
+    """What its steps may reach; by default, every public address."""
+    limits: Limits | None = None
+    """The limits of each step."""
+    login_variables: LoginVariables = {}
+    observe: bool = False
+    """Send `images.buildEvent` notifications."""
+
+
+class Pruned(Answer):
+    """What was dropped from the cache of built steps."""
+
+    size_bytes: int
+
+
+class PruneBuildCache(Call[Pruned]):
+    """Empty the caller's cache of built steps, with its cache mounts."""
+
+    method = "images.pruneBuildCache"
+
+
+class GetImage(Call[ImageDetails]):
+    """Answer an image with its settings."""
+
+    method = "images.get"
+    name: ImageName
+    """The image's name."""
+
+
+class TagImage(Call[ImageInfo]):
+    """Give an image one more name, which any other image then loses."""
+
+    method = "images.tag"
+    name: ImageName
+    """The image's name."""
+    new_name: ImageName
+    """The name to add."""
+
+
+class ArchivePiece(Answer):
+    """The parameters of an `images.archivePiece` notification."""
+
+    data: bytes
+
+
+class ExportImage(Call[None]):
+    """Send an image as a tar that podman and Docker load, in `images.archivePiece` notifications."""
+
+    method = "images.export"
+    name: ImageName
+    """The image's name."""
+
+    def is_repeatable(self) -> bool:
+        return False
 
 
 class ListImages(Listing[ImageInfo]):
-    """List imported images and snapshots."""
+    """List images and snapshots."""
 
     method = "images.list"
 

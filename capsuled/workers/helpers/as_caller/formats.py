@@ -13,11 +13,10 @@ from typing import IO, Any, NamedTuple, cast
 
 from ....link.failures import Failure
 from ....link.packets import Json
+from ....linux.platform import ARCHITECTURE
 
 LARGEST_JSON = 16 * 1024 * 1024
 DEEPEST_INDEX = 4
-ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64", "armv7l": "arm", "i686": "386", "loongarch64": "loong64"}
-ARCHITECTURE = ARCHITECTURES.get(os.uname().machine, os.uname().machine)
 DIGEST = re.compile(r"sha256:[0-9a-f]{64}|sha512:[0-9a-f]{128}")
 NAME_ANNOTATIONS = ("org.opencontainers.image.ref.name", "io.containerd.image.name")
 IMAGE_TYPES = (
@@ -34,7 +33,9 @@ DECOMPRESSORS: dict[bytes, Callable[[IO[bytes]], Any]] = {
     b"\x1f\x8b": gzip.open,
     b"\xfd7zXZ\0": lzma.open,
     b"\x28\xb5\x2f\xfd": zstd.open,
-    b"BZh9": bz2.open,
+    **{b"BZh%d1" % level: bz2.open for level in range(1, 10)},
+    # A frame of zstd's that holds no data.
+    **{bytes([0x50 + number]) + b"\x2a\x4d\x18": zstd.open for number in range(16)},
 }
 # What the libraries raise for a file that is cut short or is not what it claims.
 DAMAGE = (EOFError, gzip.BadGzipFile, zlib.error, lzma.LZMAError, zstd.ZstdError, tarfile.TarError)
@@ -86,7 +87,7 @@ def in_folder(folder: int) -> Opener:
 
 def in_archive(fd: int) -> Opener:
     """Return an opener for the members of a tar."""
-    archive = tarfile.open(fileobj=decompressed(open(fd, "rb")), mode="r:")  # noqa: SIM115 - open as long as we live
+    archive = tarfile.open(fileobj=open(fd, "rb"), mode="r:")  # noqa: SIM115 - open as long as we live
     members = {os.path.normpath(member.name): member for member in archive}
 
     def open_member(name: str) -> tuple[IO[bytes], int]:

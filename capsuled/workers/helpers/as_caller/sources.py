@@ -11,7 +11,7 @@ import time
 from collections.abc import Iterator
 from typing import IO, Any
 
-from ....link.failures import explain
+from ....link.failures import Failure, explain
 from ....link.helper_messages import CopyLayer, OpenSource, SourceContents
 from ....linux.idmap import NOBODY
 from ....linux.process import close_all_but, die_with_parent
@@ -95,7 +95,9 @@ class Source:
             self._fd = _pull(request)
         else:
             self._fd = open_as(rights, request.fields["path"], os.O_RDONLY | os.O_NONBLOCK)
-            _become_the_caller(request, self._fd)
+            self._scratch = os.open(_make_scratch(request), os.O_RDONLY)
+            _become_the_caller(request, self._fd, self._scratch)
+        self._floor = request.fields["floor"]
         # The caller's own files become root's in the image. To a rootless daemon, root's files show as nobody's.
         self._as_root = {rights.uid} - {0} if request.fields["caller"] else {NOBODY}
         found = os.fstat(self._fd)
@@ -110,11 +112,28 @@ class Source:
         """Find the image's config and layers. A plain root, as a folder or a tar, is one layer with no name."""
         if kind == "root" and not (self._is_folder and os.access("oci-layout", os.F_OK, dir_fd=self._fd)):
             return ImageContents("", {}, [Blob("", None, None)])
-        self._opener = formats.in_folder(self._fd) if self._is_folder else formats.in_archive(self._fd)
+        self._opener = formats.in_folder(self._fd) if self._is_folder else formats.in_archive(self._plain())
         try:
             return (formats.read_docker if kind == "docker-archive" else formats.read_oci)(self._opener, reference)
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
             raise bad(f"its metadata is malformed ({error!r})") from error
+
+    def _plain(self) -> int:
+        """Return a descriptor of the archive with no compression, since its members are read in any order."""
+        with open(self._fd, "rb", closefd=False) as file:
+            if (plain := formats.decompressed(file)) is file:
+                os.lseek(self._fd, 0, os.SEEK_SET)
+                return self._fd
+            fd = os.open("archive", os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=self._scratch)
+            with open(fd, "wb", closefd=False) as copy:
+                while data := plain.read(16 * BLOCK):
+                    copy.write(data)
+                    if (disk := os.statvfs(fd)).f_bavail * disk.f_frsize < self._floor:
+                        raise Failure(
+                            "the image does not fit above the floor of free disk; free some space", "limitExceeded"
+                        )
+        os.lseek(fd, 0, os.SEEK_SET)
+        return fd
 
     def _size_of(self, blob: Blob) -> int:
         if not blob.name:
@@ -152,14 +171,23 @@ def _become_the_caller(request: Request[OpenSource, SourceContents], *kept: int)
     die_with_parent()
 
 
-def _pull(request: Request[OpenSource, SourceContents]) -> int:
-    """Have skopeo download an image into a folder that only the caller can use, and open that OCI layout."""
+def _make_scratch(request: Request[OpenSource, SourceContents]) -> str:
+    """Make a folder that only the caller can use."""
     folder = os.path.abspath(request.fields["scratch"])
     rights = rights_of(request.fields["caller"])
     os.mkdir(folder, 0o700)
     os.chown(folder, rights.uid, rights.gid)
+    return folder
+
+
+def _pull(request: Request[OpenSource, SourceContents]) -> int:
+    """Have skopeo download an image, and open that OCI layout."""
+    folder = _make_scratch(request)
     _become_the_caller(request)
-    environment = {**request.fields["environment"], "TMPDIR": folder, "XDG_RUNTIME_DIR": folder}
+    environment = {**request.fields["environment"], "TMPDIR": folder}
+    if not os.access(f"/run/containers/{os.getuid()}", os.X_OK):
+        # skopeo would look for a login there, and fail if it may not.
+        environment.setdefault("XDG_RUNTIME_DIR", folder)
     argv = [*request.fields["argv"], f"oci:{folder}/image"]
     done = subprocess.run(
         argv, env=environment, stdin=subprocess.DEVNULL, capture_output=True, preexec_fn=die_with_parent

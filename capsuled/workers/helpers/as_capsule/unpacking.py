@@ -13,7 +13,7 @@ from typing import Self
 from capsule_client.trees.removal import remove_tree
 
 from ....link.failures import FULL, Failure, printable
-from ....link.helper_messages import UnpackLayer
+from ....link.helper_messages import UNLISTED, UnpackLayer
 from ....link.state_paths import layer_folder
 from ....linux import process
 from ....linux.descriptors import closing
@@ -34,6 +34,10 @@ KEPT_ATTRIBUTES = ("security.capability", "system.posix_acl_access", "system.pos
 def _damaged(why: object) -> Failure:
     """Return the failure for a tar that cannot be read."""
     return Failure(f"cannot import `source`: it is not a whole tar archive ({why})", "invalid")
+
+
+def _absolute(name: str) -> str:
+    return os.path.normpath("/" + name.lstrip("/"))
 
 
 class ForwardReader(io.BufferedReader):
@@ -92,12 +96,15 @@ class Unpacker:
         self._member_type = VouchedMember if vouched else Member
         self._folders: dict[str, tarfile.TarInfo] = {}
         self._whiteouts: list[str] = []
+        self._devices: set[str] = set()
+        # The folders that were made for the sake of a member within them.
+        self._implied: set[str] = set()
         self._since_check = CHECK_SPACE_EVERY
 
     def unpack(self) -> list[tuple[str, str]]:
         """Unpack all members, and return the overlay attributes to set, which only the launcher's root can do.
 
-        Each is a pair of a folder's path in hex and the attribute's name.
+        Each is a pair of a folder's path in hex and the attribute's name, or `UNLISTED`.
         """
         if self._stream.peek(1) or self._member_type.needs_closing_blocks:
             self._archive = tarfile.TarFile(fileobj=self._stream, tarinfo=self._member_type)
@@ -108,18 +115,22 @@ class Unpacker:
             pass
         marks = {mark for path in self._whiteouts if (mark := self._white_out(path))}
         # Making a folder's entries changes its time, and its mode may forbid them.
-        for path, listed in self._folders.items():
+        for path, entry in self._folders.items():
             if stat.S_ISDIR(os.lstat(path).st_mode if os.path.lexists(path) else 0):
-                self._set_attributes(path, listed)
-        return list(marks)
+                self._set_attributes(path, entry)
+        listed = set(map(os.path.realpath, self._folders))
+        return [*marks, *((os.fsencode(path).hex(), UNLISTED) for path in self._implied - listed)]
 
     def _add(self, member: tarfile.TarInfo) -> None:
         """Unpack one member. Devices are dropped, and whiteouts are put off until the end."""
-        path = os.path.normpath("/" + member.name.lstrip("/"))
+        path = _absolute(member.name)
         self._check_space(4096)
         if "/.wh." in path:
             self._whiteouts.append(path)
-        elif path != "/" and not (member.ischr() or member.isblk()):
+        elif member.ischr() or member.isblk() or (member.islnk() and _absolute(member.linkname) in self._devices):
+            self._devices.add(path)
+        elif path != "/":
+            self._devices.discard(path)
             try:
                 self._create_or_replace(path, member)
             except OSError as error:
@@ -131,15 +142,22 @@ class Unpacker:
         try:
             self._create(path, member)
         except FileNotFoundError:
-            os.makedirs(os.path.realpath(os.path.dirname(path)), 0o755, exist_ok=True)
+            self._imply(os.path.realpath(os.path.dirname(path)))
             self._create(path, member)
         except FileExistsError:
             is_folder = stat.S_ISDIR(os.lstat(path).st_mode)
             if is_folder and member.isdir():
                 self._folders[path] = member
-            elif not (member.islnk() and os.path.normpath("/" + member.linkname.lstrip("/")) == path):
+            elif not (member.islnk() and _absolute(member.linkname) == path):
                 remove_tree(path)
                 self._create(path, member)
+
+    def _imply(self, folder: str) -> None:
+        """Make a folder that the tar has not listed, and those above it."""
+        if not os.path.isdir(folder):
+            self._imply(os.path.dirname(folder))
+            os.mkdir(folder, 0o755)
+            self._implied.add(folder)
 
     def _create(self, path: str, member: tarfile.TarInfo) -> None:
         if member.isdir():
@@ -218,7 +236,7 @@ class Unpacker:
             return None
         parent = os.path.realpath(parent)
         with contextlib.suppress(FileExistsError, NotADirectoryError):
-            os.makedirs(parent, 0o755, exist_ok=True)
+            self._imply(parent)
             hidden = parent if name == OPAQUE else os.path.join(parent, name.removeprefix(WHITEOUT))
             if os.path.isdir(hidden) and not os.path.islink(hidden):
                 return os.fsencode(hidden).hex(), "opaque"

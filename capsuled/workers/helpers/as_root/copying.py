@@ -128,12 +128,12 @@ class Copier:
         os.utime(target, ns=(found.st_atime_ns, found.st_mtime_ns))
 
 
-def write_layer(request: Request[WriteLayer, None], prefix: str) -> None:
+def copy_changes(fields: WriteLayer, prefix: str) -> None:
     """Write one layer that stands for a capsule's upper layers and for the stored layers in `merged`."""
-    scratch = layer_folder(request.fields["scratch"])
-    merged = tuple(f"{layer_folder(name)}/" for name in request.fields["merged"])
+    scratch = layer_folder(fields["scratch"])
+    merged = tuple(f"{layer_folder(name)}/" for name in fields["merged"])
     os.mkdir(scratch)
-    for part in request.fields["parts"]:
+    for part in fields["parts"]:
         layers = [(Layer(changed=True), part["upper"])]
         layers += [lower_layer(path, changed=path.startswith(merged)) for path in part["lower"]]
         with contextlib.ExitStack() as stack:
@@ -144,9 +144,13 @@ def write_layer(request: Request[WriteLayer, None], prefix: str) -> None:
                 top = os.open(target, FOLDER)
                 stack.callback(os.close, top)
                 depth = len(split(part["target"]))
-                omitted = {split(path)[depth:] for path in request.fields["omitted"] if path.startswith(part["target"])}
+                omitted = {split(path)[depth:] for path in fields["omitted"] if path.startswith(part["target"])}
                 Copier(top, prefix, omitted).write_changes(folder, folder.unchanged(), top, ())
                 os.utime(top, (0, 0))
+
+
+def write_layer(request: Request[WriteLayer, None], prefix: str) -> None:
+    copy_changes(request.fields, prefix)
     request.reply()
 
 

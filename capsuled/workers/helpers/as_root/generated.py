@@ -29,6 +29,8 @@ class Item(NamedTuple):
     content: bytes = b""
     # For a copy of the host's file at the same path, its size and time of change.
     version: tuple[int, ...] = ()
+    # If it is not the owner's number.
+    group: int | None = None
 
 
 class Plan:
@@ -42,8 +44,8 @@ class Plan:
             self.folder(os.path.dirname(path))
         self.items[path] = item
 
-    def folder(self, path: str, mode: int = 0o755, owner: int = 0) -> None:
-        self._add(path, Item(stat.S_IFDIR | mode, owner))
+    def folder(self, path: str, mode: int = 0o755, owner: int = 0, group: int | None = None) -> None:
+        self._add(path, Item(stat.S_IFDIR | mode, owner, group=group))
 
     def file(self, path: str, content: bytes, mode: int = 0o644) -> None:
         self._add(path, Item(stat.S_IFREG | mode, content=content))
@@ -71,7 +73,8 @@ def write_plan(plan: Plan, root: str, ids: IdMap) -> None:
             plan.items[path] = Item(stat.S_IFLNK)
             continue
         _create(path, target, item)
-        os.chown(target, ids.outside(item.owner), ids.outside(item.owner), follow_symlinks=False)
+        group = item.owner if item.group is None else item.group
+        os.chown(target, ids.outside(item.owner), ids.outside(group), follow_symlinks=False)
         if not stat.S_ISLNK(item.mode):
             os.chmod(target, stat.S_IMODE(item.mode))
 

@@ -4,13 +4,23 @@ import concurrent.futures
 import contextlib
 import errno
 import hashlib
+import itertools
 import os
 import stat
+from collections.abc import Container
 
 from capsule_client.trees.holes import blocks_of, data_runs
 
 from ....link.failures import Failure
-from ....link.helper_messages import FindImageUser, MakeRuntimeLayer, MarkFolders, OnScratch, Publish
+from ....link.helper_messages import (
+    UNLISTED,
+    FindImageUser,
+    MakeRuntimeLayer,
+    MarkFolders,
+    OnScratch,
+    Publish,
+    RestoreFolders,
+)
 from ....link.layer_names import layer_name
 from ....link.state_paths import LAYERS, layer_folder
 from ....linux import account_files
@@ -20,6 +30,7 @@ from ....linux.libc import check, libc
 from ....linux.paths import FOLDER, openat2
 from ... import accounts
 from ...serving import Request
+from ..common.stacks import Folder
 from .generated import BASE_FILES, BASE_FOLDERS, Plan, write_plan
 from .lookup import locate, open_image, read_file
 
@@ -27,8 +38,10 @@ from .lookup import locate, open_image, read_file
 def mark_folders(request: Request[MarkFolders, None], prefix: str) -> None:
     """Set the overlay attributes that the unpacker asked for, and had no right to set."""
     scratch = layer_folder(request.fields["scratch"])
+    with open(f"{scratch}/{UNLISTED}", "w") as file:
+        file.writelines(f"{path}\n" for path, mark in request.fields["marks"] if mark == UNLISTED)
     with closing(os.open(f"{scratch}/root", FOLDER)) as root:
-        for path, mark in request.fields["marks"]:
+        for path, mark in (each for each in request.fields["marks"] if each[1] != UNLISTED):
             if (path, mark) == (b"/".hex(), "opaque"):
                 # The kernel ignores the mark on a layer's top, so the layers beneath are left out instead.
                 os.mknod(f"{scratch}/opaque")
@@ -57,6 +70,50 @@ def find_user(request: Request[FindImageUser, tuple[str, int]], prefix: str) -> 
     request.reply((f"{user}:0" if unknown else user, account.uid))
 
 
+def _keep_folder(plan: Plan, path: str, found: os.stat_result, ids: IdMap) -> None:
+    plan.folder(path, stat.S_IMODE(found.st_mode), ids.inside(found.st_uid), ids.inside(found.st_gid))
+
+
+def _write_over(plan: Plan, top: Folder, fields: RestoreFolders, settled: Container[str]) -> str:
+    """Write a planned layer, and return its name. Its folders take the owners and modes of those they cover."""
+    ids = IdMap(fields["ids"])
+    for path, item in list(plan.items.items()):
+        with contextlib.ExitStack() as stack:
+            place = locate(top, path, stack)
+            is_covering = stat.S_ISDIR(item.mode) and place.node and place.node.is_folder and place.path == path
+            if is_covering and place.node and path not in settled:
+                _keep_folder(plan, path, place.node.stat, ids)
+    scratch = layer_folder(fields["scratch"])
+    os.mkdir(scratch)
+    write_plan(plan, f"{scratch}/root", ids)
+    return layer_name([fields["ids"], sorted(plan.items.items())])
+
+
+def restore_folders(request: Request[RestoreFolders, str | None], prefix: str) -> None:
+    """Write a layer that gives each unlisted folder the owner and mode that it has in the last layer that lists it."""
+    unlisted = {}
+    for name in request.fields["layers"]:
+        with open(f"{layer_folder(name)}/{UNLISTED}") as file:
+            unlisted[name] = {os.fsdecode(bytes.fromhex(line)) for line in file}
+    plan, restored = Plan(), set()
+    with contextlib.ExitStack() as outer:
+        top = open_image(request.fields["layers"], prefix, outer)
+        for path in sorted(set().union(*unlisted.values())):
+            with contextlib.ExitStack() as stack:
+                parent = locate(top, os.path.dirname(path), stack)
+                nodes = parent.folder.nodes(os.path.basename(path)) if parent.path == path.rpartition("/")[0] else ()
+                folders = list(itertools.takewhile(lambda node: node.is_folder, nodes))
+            listed = next((node.stat for node in folders if path not in unlisted[node.layer.name]), None)
+            if listed and _attributes(listed) != _attributes(folders[0].stat):
+                _keep_folder(plan, path, listed, IdMap(request.fields["ids"]))
+                restored.add(path)
+        request.reply(_write_over(plan, top, request.fields, restored) if restored else None)
+
+
+def _attributes(found: os.stat_result) -> tuple[int, int, int]:
+    return found.st_mode, found.st_uid, found.st_gid
+
+
 def make_runtime_layer(request: Request[MakeRuntimeLayer, str], prefix: str) -> None:
     """Write the layer that a capsule needs on top of any image, and reply with its name."""
     plan = Plan()
@@ -64,16 +121,16 @@ def make_runtime_layer(request: Request[MakeRuntimeLayer, str], prefix: str) -> 
         plan.folder(path)
     with contextlib.ExitStack() as stack:
         top = open_image(request.fields["layers"], prefix, stack)
+        if top.get("tmp") is None:
+            plan.folder("/tmp", 0o1777)
+        for place in (locate(top, path, stack) for path in request.fields["volumes"]):
+            if place.path and place.node is None and place.path not in plan.items:
+                plan.folder(place.path)
         # A folder of ours would cover an `/etc` that is a link.
         etc = locate(top, "etc", stack).path
         for path, text in BASE_FILES.items():
             plan.file(etc + path.removeprefix("/etc"), text.encode())
-        if top.get("tmp") is None:
-            plan.folder("/tmp", 0o1777)
-    scratch = layer_folder(request.fields["scratch"])
-    os.mkdir(scratch)
-    write_plan(plan, f"{scratch}/root", IdMap(request.fields["ids"]))
-    request.reply(layer_name([request.fields["ids"], sorted(plan.items.items())]))
+        request.reply(_write_over(plan, top, request.fields, BASE_FOLDERS))
 
 
 def _hash_folder(fd: int, digest: hashlib._Hash, inodes: dict[int, int]) -> int:

@@ -23,7 +23,7 @@ class Place(NamedTuple):
 
 def open_image(names: list[str], prefix: str, stack: contextlib.ExitStack) -> Folder:
     """Open an image's layers, named top first, as one folder."""
-    layers = [(Layer(changed=False), f"{layer_folder(name)}/root") for name in names]
+    layers = [(Layer(changed=False, name=name), f"{layer_folder(name)}/root") for name in names]
     return open_stack(layers, prefix, stack)
 
 

@@ -38,6 +38,7 @@ class Layer(NamedTuple):
     stored: bool = False
     # Whether it is one of the host's system folders, of which only what everyone may read counts.
     system: bool = False
+    name: str = ""
 
 
 def lower_layer(path: str, *, changed: bool = False) -> tuple[Layer, str]:
@@ -105,7 +106,7 @@ class Folder:
         """Return the names in all layers, or only in those that hold changes. Whiteouts are among them."""
         return {name for layer, fd in self.levels if layer.changed or not changed_only for name in os.listdir(fd)}
 
-    def _nodes(self, name: str) -> Iterator[Node]:
+    def nodes(self, name: str) -> Iterator[Node]:
         """Yield each layer's entry of this name, top first."""
         for layer, fd in self.levels:
             with contextlib.suppress(FileNotFoundError):
@@ -115,13 +116,13 @@ class Folder:
 
     def get(self, name: str) -> Node | None:
         """Return the entry that the overlay shows under a name, if any."""
-        node = next(self._nodes(name), None)
+        node = next(self.nodes(name), None)
         return None if node is None or is_whiteout(node.stat) else node
 
     def enter(self, name: str, stack: contextlib.ExitStack) -> Folder:
         """Open a subfolder, which is empty if there is none of that name. Its descriptors close with `stack`."""
         child = Folder([], self.prefix, self.top, self.depth + 1)
-        for node in self._nodes(name):
+        for node in self.nodes(name):
             if not node.is_folder:
                 break
             try:

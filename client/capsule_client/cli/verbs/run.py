@@ -24,6 +24,10 @@ def _end(capsule: Capsule, *, has_overlay: bool, printed_result: bool) -> None:
 
 
 def _run(client: Client, arguments: Arguments) -> int:
+    if arguments.image != "host" and not arguments.words and arguments.command is None:
+        settings = new_capsule.pull_if_missing(client, arguments.image)
+        arguments.words = settings.entrypoint + settings.command
+        arguments.workdir = arguments.workdir or settings.directory or "/"
     line = attached.command_line(arguments)
     options = new_capsule.start_options(arguments)
     has_overlay = any(mount.mode == "overlay" for mount in options["mounts"])
@@ -40,5 +44,9 @@ def _run(client: Client, arguments: Arguments) -> int:
 VERB = Verb(
     _declare,
     _run,
-    ["run -- python3 -c 'print(6 * 7)'", "run -v .:/src:overlay -w /src --timeout 5m -c 'make && make test'"],
+    [
+        "run --image app",
+        "run -- python3 -c 'print(6 * 7)'",
+        "run -v .:/src:overlay -w /src --timeout 5m -c 'make && make test'",
+    ],
 )

@@ -1,6 +1,6 @@
 """Putting a capsule's refused and failed connections into words."""
 
-from .wire.results import Connections
+from .results import Connections
 
 MOST_NAMED = 10
 
