@@ -14,9 +14,9 @@ from ..images.catalog import Image
 from ..images.host import PATH
 from ..linux.platform import ARCHITECTURE
 from .actions import Actions, within
-from .dockerfile.flags import check, flag
+from .dockerfile.flags import check, flag, is_true
 from .dockerfile.instructions import Instruction, at_line, parse_dockerfile
-from .dockerfile.settings import apply_setting
+from .dockerfile.settings import apply_setting, unset
 from .dockerfile.words import Expander, Mistake
 from .steps import MakeDirectory, Stage, Step
 
@@ -168,6 +168,11 @@ class Planner:
         match instruction.name:
             case "ARG":
                 self._declare(instruction, stage.scope)
+            case _ if is_true(flag(instruction, "unset", "false")):
+                names = set(map(actions.expand, instruction.as_json() or instruction.as_words()))
+                unset(instruction, settings, names)
+                for name in names if instruction.name == "ENV" else ():
+                    stage.scope.pop(name, None)
             case "ENV":
                 new = {actions.expand(name): actions.expand(value) for name, value in instruction.as_pairs()}
                 if "" in new:

@@ -12,10 +12,9 @@ FLAGS = {
     "RUN": "mount network security",
     "COPY": f"{_COPYING} from parents",
     "ADD": f"{_COPYING} checksum unpack",
+    **dict.fromkeys(["ENV", "LABEL", "VOLUME"], "unset"),
     "HEALTHCHECK": "interval timeout start-period start-interval retries",
-} | dict.fromkeys(
-    "ARG CMD ENTRYPOINT ENV EXPOSE LABEL MAINTAINER ONBUILD SHELL STOPSIGNAL USER VOLUME WORKDIR".split(), ""
-)
+} | dict.fromkeys("ARG CMD ENTRYPOINT EXPOSE MAINTAINER ONBUILD SHELL STOPSIGNAL USER WORKDIR".split(), "")
 MOUNT_KEYS = {
     "bind": "target source from rw ro",
     "cache": "target id sharing ro rw mode uid gid",

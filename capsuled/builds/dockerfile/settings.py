@@ -58,6 +58,16 @@ def _whole_text(instruction: Instruction) -> str:
     return "\n".join([instruction.rest, *(each.raw + each.name for each in instruction.heredocs)])
 
 
+def unset(instruction: Instruction, settings: ImageSettings, names: set[str]) -> None:
+    """Take these variables, labels or volumes out of the settings."""
+    if instruction.name == "ENV":
+        settings.variables = {name: value for name, value in settings.variables.items() if name not in names}
+    elif instruction.name == "LABEL":
+        settings.labels = {name: value for name, value in settings.labels.items() if name not in names}
+    else:
+        settings.volumes = [path for path in settings.volumes if path not in names]
+
+
 def apply_setting(instruction: Instruction, settings: ImageSettings, expand: Callable[[str], str]) -> None:
     """Change the settings as an instruction says."""
     match instruction.name:
