@@ -5,10 +5,11 @@ import hashlib
 import io
 import json
 import shutil
+import subprocess
 import tarfile
 from pathlib import Path
 
-from capsuled.workers.helpers.as_caller.formats import ARCHITECTURE
+from capsuled.linux.platform import ARCHITECTURE
 from support import need
 
 PROGRAMS = "sh cat chmod find id ln ls mkdir mv readlink rm sort stat touch wc true".split()
@@ -86,3 +87,18 @@ def docker_archive(layers, **settings):
     manifest = [{"Config": f"{digest(config)[7:]}.json", "RepoTags": ["localhost/test:1"], "Layers": names}]
     files = [*map(member, names, layers, strict=True), member(manifest[0]["Config"], config)]
     return tar(*files, member("manifest.json", json.dumps(manifest).encode()))
+
+
+def base_image():
+    """A root with all of busybox, whose /bin is a link as in Debian, and with a user."""
+    need("busybox")
+    names = subprocess.check_output(["busybox", "--list"], text=True).split()
+    folders = [member(name, kind=tarfile.DIRTYPE, mode=mode) for name, mode in (("tmp", 0o1777), ("root", 0o700))]
+    return tar(
+        member("usr/bin/busybox", Path(shutil.which("busybox")).read_bytes()),
+        *(link(f"usr/bin/{name}", "busybox") for name in names if name != "busybox"),
+        link("bin", "usr/bin"),
+        *folders,
+        member("etc/passwd", b"root:x:0:0::/root:/bin/sh\napp:x:1000:1001::/tmp:/bin/sh\n"),
+        member("etc/group", b"root:x:0:\napp:x:1001:\n"),
+    )

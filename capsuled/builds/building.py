@@ -20,7 +20,7 @@ from ..images.finishing import Finisher
 from ..images.pulling import Puller
 from .planning import Planner
 from .readers import Readers
-from .stages import Job, StageBuilder, Tell
+from .stages import BuildJob, StageBuilder, Tell
 from .steps import Stage
 from .workshop import Workshop
 
@@ -77,7 +77,7 @@ class Builder(NamedTuple):
             data = await readers.open_context(caller, call)
             planner = Planner(_decode(data) if call.text is None else call.text, call.arguments, secrets, find_image)
             target = await planner.plan(call.target)
-            job = Job(caller.uid, call, network, secrets, self.cache, readers, tell, [], {}, Notifier(), numbers)
+            job = BuildJob(caller.uid, call, network, secrets, self.cache, readers, tell, [], {}, Notifier(), numbers)
             finishers = {}
             for stage in planner.stages.values():
                 helper = await helpers.enter_async_context(factory.launcher.helper())
@@ -85,7 +85,7 @@ class Builder(NamedTuple):
             await self._build_stages(job, caller, finishers)
             return await self._finish(job, target, finishers[target])
 
-    async def _build_stages(self, job: Job, caller: Caller, finishers: dict[Stage, Finisher]) -> None:
+    async def _build_stages(self, job: BuildJob, caller: Caller, finishers: dict[Stage, Finisher]) -> None:
         """Build all stages at once. The first failure stops the others."""
         failures: list[RpcError] = []
 
@@ -104,7 +104,7 @@ class Builder(NamedTuple):
         if failures:
             raise failures[0]
 
-    async def _finish(self, job: Job, target: Stage, finisher: Finisher) -> Image:
+    async def _finish(self, job: BuildJob, target: Stage, finisher: Finisher) -> Image:
         files = job.finished[target]
         is_new = any(built.unsynced_in for built in job.used)
         image = await finisher.publish(files.layers, target.settings, files.daemon_uid, {}, sync=is_new)

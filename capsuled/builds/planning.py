@@ -18,7 +18,7 @@ from .dockerfile.flags import check, flag, is_true
 from .dockerfile.instructions import Instruction, at_line, parse_dockerfile
 from .dockerfile.settings import apply_setting, unset
 from .dockerfile.words import Expander, Mistake
-from .steps import MakeDirectory, Stage, Step
+from .steps import BuildStep, MakeDirectory, Stage
 
 PLATFORM = {"PLATFORM": f"linux/{ARCHITECTURE}", "OS": "linux", "ARCH": ARCHITECTURE, "VARIANT": ""}
 PREDEFINED = {f"{side}{name}": value for side in ("BUILD", "TARGET") for name, value in PLATFORM.items()}
@@ -181,10 +181,10 @@ class Planner:
                 stage.scope |= new
             case "WORKDIR":
                 settings.directory = within(settings.directory, actions.expand(instruction.rest))
-                stage.steps.append(Step(line, text, MakeDirectory(settings.directory, settings.user)))
+                stage.steps.append(BuildStep(line, text, MakeDirectory(settings.directory, settings.user)))
             case "RUN":
-                stage.steps.append(Step(line, text, await actions.run(instruction)))
+                stage.steps.append(BuildStep(line, text, await actions.run(instruction)))
             case "COPY" | "ADD":
-                stage.steps += [Step(line, text, action) for action in await actions.copy(instruction)]
+                stage.steps += [BuildStep(line, text, action) for action in await actions.copy(instruction)]
             case _:
                 apply_setting(instruction, settings, actions.expand)

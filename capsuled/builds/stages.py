@@ -18,7 +18,7 @@ from ..images.catalog import Image
 from ..images.importing import MOST_LAYERS
 from ..link import build_messages as messages
 from .readers import Readers
-from .steps import CopyFiles, Download, MakeDirectory, Origin, RunCommand, Stage, Step, StepMount
+from .steps import BuildStep, CopyFiles, Download, MakeDirectory, Origin, RunCommand, Stage, StepMount
 from .workshop import PROXY_ARGUMENTS, Files, Made, Workshop
 
 SCRATCH = Files([], "scratch", 0)
@@ -32,7 +32,7 @@ def files_of(image: Image) -> Files:
     return Files(image.content_layers, key_of(image.content_layers), image.daemon_uid, image.size)
 
 
-class Job(NamedTuple):
+class BuildJob(NamedTuple):
     """What all stages of one build share."""
 
     owner: int
@@ -52,7 +52,7 @@ class Job(NamedTuple):
 class StageBuilder:
     """Builds one stage."""
 
-    def __init__(self, job: Job, workshop: Workshop, stage: Stage) -> None:
+    def __init__(self, job: BuildJob, workshop: Workshop, stage: Stage) -> None:
         self._job = job
         self._workshop = workshop
         self._stage = stage
@@ -122,7 +122,7 @@ class StageBuilder:
         layer = self._workshop.finisher.keep(built.layer)
         return Files([layer, *files.layers], built.id, files.daemon_uid, files.size + built.size)
 
-    async def _take(self, step: Step, files: Files) -> Files:
+    async def _take(self, step: BuildStep, files: Files) -> Files:
         match action := step.action:
             case RunCommand():
                 return await self._run(action, files)

@@ -62,7 +62,7 @@ class MakeDirectory(NamedTuple):
 type Action = RunCommand | CopyFiles | MakeDirectory
 
 
-class Step(NamedTuple):
+class BuildStep(NamedTuple):
     line: int
     text: str
     action: Action
@@ -76,4 +76,4 @@ class Stage:
     settings: ImageSettings
     # The arguments and variables that are in force at its end.
     scope: dict[str, str]
-    steps: list[Step] = dataclasses.field(default_factory=list)
+    steps: list[BuildStep] = dataclasses.field(default_factory=list)

@@ -59,8 +59,8 @@ class BuildCache:
     @contextlib.asynccontextmanager
     async def turn(self, owner: int, key: str) -> AsyncIterator[None]:
         """Wait until no other build is at work on this key, and keep others waiting during the block."""
-        while other := self._turns.get((owner, key)):
-            await other.wait()
+        while (owner, key) in self._turns:
+            await self._turns[owner, key].wait()
         self._turns[owner, key] = trio.Event()
         try:
             yield

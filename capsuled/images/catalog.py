@@ -123,8 +123,8 @@ class Images:
         self, owner: int, name: str, id: str, fingerprint: str, make: Callable[[], Awaitable[Image]]
     ) -> Image:
         """Make and store an image, once for one id. The caller must keep `make`'s layers in use until this returns."""
-        while other := self._making.get((owner, name)) or self._making.get((owner, f" {id}")):
-            await other.wait()
+        while busy := self._making.keys() & {(owner, name), (owner, f" {id}")}:
+            await self._making[busy.pop()].wait()
         if original := self._original(owner, name, id, fingerprint):
             return original
         done = self._making[owner, name] = self._making[owner, f" {id}"] = trio.Event()

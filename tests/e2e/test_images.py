@@ -1,3 +1,4 @@
+import concurrent.futures
 import gzip
 import io
 import json
@@ -14,7 +15,8 @@ import pytest
 from archives import Layout, busybox, docker_archive, link, member, oci, tar
 from capsule_client import Conflict, Denied, InvalidParams, Mount, NotFound
 from capsule_client.wire.images import ImportImage
-from capsuled.workers.helpers.as_caller.formats import ARCHITECTURE, zstd
+from capsuled.linux.platform import ARCHITECTURE
+from capsuled.workers.helpers.as_caller.formats import zstd
 from support import USER_ID, eventually, make_tree, need, needs_root, out
 
 
@@ -310,3 +312,75 @@ def test_a_pull_from_a_registry(any_daemon, any_client, scratch):
             registry.terminate()
     assert out(any_client.start(image="pulled"), "echo $A") == "1\n"
     assert os.listdir(any_daemon.state / "pulls") == []
+
+
+def test_layers_are_applied_as_containerd_does(any_daemon, any_client, scratch):
+    def folder(name, mode, uid=0):
+        return member(name, kind=tarfile.DIRTYPE, mode=mode, uid=uid)
+
+    listed = tar(
+        folder("tmp", 0o1777), folder("etc", 0o751, 5), folder("a", 0o750, 7), folder("a/b", 0o710), folder("c", 0o700)
+    )
+    device = member("null", kind=tarfile.CHRTYPE), link("also", "null", tarfile.LNKTYPE)
+    unlisted = tar(member("tmp/x"), member("a/b/x"), member("a/.wh.y"), member("c/x"), *device)
+    layers = [busybox(), listed, unlisted, tar(member("a/b/z"), folder("c", 0o711))]
+    any_client.import_image("layered", oci(scratch / "one", layers, Volumes={"/a/data": {}}))
+    any_client.import_image("other", oci(scratch / "two", [busybox(), unlisted]))
+    look = "stat -c %a /tmp /etc /a /a/b /c"
+    assert out(any_client.start(image="layered"), f"{look} /a/data").split() == [
+        "1777",
+        "751",
+        "750",
+        "710",
+        "711",
+        "755",
+    ]
+    assert out(any_client.start(image="other"), look).split() == ["755"] * 5
+    if any_daemon.ids != "single":
+        assert out(any_client.start(image="layered"), "stat -c %u /etc /a").split() == ["5", "7"]
+
+
+def test_a_skippable_frame_and_a_compressed_archive(client, scratch):
+    client.import_image("framed", saved(scratch, struct.pack("<II4x", 0x184D2A53, 4) + zstd.compress(busybox())))
+    archive = gzip.compress(docker_archive([busybox(), tar(member("f", b"upper"))]))
+    client.import_image("saved", f"docker-archive:{saved(scratch, archive)}")
+    assert out(client.start(image="framed"), "true") + out(client.start(image="saved"), "cat /f") == "upper"
+
+
+def test_two_imports_under_one_id_at_once_make_one_image(client, scratch):
+    call = ImportImage("twice", str(saved(scratch, busybox())), id=str(uuid.uuid4()))
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        assert list(pool.map(client.call, [call] * 3)) == client.images() * 3
+
+
+def test_a_missing_image_is_pulled_with_the_login_that_is_stored(daemon, client, scratch, monkeypatch):
+    need("skopeo", "docker-registry", "perl")
+    with socket.create_server(("127.0.0.1", 0)) as reserved:
+        address = f"127.0.0.1:{reserved.getsockname()[1]}"
+    hashed = subprocess.check_output(["perl", "-e", 'print crypt("word", q($2a$04$) . "a" x 21 . "e")'])
+    settings = {"version": "0.1", "storage": {"inmemory": {}}, "http": {"addr": address}}
+    settings["auth"] = {"htpasswd": {"realm": "tests", "path": str(saved(scratch, b"me:" + hashed, "logins"))}}
+    argv = ["docker-registry", "serve", saved(scratch, json.dumps(settings).encode())]
+    with subprocess.Popen(argv, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as registry:
+        try:
+            source = oci(scratch / "l", [busybox(member("f", b"pulled"))], Cmd=["cat", "/f"])
+            push = [
+                "skopeo",
+                "copy",
+                "--dest-tls-verify=false",
+                "--dest-creds=me:word",
+                source,
+                f"docker://{address}/t",
+            ]
+            eventually(lambda: subprocess.run(push, capture_output=True).returncode == 0)
+            monkeypatch.setenv("DOCKER_CONFIG", str(scratch))
+            assert "could not be pulled" in daemon.cli("run", "--image", f"{address}/t").stderr
+            saved(scratch, json.dumps({"auths": {address: {"auth": "bWU6d29yZA=="}}}).encode(), "config.json")
+            assert daemon.cli("run", "--image", f"{address}/t").stdout == "pulled"
+            client.delete_image(f"{address}/t:latest")
+            client.build(scratch, "made", text=f"FROM {address}/t:latest")
+        finally:
+            registry.terminate()
+    assert (
+        daemon.cli("run", "--image", "made").stdout == daemon.cli("run", "--image", f"{address}/t").stdout == "pulled"
+    )

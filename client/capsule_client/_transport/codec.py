@@ -54,7 +54,7 @@ def encode_call(call: Call[Any], id: int | None = CALL_ID) -> bytes:
     """Encode a request as one line. With no id it is a notification, which gets no answer."""
     params = msgspec.to_builtins(call, builtin_types=BYTES, enc_hook=_plain)
     for name, value in params.items():
-        if name != "data" and not isinstance(value, str | int):
+        if name not in ("data", "secrets") and not isinstance(value, str | int):
             params[name] = _as_text(value)
     request = {"jsonrpc": "2.0", "method": call.method, "params": params}
     if id is not None:

@@ -185,8 +185,10 @@ def _pull(request: Request[OpenSource, SourceContents]) -> int:
     folder = _make_scratch(request)
     _become_the_caller(request)
     environment = {**request.fields["environment"], "TMPDIR": folder}
+    # skopeo looks for a login in these, and fails if it may not.
+    if not os.access(environment["HOME"], os.X_OK):
+        environment["HOME"] = "/nonexistent"
     if not os.access(f"/run/containers/{os.getuid()}", os.X_OK):
-        # skopeo would look for a login there, and fail if it may not.
         environment.setdefault("XDG_RUNTIME_DIR", folder)
     argv = [*request.fields["argv"], f"oci:{folder}/image"]
     done = subprocess.run(

@@ -19,7 +19,7 @@ def compile_part(part: str) -> re.Pattern[str]:
     return re.compile(fnmatch.translate(plain))
 
 
-class Pattern(NamedTuple):
+class AnchoredPattern(NamedTuple):
     # None stands for `**`, which matches any number of folders.
     parts: list[re.Pattern[str] | None]
     is_exception: bool
@@ -44,17 +44,17 @@ class Pattern(NamedTuple):
         return self._reach(reached)
 
 
-def _parse(line: str) -> Pattern:
+def _parse(line: str) -> AnchoredPattern:
     text = posixpath.normpath(line.removeprefix("!").strip()).lstrip("/")
     # In `**.log`, the stars cross folders too.
     names = re.sub(r"(^|/)\*\*(?=[^/*])", r"\1**/*", text).split("/")
-    return Pattern([None if name == "**" else compile_part(name) for name in names], line.startswith("!"))
+    return AnchoredPattern([None if name == "**" else compile_part(name) for name in names], line.startswith("!"))
 
 
 class Position(NamedTuple):
     """How far each pattern has matched a path. The last that matches it, or a folder above it, decides."""
 
-    patterns: list[tuple[Pattern, set[int]]]
+    patterns: list[tuple[AnchoredPattern, set[int]]]
 
     @classmethod
     def at_top(cls, lines: Iterable[str]) -> Position:
@@ -76,7 +76,7 @@ class Position(NamedTuple):
     @property
     def is_excluded(self) -> bool:
         deciding = (pattern for pattern, places in reversed(self.patterns) if len(pattern.parts) in places)
-        return not next(deciding, Pattern([], True)).is_exception
+        return not next(deciding, AnchoredPattern([], True)).is_exception
 
     @property
     def may_hold_exceptions(self) -> bool:
