@@ -31,6 +31,7 @@ from ..capsules.operations.base import OperationParts
 from ..capsules.queue.queue import QueueParts
 from ..capsules.recovery import Recovery
 from ..capsules.registry import Registry
+from ..capsules.service import Supervisor
 from ..capsules.start import Starter
 from ..images.build_cache import BuildCache
 from ..images.catalog import Images
@@ -121,6 +122,8 @@ def assemble(config: Config, layout: Layout, tasks: Tasks, socket_path: str) -> 
     snapshots = Snapshots(launcher, mounter, layers, disk)
     operation_parts = OperationParts(ids, mounter, review, secrets, networks, images.host_layer)
     admission = Admission(entry_table, quotas, operation_parts)
+    supervisor = Supervisor(tasks, admission)
+    registry.subscribe(supervisor.on_transition)
     bring_up = BringUp(factory, images.host_layer, layers, mounter)
     starter = Starter(
         registry, bring_up, admission, closer, images, spares, secrets, networks, quotas, disk, config.policy
@@ -146,6 +149,7 @@ def assemble(config: Config, layout: Layout, tasks: Tasks, socket_path: str) -> 
         admission,
         closer,
         lifetimes,
+        supervisor,
         review,
         copies,
     )

@@ -6,6 +6,8 @@ import urllib.parse
 from collections.abc import Awaitable, Callable, Container
 from typing import Any, cast
 
+from capsule_client.wire.quantities import parse_size
+
 from ..link.build_messages import Placement, Selection, select
 from .dockerfile.flags import flag, flag_values, is_true, mount_fields
 from .dockerfile.instructions import Instruction
@@ -64,8 +66,11 @@ class Actions:
         try:
             mode = int(fields.get("mode", {"secret": "400", "tmpfs": "1777"}.get(kind, "755")), 8) & 0o7777
             attributes = mode, int(fields.get("uid", 0)), int(fields.get("gid", 0))
+            size = parse_size(fields.get("size", "0"))
         except ValueError:
-            raise Mistake("a mount's `mode`, `uid` and `gid` are numbers") from None
+            raise Mistake("a mount's `mode`, `uid`, `gid` and `size` are numbers") from None
+        if fields.get("sharing", "locked") not in ("shared", "private", "locked"):
+            raise Mistake("a mount's `sharing` is shared, private or locked")
         source = fields.get("id") or fields.get("source") or ""
         if kind == "secret":
             source = source or posixpath.basename(target or "") or fields.get("env", "")
@@ -76,7 +81,8 @@ class Actions:
             target = target or ("" if "env" in fields else f"/run/secrets/{posixpath.basename(source)}")
         origin = await self._find(fields["from"]) if fields.get("from") else None
         source = source or (target if kind == "cache" else ".") or ""
-        return StepMount(cast(Any, kind), target or "", source, origin, is_writable, fields.get("env", ""), attributes)
+        variable = fields.get("env", "")
+        return StepMount(cast(Any, kind), target or "", source, origin, is_writable, variable, attributes, size)
 
     async def copy(self, instruction: Instruction) -> list[CopyFiles]:
         """Read a `COPY` or an `ADD`. Each download is an action of its own."""
@@ -103,13 +109,15 @@ class Actions:
             ],
             "excluded": [self.expand(pattern) for pattern in flag_values(instruction, "exclude")],
             "keeps_parents": is_true(flag(instruction, "parents", "false")),
+            "keeps_top": False,
             "unpacks": instruction.name == "ADD" and is_true(unpack or "true"),
         }
         placement = self._placement(instruction, self.expand(last))
+        placement["is_folder"] |= len(sources) > 1
         origin = await self._find(name) if (name := self.expand(flag(instruction, "from"))) else None
         actions = [CopyFiles(origin, selection, placement)] if selection["paths"] or documents else []
         for download in (_download(url, checksum) for url in urls):
-            whole = select(".") | {"paths": ["*"], "unpacks": is_true(unpack or "false")}
+            whole = select("*") | {"unpacks": is_true(unpack or "false")}
             actions.append(CopyFiles(download, whole, placement))
         return actions
 

@@ -170,7 +170,8 @@ class StageBuilder:
         ]
 
         async def make() -> Made:
-            variables = {name: value for name, value in job.call.arguments.items() if name in PROXY_ARGUMENTS}
+            proxies = {name: value for name, value in job.call.arguments.items() if name in PROXY_ARGUMENTS}
+            variables = proxies | action.variables
             mounts = []
             async with contextlib.AsyncExitStack() as stack:
                 digests.clear()
@@ -184,7 +185,11 @@ class StageBuilder:
                         layer = bound.layers[0] if bound.layers else None
                         digests.append(digest)
                     source = messages.StepMountSource(
-                        kind=mount.kind, layer=layer, is_writable=mount.is_writable, attributes=mount.attributes
+                        kind=mount.kind,
+                        layer=layer,
+                        is_writable=mount.is_writable,
+                        attributes=mount.attributes,
+                        size=mount.size,
                     )
                     mounts.append((mount.target, source, secret))
                 return await self._workshop.run(

@@ -35,6 +35,7 @@ class StepMount(NamedTuple):
     variable: str = ""
     # The mode, uid and gid.
     attributes: tuple[int, int, int] = (0o755, 0, 0)
+    size: int = 0
 
 
 class RunCommand(NamedTuple):

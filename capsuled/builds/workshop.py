@@ -168,7 +168,7 @@ class Workshop:
         variables: Mapping[str, str],
         show: Show,
     ) -> Made:
-        """Run a command with further variables, and with mounts: each a target, a source and perhaps a secret."""
+        """Run a command with these variables, and with mounts: each a target, a source and perhaps a secret."""
         points = await self.missing(files, [target for target, _, _ in mounts if target])
         async with self._capsule(files, None if action.is_offline else network, action.user) as capsule:
             for number, (target, source, secret) in enumerate(sorted(mounts, key=lambda each: each[0].count("/"))):
@@ -179,9 +179,7 @@ class Workshop:
                 await capsule.live_sandbox().channel.call(provide, {"name": SCRIPT}, action.script.encode())
                 argv = [*argv, f"{PROVIDED}/{SCRIPT}"]
             call = Run("", argv[0], argv[1:], directory=action.directory, user=capsule.record.base.user, deadline_ms=0)
-            call = msgspec.structs.replace(
-                call, variables={**variables, **action.variables}, grace_ms=0, kill_leftovers=True
-            )
+            call = msgspec.structs.replace(call, variables=dict(variables), grace_ms=0, kill_leftovers=True)
             entry = self._starter.admission.admit(capsule, *from_run(call, self._caller))
             last = await _follow(entry, show)
             if entry.record.exit_code != 0:

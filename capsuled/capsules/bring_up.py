@@ -10,6 +10,9 @@ from capsule_client.wire.settings import SecretMount
 from ..images.host import HostLayer
 from ..images.layers import Layers
 from ..link import init_messages
+from ..link.conventions import HOSTNAME
+from ..link.helper_messages import MAKE_TMPFS, MakeTmpfs
+from ..linux.descriptors import closing
 from ..network.capsule_network import needs_outlet
 from ..sandbox.factory import Factory
 from ..sandbox.sandbox import Sandbox
@@ -79,8 +82,7 @@ class BringUp(NamedTuple):
         record.account = spare.account if spare else await _prepare(sandbox, spare_kind(record))
         if not record.policy.allow_elevated and record.account[0] == 0:
             raise Denied(NO_ROOT, field="defaultUser")
-        if record.options.hostname:
-            await sandbox.channel.call(init_messages.SET_HOSTNAME, {"name": record.options.hostname})
+        await self._surround(record, sandbox)
         if record.options.home:
             await sandbox.channel.call(init_messages.MAKE_HOME, {"path": record.options.home})
         for mounted in record.mounts:
@@ -95,6 +97,29 @@ class BringUp(NamedTuple):
         for mount, value in volatile.secrets:
             await mount_secret(capsule, mount, value)
         await capsule.live_network().apply(record.network, record.secrets)
+
+    async def _surround(self, record: CapsuleRecord, sandbox: Sandbox) -> None:
+        """Give a sandbox the host names, the limits on each process and the folders in memory that were asked for."""
+        options, channel = record.options, sandbox.channel
+        if options.hostname or options.extra_hosts:
+            await channel.call(
+                init_messages.SET_HOSTS, {"name": options.hostname or HOSTNAME, "others": options.extra_hosts}
+            )
+        if options.ulimits:
+            limits = {each.name: (each.soft, each.hard) for each in options.ulimits}
+            await channel.call(init_messages.SET_ULIMITS, {"limits": limits})
+        for number, each in enumerate(sorted(options.tmpfs, key=lambda each: each.target.count("/"))):
+            fields: MakeTmpfs = {
+                "ids": self.factory.ids.rows(record.base.daemon_uid),
+                "mode": each.mode,
+                "size": each.size_bytes,
+            }
+            with closing((await self.factory.launcher.ask(MAKE_TMPFS, fields)).fds[0]) as tree:
+                # No mount's name has a space.
+                name = f"tmpfs {number}"
+                await channel.call(
+                    init_messages.ATTACH, {"name": name, "target": each.target, "key": name, "note": None}, fds=[tree]
+                )
 
 
 async def _prepare(sandbox: Sandbox, kind: SpareKind) -> tuple[int, int]:

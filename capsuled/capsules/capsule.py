@@ -57,6 +57,8 @@ class Capsule:
         self.setting_up = trio.Lock()
         self.copying = trio.Lock()
         self.forking = trio.Lock()
+        # Whether its main process has been asked to end, and so must not start again.
+        self.is_stopping = False
         self._freezing = trio.Lock()
         self._freezers = 0
         self._users = 0

@@ -7,6 +7,7 @@ import msgspec
 from msgspec import Struct
 
 from capsule_client.wire.capsules import CapsuleStatus, Start
+from capsule_client.wire.services import ServiceStatus
 from capsule_client.wire.settings import Limits, Mount, Network, Policy, SecretMount
 
 from ..base.caller import Caller
@@ -130,6 +131,7 @@ class CapsuleRecord(Struct, omit_defaults=True):
     packages: list[str] = []
     # Whether it is one step of a build, which is of no use once the daemon has gone.
     is_build_step: bool = False
+    service: ServiceStatus | None = None
 
     @property
     def status(self) -> CapsuleStatus:

@@ -28,6 +28,7 @@ from .lifecycle import OVER
 from .lifetime import Lifetimes
 from .record import CapsuleRecord
 from .registry import Registry
+from .service import Supervisor
 
 log = structlog.get_logger()
 GREETING_SECONDS = 20
@@ -45,6 +46,7 @@ class Recovery(NamedTuple):
     admission: Admission
     closer: Closer
     lifetimes: Lifetimes
+    supervisor: Supervisor
     review: Review
     copies: StoredCopies
 
@@ -163,6 +165,7 @@ class Recovery(NamedTuple):
             capsule.live_network().recover(record.network, record.secrets)
             capsule.queue.open(living)
             self.lifetimes.watch(capsule)
+            self.supervisor.watch(capsule)
 
     def _restore_queue(self, capsule: Capsule, living: Sandbox | None, rows: list[EntryRow]) -> None:
         found = living.found if living else {}

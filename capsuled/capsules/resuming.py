@@ -15,6 +15,7 @@ from .capsule import Capsule
 from .files.mounting import require_rights
 from .operations.secrets import value_to_mount
 from .record import CapsuleRecord
+from .service import new_status
 from .start import Starter
 
 
@@ -50,7 +51,8 @@ def _revise(starter: Starter, capsule: Capsule, caller: Caller, call: Resume) ->
     record.unmounted += [each for each in record.mounts if each.is_host_overlay and not is_kept(each.mount.mount_name)]
     record.mounts = [each for each in record.mounts if is_kept(each.mount.mount_name)]
     record.secrets = []
-    record.masking = False
+    record.masking = capsule.is_stopping = False
+    record.service = new_status(record.options.service, record.service) if record.options.service else None
     record.ending = record.ended = record.client = record.cpu_ms = None
     record.started = time.time_ns()
     record.boot_id = boot_id()

@@ -1,5 +1,6 @@
 """Starting a capsule: from the request to its record, and from that to a running sandbox."""
 
+import ipaddress
 import posixpath
 import time
 from collections.abc import Awaitable, Callable
@@ -33,6 +34,7 @@ from .lifetime import client_process
 from .operations.secrets import value_to_mount
 from .record import CapsuleRecord, Mounted, options_to_keep
 from .registry import Registry
+from .service import check_service, new_status
 
 Step = Callable[[], Awaitable[None]]
 
@@ -50,6 +52,16 @@ def _first_users(record: CapsuleRecord, call: Start) -> list[str]:
     """List the request's users who are needed before their turn in the queue: to be the default, or to own a secret."""
     needed = {record.default_user, *(mount.user for mount in call.secret_mounts)}
     return list(dict.fromkeys(user.username for user in call.users if user.username in needed))
+
+
+def _check_surroundings(call: Start) -> None:
+    for name, address in call.extra_hosts.items():
+        try:
+            ipaddress.ip_address(address.partition("%")[0] if address.isprintable() else "")
+        except ValueError:
+            raise InvalidParams(f"{address!r}, for {name}, is not an IP address", field="extraHosts") from None
+    if any(not each.target.startswith("/") for each in call.tmpfs):
+        raise InvalidParams("the `target` of a tmpfs must be absolute", field="tmpfs")
 
 
 class Starter(NamedTuple):
@@ -110,6 +122,10 @@ class Starter(NamedTuple):
             packages=list(image.packages),
         )
         self.networks.check(record.network)
+        if call.service:
+            check_service(call.service)
+            record.service = new_status(call.service)
+        _check_surroundings(call)
         if call.home and not call.home.startswith("/"):
             raise InvalidParams(f"`home` must be absolute, and {call.home!r} is not", field="home")
         if not record.policy.allow_elevated and policy.is_root(record.default_user):

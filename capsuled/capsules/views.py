@@ -37,6 +37,7 @@ def summary(capsule: Capsule) -> CapsuleSummary:
         installed_packages=record.packages,
         owner=record.owner,
         copying=capsule.copy_progress,
+        service=record.service,
     )
 
 

@@ -5,7 +5,8 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from capsule_client.wire.images import Healthcheck, ImageSettings
+from capsule_client.wire.images import ImageSettings
+from capsule_client.wire.services import Healthcheck
 
 NANOSECONDS = 10**9
 
@@ -39,8 +40,8 @@ def from_oci(config: OciConfig) -> ImageSettings:
     health = None
     if (check := config.healthcheck) and check.test:
         times = check.interval, check.timeout, check.start_period, check.start_interval
-        interval, timeout, period, early = (each / NANOSECONDS for each in times)
-        health = Healthcheck(check.test, interval, timeout, period, early, check.retries)
+        interval, timeout, period, early = (min(max(0, each) / NANOSECONDS, 10**9) for each in times)
+        health = Healthcheck(check.test, interval, timeout, period, early, min(max(0, check.retries), 10**9))
     return ImageSettings(
         entrypoint=config.entrypoint or [],
         command=config.cmd or [],

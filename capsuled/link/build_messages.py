@@ -32,6 +32,8 @@ class Selection(TypedDict):
     documents: list[tuple[str, str]]
     excluded: list[str]
     keeps_parents: bool
+    # Whether a folder's own mode and owner come along, or only what it holds.
+    keeps_top: bool
     # Whether a tar stands for what it holds.
     unpacks: bool
 
@@ -48,7 +50,8 @@ class Placement(TypedDict):
 
 
 def select(*paths: str) -> Selection:
-    return {"paths": list(paths), "documents": [], "excluded": [], "keeps_parents": False, "unpacks": False}
+    """Select these paths as they are."""
+    return Selection(paths=list(paths), documents=[], excluded=[], keeps_parents=False, keeps_top=True, unpacks=False)
 
 
 def into(folder: str, owner: str = "") -> Placement:
@@ -70,6 +73,8 @@ class StepMountSource(TypedDict):
     is_writable: bool
     # The mode, uid and gid of a secret, a tmpfs or a new cache.
     attributes: tuple[int, int, int]
+    # The most that a tmpfs holds, or 0.
+    size: int
 
 
 class BuildStepMount(StepMountSource):

@@ -159,6 +159,8 @@ class MakeVolume(ForAccount):
     """The folder of a new volume."""
 
     volume: str
+    # The layers of an image, and the path in it whose content the volume starts with.
+    model: tuple[list[str], str] | None
 
 
 class BuildMount(ForAccount, OnDisks):
@@ -178,6 +180,14 @@ class BuildMount(ForAccount, OnDisks):
     folder: str
 
 
+class MakeTmpfs(TypedDict):
+    """A folder in memory, which is to be the capsule's root's."""
+
+    ids: IdRows
+    mode: int
+    size: int | None
+
+
 class StartPasta(Enter):
     """The capsule to give the `full` network, and the paths of `pasta` and `nft`."""
 
@@ -189,6 +199,7 @@ class StartPasta(Enter):
 MAKE_VOLUME = Op[MakeVolume, None]("mounting.make_volume")
 # Replies with a detached mount.
 BUILD_MOUNT = Op[BuildMount, None]("mounting.build")
+MAKE_TMPFS = Op[MakeTmpfs, None]("mounting.make_tmpfs")
 START_PASTA = Op[StartPasta, None]("pasta.start")
 
 

@@ -42,6 +42,19 @@ class NetworkVariables(TypedDict):
     variables: dict[str, str]
 
 
+class Hosts(TypedDict):
+    """The capsule's host name, and the addresses of other names."""
+
+    name: str
+    others: dict[str, str]
+
+
+class Ulimits(TypedDict):
+    """The soft and the hard limit for commands, by a name such as `nofile`. -1 is none."""
+
+    limits: dict[str, tuple[int, int]]
+
+
 class ByKey(TypedDict):
     """Names held descriptors or a mount, by a key that the daemon chose."""
 
@@ -49,7 +62,7 @@ class ByKey(TypedDict):
 
 
 class ByName(TypedDict):
-    """Names a mount, a secret, a file or the capsule's host."""
+    """Names a mount, a secret or a file."""
 
     name: str
 
@@ -177,7 +190,8 @@ CLAIM = Op[Claim, None]("claim")
 MAKE_DIRECTORY = Op[NoFields, None]("directory")
 GET_VARIABLES = Op[NoFields, dict[str, str]]("variables")
 SET_NETWORK_VARIABLES = Op[NetworkVariables, None]("proxy")
-SET_HOSTNAME = Op[ByName, None]("hostname")
+SET_HOSTS = Op[Hosts, None]("hosts")
+SET_ULIMITS = Op[Ulimits, None]("ulimits")
 # Make the packet's bytes a file that every user can read, in the folder `PROVIDED`.
 PROVIDE_FILE = Op[ByName, None]("provide")
 # Keep the packet's descriptors for the next daemon, or close them. Neither replies.

@@ -135,6 +135,7 @@ class Factory:
             asked.cpus,
             asked.processes or (DEFAULT_PROCESSES if possible["processes"] else None),
             asked.disk_bytes,
+            asked.shm_bytes,
         )
 
     def parts(self, rootfs: Rootfs) -> list[RootPart]:
@@ -212,5 +213,5 @@ class Factory:
             "shown_cgroups": cgroup.limiting() if is_tight else [],
             "processes": None if "pids" in self.cgroups.controllers else (limits.processes or DEFAULT_PROCESSES) + 1,
             # Its pages count against the memory limit, and cannot be reclaimed.
-            "shm_bytes": (limits.memory_bytes or self.host_memory // 2) // 2,
+            "shm_bytes": limits.shm_bytes or (limits.memory_bytes or self.host_memory // 2) // 2,
         }

@@ -31,14 +31,14 @@ from .wire.errors import (
     Unsupported,
 )
 from .wire.results import AuditEntry, CapsuleProcessCommand, Description, RunResult
+from .wire.services import Healthcheck, Service, Tmpfs, Ulimit
 from .wire.settings import Limits, Membership, Mount, Network, Policy, SecretMount, User
 
 __all__ = [
-    "AbortSignal", "Aborted", "AsyncCapsule", "AsyncClient", "AsyncCommand", "AuditEntry", "BuildFailed",
-    "Capsule", "CapsuleEnded",
-    "CapsuleError", "CapsuleProcess", "CapsuleProcessCommand", "CapsuleSummary", "Client", "Command", "CommandFailed",
-    "Conflict", "ConnectionFailed", "DeadlineExceeded", "Denied", "Description", "FileError", "InvalidParams",
-    "LimitExceeded", "Limits", "Membership",
-    "Mount", "Network", "NotFound", "OperationFailed", "OutputEnded", "OutputOverdue",
-    "Policy", "RpcError", "RunResult", "SecretMount", "StartFailed", "Terminal", "Unsupported", "User",
+    "AbortSignal", "Aborted", "AsyncCapsule", "AsyncClient", "AsyncCommand", "AuditEntry", "BuildFailed", "Capsule",
+    "CapsuleEnded", "CapsuleError", "CapsuleProcess", "CapsuleProcessCommand", "CapsuleSummary", "Client", "Command",
+    "CommandFailed", "Conflict", "ConnectionFailed", "DeadlineExceeded", "Denied", "Description", "FileError",
+    "Healthcheck", "InvalidParams", "LimitExceeded", "Limits", "Membership", "Mount", "Network", "NotFound",
+    "OperationFailed", "OutputEnded", "OutputOverdue", "Policy", "RpcError", "RunResult", "SecretMount", "Service",
+    "StartFailed", "Terminal", "Tmpfs", "Ulimit", "Unsupported", "User",
 ]  # fmt: skip

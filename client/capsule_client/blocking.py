@@ -112,6 +112,8 @@ class Capsule:
     stats = _blocking(AsyncCapsule.stats)
     snapshot = _blocking(AsyncCapsule.snapshot)
     connection_problems = _blocking(AsyncCapsule.connection_problems)
+    wait_for_service = _blocking(AsyncCapsule.wait_for_service)
+    stop_service = _blocking(AsyncCapsule.stop_service)
     set_network = _blocking(AsyncCapsule.set_network)
     forward_port = _blocking(AsyncCapsule.forward_port)
     add_user = _blocking(AsyncCapsule.add_user)

@@ -3,7 +3,7 @@
 import contextlib
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any, Self, Unpack
+from typing import Any, Literal, Self, Unpack
 
 from ._change_methods import ChangeMethods
 from ._file_methods import FileMethods
@@ -79,6 +79,17 @@ class AsyncCapsule(FileMethods, ChangeMethods, OperationMethods):
         limit = timespan(maximum_duration)
         call = operations.Exec(self.id, command, words, run_as_user, is_async, id=id, maximum_duration=limit)
         return await self._session.queue(call, id)
+
+    async def wait_for_service(
+        self, until: Literal["started", "healthy", "ended"] = "healthy"
+    ) -> capsules.CapsuleProcess:
+        """Wait until the main process has come this far or the capsule has ended, and describe the capsule."""
+        return await self._session.call(capsules.WaitForService(self.id, until))
+
+    async def stop_service(self, grace_seconds: float | None = None) -> capsules.CapsuleProcess:
+        """Send the main process its stop signal, and end the capsule once that has ended or the grace is over."""
+        grace_ms = None if grace_seconds is None else round(grace_seconds * 1000)
+        return await self._session.call(capsules.StopService(self.id, grace_ms))
 
     async def set_network(self, setting: Network) -> None:
         """Change the allowlist or the private networks. Connections no longer allowed are cut."""

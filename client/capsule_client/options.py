@@ -12,6 +12,7 @@ from typing import IO, Any, TypedDict
 from .abort import AbortSignal
 from .terminal import Terminal
 from .wire.commands import Channel, Schedule
+from .wire.services import Service, Tmpfs, Ulimit
 from .wire.settings import CapsuleProcessCommandInput, Limits, Mount, Network, Policy, SecretMount, User
 
 Path = str | os.PathLike[str]
@@ -46,6 +47,10 @@ class StartOptions(TypedDict, total=False):
     ephemeral: bool
     home: Path | None
     hostname: str | None
+    extra_hosts: Mapping[str, str]
+    tmpfs: Sequence[Tmpfs]
+    ulimits: Sequence[Ulimit]
+    service: Service | None
 
 
 class CommandOptions(TypedDict, total=False):

@@ -334,3 +334,37 @@ def test_an_export_is_the_same_image_to_skopeo_and_to_us(any_shop, scratch):
         assert client.inspect_image(kind).settings == client.inspect_image("made").settings
     with pytest.raises(Exception, match="host's own programs"):
         client.export_image("host", io.BytesIO())
+
+
+def test_where_copies_go_and_what_they_bring_along(shop):
+    make_tree(shop.context, {"a": "one", "b": "two", "e/x/z": "deep"})
+    for folder, mode in ((".", 0o700), ("e", 0o700), ("e/x", 0o750)):
+        (shop.context / folder).chmod(mode)
+    shop.build(
+        "RUN mkdir /n && echo kept >/t && ln -s /t /n/a",
+        "COPY . /all",
+        "COPY e /new",
+        "COPY a /n/",
+        "COPY a b /several",
+        "COPY --parents e/x/z /parents/",
+    )
+    look = "stat -c %a /all /new /parents/e /parents/e/x; cat /t; stat -c %F /n/a; ls /several"
+    with shop.client.start(image="made", default_user="root") as capsule:
+        assert out(capsule, look).split() == "755 755 700 750 kept regular file a b".split()
+    with pytest.raises(BuildFailed, match="end it with a slash"):
+        shop.build("COPY [ab] /one")
+
+
+def test_each_option_of_a_mount_is_honoured(shop):
+    shop.build(
+        "ENV TOKEN=placeholder",
+        "RUN --mount=type=secret,id=s,env=TOKEN echo ${#TOKEN} >/marks",
+        "RUN --mount=type=tmpfs,target=/m,size=1m head -c 2000000 /dev/zero >/m/big || echo full >>/marks",
+        "RUN --mount=source=a,target=/a,rw echo two >>/a && cat /a >>/marks",
+        files={"a": "one\n"},
+        secrets={"s": b"four"},
+    )
+    assert shop.look("cat /marks") == ["4", "full", "one", "two"]
+    assert (shop.context / "a").read_text() == "one\n"
+    with pytest.raises(InvalidParams, match="sharing"):
+        shop.build("RUN --mount=type=cache,target=/c,sharing=bogus true")

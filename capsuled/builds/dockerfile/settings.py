@@ -4,8 +4,9 @@ import re
 import signal
 from collections.abc import Callable
 
-from capsule_client.wire.images import Healthcheck, ImageSettings
+from capsule_client.wire.images import ImageSettings
 from capsule_client.wire.quantities import parse_duration
+from capsule_client.wire.services import Healthcheck
 
 from .flags import flag
 from .instructions import Instruction, parse_instruction
@@ -39,6 +40,8 @@ def _healthcheck(instruction: Instruction) -> Healthcheck:
         names = "interval", "timeout", "start-period", "start-interval"
         interval, timeout, period, early = (parse_duration(flag(instruction, name, "0s")) for name in names)
         retries = int(flag(instruction, "retries", "0"))
+        if not (0 <= retries <= 10**9 and max(interval, timeout, period, early) <= 10**9):
+            raise ValueError("it is negative, or far too large")
     except ValueError as error:
         raise Mistake(f"a flag of HEALTHCHECK is wrong: {error}") from None
     return Healthcheck(

@@ -51,6 +51,8 @@ def attach(sandbox: Sandbox, mounted: Mounted, tree: int) -> Pending[None]:
 
 def _check_options(mount: Mount) -> None:
     """Refuse the options that a mount of this kind would not act on."""
+    if mount.populate and not mount.volume:
+        raise InvalidParams("`populate` is for a volume", field="populate")
     if not (mount.host_path and mount.mode == "overlay"):
         options = {"ownCopy": mount.own_copy, "hideIgnored": mount.hide_ignored, "ignore": mount.ignore}
         for name, value in (options | {"hideGitLogins": mount.hide_git_logins}).items():
@@ -105,14 +107,21 @@ class Mounter(NamedTuple):
                 if os.stat(path).st_uid == 0:
                     raise Denied(f"{path} is root's: {AS_HOST_ROOT}", field="asHostRoot")
 
-    async def _find_volume(self, helper: Helper, record: CapsuleRecord, owner: int, name: str) -> str:
+    async def _find_volume(self, helper: Helper, record: CapsuleRecord, mounted: Mounted, name: str) -> str:
         """Return a volume's key. A new volume belongs to the default user of the capsule that first mounts it."""
         ids = self.factory.ids.rows(record.base.daemon_uid)
+        model = (list(record.layers), mounted.target) if mounted.mount.populate else None
 
         async def make(folder: str) -> None:
-            await helper.call(helper_messages.MAKE_VOLUME, {"volume": folder, "ids": ids, "account": record.account})
+            fields: helper_messages.MakeVolume = {
+                "volume": folder,
+                "ids": ids,
+                "account": record.account,
+                "model": model,
+            }
+            await helper.call(helper_messages.MAKE_VOLUME, fields)
 
-        return (await self.volumes.ensure(owner, name, make)).key
+        return (await self.volumes.ensure(mounted.caller.uid, name, make)).key
 
     async def _build(self, helper: Helper, record: CapsuleRecord, mounted: Mounted) -> int:
         mount, ids = mounted.mount, self.factory.ids
@@ -138,7 +147,7 @@ class Mounter(NamedTuple):
             self.factory.ids.require_writing_on_host(record.account[0], record.base.daemon_uid)
         async with self.factory.launcher.helper() as helper:
             if mount.volume and mounted.volume is None:
-                mounted.volume = await self._find_volume(helper, record, mounted.caller.uid, mount.volume)
+                mounted.volume = await self._find_volume(helper, record, mounted, mount.volume)
             if mounted.is_host_overlay and not mounted.inode:
                 return await self.overlays.create(helper, record, mounted, lambda: self._build(helper, record, mounted))
             mounted.is_direct = False

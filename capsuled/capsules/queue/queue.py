@@ -190,7 +190,11 @@ class Queue:
             return True
         size = entry.stored_size if entry.done else 0
         try:
-            self._parts.table.update(entry.number, entry.done, size, self._audit(entry), encode(entry.record))
+            if entry.is_passing and entry.done:
+                self._parts.table.remove(entry.number)
+                entry.output.files.remove()
+            else:
+                self._parts.table.update(entry.number, entry.done, size, self._audit(entry), encode(entry.record))
         except sqlite3.OperationalError as error:
             log.error("cannot store a result", command=entry.record.id, error=str(error))
             return False
@@ -204,7 +208,7 @@ class Queue:
     def _forget(self, entry: Entry) -> None:
         """Drop an entry whose result is stored from memory, and count what it leaves on disk."""
         del self.entries[entry.record.id]
-        self.stored_bytes += entry.stored_size
+        self.stored_bytes += 0 if entry.is_passing else entry.stored_size
         if self.stored_bytes > self._parts.most_stored_bytes and not (self._trimming or self._capsule.ending):
             self._trimming = True
             self._parts.tasks.start(self._trim)

@@ -6,7 +6,7 @@ from capsule_client.wire.base import Page
 from capsule_client.wire.results import CapsuleProcessCommand
 
 from ...base.concurrency import within
-from ...capsules import views
+from ...capsules import service, views
 from ...capsules.capsule import Capsule
 from ...capsules.operations.table import OPERATIONS
 from ...capsules.resuming import resume
@@ -34,6 +34,7 @@ async def list_capsules(context: Context, call: wire.ListCapsules) -> Page[wire.
         matches = (
             call.status in (None, capsule.record.status)
             and call.labels.items() <= capsule.record.options.labels.items()
+            and not (call.own and capsule.record.owner != context.caller.uid)
         )
         return views.summary(capsule) if matches else None
 
@@ -58,6 +59,21 @@ async def get_stats(context: Context, call: wire.GetStats) -> wire.Stats:
 async def resume_capsule(context: Context, call: wire.Resume) -> wire.CapsuleProcess:
     capsule = context.capsule(call.capsule_id)
     await resume(context.parts.starter, capsule, context.caller, call)
+    return context.show(capsule)
+
+
+@method(only_waits=True)
+async def wait_for_service(context: Context, call: wire.WaitForService) -> wire.CapsuleProcess:
+    capsule = context.capsule(call.capsule_id)
+    with within(call.wait_ms):
+        await service.wait_for_service(capsule, call.until)
+    return context.show(capsule)
+
+
+@method()
+async def stop_service(context: Context, call: wire.StopService) -> wire.CapsuleProcess:
+    capsule = context.capsule(call.capsule_id)
+    await service.stop_service(capsule, call.grace_ms)
     return context.show(capsule)
 
 

@@ -41,7 +41,8 @@ class HelperSession:
         prefix = privilege.overlay_prefix
         add = self.handlers.add
         add(ops.ENTER, self._enter)
-        add(ops.MAKE_VOLUME, mounting.make_volume)
+        add(ops.MAKE_VOLUME, lambda request: mounting.make_volume(request, prefix))
+        add(ops.MAKE_TMPFS, mounting.make_tmpfs)
         add(ops.BUILD_MOUNT, lambda request: mounting.build(request, privilege))
         add(overlay_ops.DIFF, lambda request: diffing.diff(request, prefix))
         add(ops.WRITE_LAYER, lambda request: copying.write_layer(request, prefix))

@@ -5,7 +5,7 @@ import itertools
 import os
 
 from ...link.conventions import HOSTNAME, PROVIDED
-from ...link.init_messages import ByName
+from ...link.init_messages import ByName, Hosts
 from ...linux.keyed import keyed_syscall
 from ...linux.mounts import MS_BIND, MS_NODEV, MS_NOEXEC, MS_NOSUID, mount
 from ..accounts import Account
@@ -46,12 +46,13 @@ class Scratch:
         _publish(request.fields["name"], request.data)
         request.reply()
 
-    def set_hostname(self, request: Request[ByName, None]) -> None:
+    def set_hosts(self, request: Request[Hosts, None]) -> None:
         """Set the host name, and mount files that name it over those of the image, so that no snapshot has it."""
         name = request.fields["name"].encode()
         keyed_syscall("sethostname", "sethostname", name, len(name))
         with open("/etc/hosts", "rb") as file:
             hosts = file.read().replace(f"127.0.1.1 {HOSTNAME}\n".encode(), b"")
+        hosts += "".join(f"\n{address} {other}" for other, address in request.fields["others"].items()).encode()
         for each, content in (("hostname", name + b"\n"), ("hosts", b"%b\n127.0.1.1 %b\n" % (hosts.rstrip(), name))):
             mount(_publish(each, content), f"/etc/{each}", flags=MS_BIND)
         request.reply()

@@ -3,16 +3,19 @@
 Runs in the init, which takes the ids of the command's user for the spawn itself.
 """
 
+import contextlib
 import errno
 import os
+import resource
 
 from ...link.events import SpawnReport, SpawnStep
 from ...link.failures import Failure, errno_name, explain, printable
-from ...link.init_messages import Spawn
+from ...link.init_messages import Spawn, Ulimits
 from ...linux.process import CLONE_NEWCGROUP, unshare
 from ...linux.spawn import posix_spawn
 from ..accounts import Account
 from ..identity import Identities
+from ..serving import Request
 from . import scratch, shell_scripts, shells
 from .sockets import Sockets
 
@@ -62,6 +65,7 @@ class Spawner:
         self.shells: dict[str, shells.Shell] = {}
         self.scratch = scratch.Scratch()
         self.sockets = sockets
+        self._ulimits: dict[int, tuple[int, int]] = {}
         self._mark: int | None = None
         self._oom_score = oom_score
         self._own_score = os.read(oom_score, 16)
@@ -86,6 +90,33 @@ class Spawner:
             unshare(CLONE_NEWCGROUP)
             self._mark = os.open("/proc/self/ns/cgroup", os.O_RDONLY)
 
+    def set_ulimits(self, request: Request[Ulimits, None]) -> None:
+        for name, asked in request.fields["limits"].items():
+            number = getattr(resource, f"RLIMIT_{name.upper()}")
+            most = resource.getrlimit(number)[1] % 2**64
+            soft, hard = (min(value % 2**64, most) for value in asked)
+            soft, hard = (resource.RLIM_INFINITY if value >= 2**63 else value for value in (min(soft, hard), hard))
+            self._ulimits[number] = soft, hard
+        request.reply()
+
+    def _start_limited(self, launch: Launch, streams: tuple[int, ...] | str) -> int:
+        """Start a process that inherits the soft limits. It gets the hard ones after, as we could not raise ours."""
+        own = {number: resource.getrlimit(number) for number in self._ulimits}
+        # The init has used CPU time already, and would be signalled for it.
+        inherited = own.keys() - {resource.RLIMIT_CPU}
+        try:
+            for number in inherited:
+                resource.setrlimit(number, (self._ulimits[number][0], own[number][1]))
+            pid = launch.start(streams)
+        finally:
+            for number in inherited:
+                resource.setrlimit(number, own[number])
+        for number, (soft, hard) in self._ulimits.items():
+            # The process may have raised its soft limit, changed its ids or ended by now.
+            with contextlib.suppress(OSError, ValueError):
+                resource.prlimit(pid, number, (resource.prlimit(pid, number)[0] if number in inherited else soft, hard))
+        return pid
+
     def spawn(self, launch: Launch, streams: tuple[int, ...] | str, *, for_packages: bool) -> int:
         """Start a process as its user, first in line for the OOM killer, and return its pid."""
         if for_packages:
@@ -94,7 +125,7 @@ class Spawner:
         os.write(self._oom_score, FIRST_FOR_THE_OOM_KILLER)
         try:
             self.identities.enter(launch.account)
-            return launch.start(streams)
+            return self._start_limited(launch, streams) if self._ulimits else launch.start(streams)
         finally:
             self.identities.leave()
             os.write(self._oom_score, self._own_score)

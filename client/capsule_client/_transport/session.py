@@ -52,7 +52,7 @@ class Session:
         if self._pid != os.getpid():
             # A fork must not read its parent's answers.
             self._pid = os.getpid()
-            self._drop_idle()
+            self.drop_idle()
         if not to_keep:
             with contextlib.suppress(IndexError):
                 return self._idle.pop()
@@ -75,7 +75,8 @@ class Session:
         else:
             self._idle.append(connection)
 
-    def _drop_idle(self) -> None:
+    def drop_idle(self) -> None:
+        """Close the connections in the pool."""
         with contextlib.suppress(IndexError):
             while True:
                 self._idle.pop().close()
@@ -84,7 +85,7 @@ class Session:
         """Close the connections that are not in use. The others are closed as they come back."""
         self._closed = True
         self._idle += self._kept
-        self._drop_idle()
+        self.drop_idle()
 
     async def call[R](self, call: Call[R]) -> R:
         """Send a request, and return its result."""

@@ -1,9 +1,10 @@
 """The sandbox environment `capsule` for Inspect AI."""
 
 import contextlib
+import os
 import shlex
 from collections.abc import Iterator
-from typing import Any, Literal, overload
+from typing import Any, ClassVar, Literal, overload
 
 from inspect_ai import util
 from inspect_ai.tool import ToolError
@@ -13,6 +14,9 @@ from pydantic import BaseModel
 from .._exit_status import CANNOT_RUN
 from ..capsule import AsyncCapsule
 from ..client import AsyncClient
+from ..compose import AsyncStack, Project, load_project
+from ..compose.reading import read_text
+from ..compose.support import check_support
 from ..wire.errors import CapsuleEnded, InvalidParams, NotFound, Unsupported
 from ..wire.settings import Limits, Network
 from .common import MOST_INLINE, builtin_errors, execute, streams
@@ -45,29 +49,104 @@ def _translated(path: str = "", user: str | None = None) -> Iterator[None]:
         raise util.SandboxUnavailableError(str(error)) from error
 
 
+def _is_for_docker(config: SandboxEnvironmentConfigType | None) -> bool:
+    """Say whether a config is a Dockerfile or a compose file, or what one holds. Any other string names an image."""
+    if isinstance(config, str):
+        return util.is_dockerfile(config) or config.endswith((".yaml", ".yml"))
+    return isinstance(config, util.ComposeConfig)
+
+
+def _project(task_name: str, config: SandboxEnvironmentConfigType | None, metadata: dict[str, str]) -> Project:
+    """Read a task's services. A Dockerfile alone is one service that has no network, as in Inspect's own provider."""
+    variables = {f"SAMPLE_METADATA_{key.replace(' ', '_').upper()}": str(value) for key, value in metadata.items()}
+    source: Any = config
+    if isinstance(config, BaseModel):
+        source = config.model_dump(mode="json", by_alias=True, exclude_none=True)
+    elif util.is_dockerfile(source):
+        folder, name = os.path.split(os.path.abspath(source).replace("$", "$$"))
+        build = {"context": folder, "dockerfile": name}
+        source = {"services": {"default": {"build": build, "command": "tail -f /dev/null", "network_mode": "none"}}}
+    return load_project(source, name=task_name, variables={**os.environ, **variables})
+
+
+def _default_service(project: Project) -> str:
+    marked = [name for name, service in project.services.items() if service.get("x-default")]
+    if not marked and "default" not in project.services:
+        raise InvalidParams("the compose file needs a service named `default`, or one with `x-default: true`")
+    return marked[-1] if marked else "default"
+
+
 @util.sandboxenv(name="capsule")
 class CapsuleSandbox(SandboxEnvironment):
-    """Gives each sample a capsule, which ends with the evaluation's process at the latest."""
+    """Gives each sample a capsule, or one for each service. They end with the evaluation's process at the latest."""
 
-    def __init__(self, client: AsyncClient, capsule: AsyncCapsule) -> None:
+    # The images that have been built since a task last started. An older one may be of other files.
+    _built: ClassVar[set[str]] = set()
+
+    def __init__(self, client: AsyncClient, capsule: AsyncCapsule, stack: AsyncStack | None = None) -> None:
         super().__init__()
         self.client = client
         self.capsule = capsule
+        self.stack = stack
+
+    @classmethod
+    def config_files(cls) -> list[str]:
+        """Return the names of the files that are found beside a task, as for Docker."""
+        return ["compose.yaml", "compose.yml", "docker-compose.yaml", "docker-compose.yml", "Dockerfile"]
 
     @classmethod
     def config_deserialize(cls, config: dict[str, Any]) -> BaseModel:
         """Rebuild the settings from an evaluation's log."""
-        return CapsuleConfig(**config)
+        return util.ComposeConfig(**config) if "services" in config else CapsuleConfig(**config)
+
+    @classmethod
+    async def _build(cls, stack: AsyncStack) -> None:
+        names = {name: stack.images.name_of(name) for name, each in stack.project.services.items() if "build" in each}
+        if stale := [name for name, image in names.items() if image not in cls._built]:
+            await stack.build(stale)
+            cls._built.update(names.values())
+
+    @classmethod
+    async def task_init(cls, task_name: str, config: SandboxEnvironmentConfigType | None) -> None:
+        """Refuse what cannot be honoured, and build or pull the images once for all samples."""
+        cls._built.clear()
+        # What depends on a sample's metadata is left to that sample.
+        if _is_for_docker(config) and "SAMPLE_METADATA_" not in (
+            read_text(config) if isinstance(config, str) else repr(config)
+        ):
+            async with AsyncClient() as client:
+                stack = AsyncStack(client, project := _project(task_name, config, {}), copy=True)
+                _default_service(project)
+                check_support(project, list(project.services))
+                await cls._build(stack)
+                await stack.images.prepare(list(project.services), "missing", None)
+
+    @classmethod
+    async def _start_stack(cls, project: Project, task_name: str) -> dict[str, SandboxEnvironment]:
+        first = _default_service(project)
+        with contextlib.ExitStack() as on_failure:
+            client = on_failure.enter_context(contextlib.closing(AsyncClient()))
+            stack = AsyncStack(client, project, copy=True, labels={"inspect.task": task_name})
+            await cls._build(stack)
+            await stack.up(wait=True)
+            on_failure.pop_all()
+        return {
+            name: cls(client, await stack.service(name), stack) for name in dict.fromkeys([first, *project.services])
+        }
 
     @classmethod
     async def sample_init(
         cls, task_name: str, config: SandboxEnvironmentConfigType | None, metadata: dict[str, str]
     ) -> dict[str, SandboxEnvironment]:
-        """Start a sample's capsule."""
+        """Start a sample's capsule, or its services."""
+        if _is_for_docker(config):
+            return await cls._start_stack(_project(task_name, config, metadata), task_name)
         settings = (
             CapsuleConfig(image=config) if isinstance(config, str) else CapsuleConfig.model_validate(config or {})
         )
         client = AsyncClient(settings.address)
+        if settings.image != "host":
+            await client.pull_image(settings.image, if_missing=True)
         capsule = await client.start(
             image=settings.image,
             default_user=settings.user,
@@ -87,11 +166,11 @@ class CapsuleSandbox(SandboxEnvironment):
         environments: dict[str, SandboxEnvironment],
         interrupted: bool,
     ) -> None:
-        """Delete a sample's capsule."""
-        for environment in environments.values():
+        """Delete a sample's capsules, and their volumes."""
+        for environment in list(environments.values())[:1]:
             sandbox = environment.as_type(cls)
             with contextlib.closing(sandbox.client), contextlib.suppress(NotFound):
-                await sandbox.capsule.delete()
+                await (sandbox.stack.down(volumes=True, timeout=0) if sandbox.stack else sandbox.capsule.delete())
 
     async def exec(
         self,

@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import socket
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Unpack
 
 import ray
@@ -15,8 +15,10 @@ from .._transport.dial import Dialer
 from .._transport.io import BlockingIo, drive
 from ..blocking import Capsule, Client
 from ..client import AsyncClient
+from ..compose import Stack
+from ..compose.shipping import ShippedTask, ship
 from ..exceptions import ConnectionFailed
-from ..options import StartOptions
+from ..options import Path, StartOptions
 from ..wire.errors import CapsuleError
 from ..wire.settings import Limits
 
@@ -115,6 +117,7 @@ class PlacedCapsule(Capsule):
         self._client = AsyncClient(
             _GatewayDialer(gateway, self.node), reconnect_seconds=reconnect_seconds, io=BlockingIo()
         )
+        drive(self._client.pull_image(options.get("image", "host"), if_missing=True))
         super().__init__(drive(self._client.start(**options)))
 
     def __exit__(self, *_: object) -> None:
@@ -125,18 +128,32 @@ class PlacedCapsule(Capsule):
         ray.kill(self._gateway)
 
 
-def _run_task[R, T](function: Callable[[Capsule, T], R], item: T, reconnect_seconds: float, options: StartOptions) -> R:
-    """Call `function` with a new capsule on this node, then delete the capsule."""
+@contextlib.contextmanager
+def _client_of_this_node(reconnect_seconds: float) -> Iterator[Client]:
     try:
         with Client(reconnect_seconds=reconnect_seconds) as client:
-            capsule = client.start(**options)
-            try:
-                return function(capsule, item)
-            finally:
-                with contextlib.suppress(CapsuleError):
-                    capsule.delete()
+            yield client
     except ConnectionFailed as error:
         raise NodeLost(_this_node(), str(error)) from None
+
+
+def _run_task[R, T](function: Callable[[Capsule, T], R], item: T, reconnect_seconds: float, options: StartOptions) -> R:
+    """Call `function` with a new capsule on this node, then delete the capsule."""
+    with _client_of_this_node(reconnect_seconds) as client:
+        client.pull_image(options.get("image", "host"), if_missing=True)
+        capsule = client.start(**options)
+        try:
+            return function(capsule, item)
+        finally:
+            with contextlib.suppress(CapsuleError):
+                capsule.delete()
+
+
+def _run_stack[R, T](function: Callable[[Stack, T], R], item: T, reconnect_seconds: float, task: ShippedTask) -> R:
+    """Call `function` with a new copy of a stack on this node, then remove that."""
+    project = task.load(ray.get)
+    with _client_of_this_node(reconnect_seconds) as client, Stack(client, project, copy=True) as stack:
+        return function(stack, item)
 
 
 class Cluster:
@@ -150,9 +167,9 @@ class Cluster:
         # Nodes whose daemon went away. Clear it to use them again.
         self.lost: set[str] = set()
 
-    def _placement(self, options: StartOptions) -> dict[str, Any]:
+    def _placement(self, limits: Limits | None) -> dict[str, Any]:
         """Return Ray's options for reserving a capsule's share of a node, or raise if no live node is large enough."""
-        limits = options.get("limits") or Limits()
+        limits = limits or Limits()
         cpus = limits.cpus or 1
         memory = limits.memory_bytes or 0
         known = ray.nodes()  # type: ignore[no-untyped-call]
@@ -166,7 +183,11 @@ class Cluster:
         """Start a capsule on some node, waiting until one has room. The capsule ends with its handle at the latest."""
         options["ends_with_client"] = True
         while True:
-            gateway: Any = ray.remote(_Gateway).options(max_concurrency=MOST_CALLS, **self._placement(options)).remote()
+            gateway: Any = (
+                ray.remote(_Gateway)
+                .options(max_concurrency=MOST_CALLS, **self._placement(options.get("limits")))
+                .remote()
+            )
             try:
                 return PlacedCapsule(gateway, self._reconnect_seconds, options)
             except BaseException as error:
@@ -188,16 +209,43 @@ class Cluster:
         Gives each item's result or exception, in order. One whose node is lost is tried up to `retries` times more.
         """
         options["ends_with_client"] = True
-        work = list(items)
+        return self._map(_run_task, function, list(items), retries, options, options.get("limits"))
+
+    def map_stacks[R, T](
+        self,
+        function: Callable[[Stack, T], R],
+        items: Iterable[T],
+        folder: Path,
+        *files: str,
+        variables: Mapping[str, str] | None = None,
+        retries: int = 0,
+    ) -> list[R | Exception]:
+        """Call `function(stack, item)` for each item, as `map` does, with a new copy of a stack on one node.
+
+        `folder` is sent to each node that needs it, where its images are built or pulled once. `files` are compose
+        files within it; by default, the usual one. A stack reserves the sum of its services' limits, or else one CPU.
+        """
+        task = ship(folder, files, variables or {}, ray.put)
+        return self._map(_run_stack, function, list(items), retries, task, task.limits)
+
+    def _map[R](
+        self,
+        run: Any,
+        function: Callable[..., R],
+        work: list[Any],
+        retries: int,
+        options: object,
+        limits: Limits | None,
+    ) -> list[R | Exception]:
         results = dict[int, R | Exception]()
-        task: Any = ray.remote(_run_task)
+        task: Any = ray.remote(run)
         running: dict[Any, tuple[int, int]] = {}
 
         def submit(index: int, tries: int) -> None:
             placed = task.options(max_retries=0, **placement)
             running[placed.remote(function, work[index], self._reconnect_seconds, options)] = index, tries
 
-        placement = self._placement(options)
+        placement = self._placement(limits)
         for index in range(len(work)):
             submit(index, retries)
         with progress_bar("capsules", in_bytes=False) as bar:
@@ -210,7 +258,7 @@ class Cluster:
                     with contextlib.suppress(CapsuleError):
                         if isinstance(outcome, NodeLost):
                             self.lost |= {outcome.node} - {"unknown"}
-                            placement = self._placement(options)
+                            placement = self._placement(limits)
                             if tries:
                                 submit(index, tries - 1)
                                 continue

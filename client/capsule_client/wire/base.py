@@ -18,6 +18,8 @@ Identifier = Annotated[str, Meta(pattern=rf"^[A-Za-z_][A-Za-z0-9_]*{END}")]
 Count = Annotated[int, Meta(ge=0, le=2**53)]
 ReadLength = Annotated[int, Meta(ge=0, le=LARGEST_READ)]
 Variables = dict[Identifier, Text]
+# Services have names such as `discovery.type`, which no shell could.
+CapsuleVariables = dict[Annotated[str, Meta(pattern=rf"^[A-Za-z_][A-Za-z0-9_.-]*{END}")], Text]
 
 Owner = Annotated[int, Meta(ge=0, lt=2**32)]
 """The uid of the user it belongs to; by default, the caller's. Only root may name another."""

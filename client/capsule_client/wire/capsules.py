@@ -2,11 +2,13 @@
 
 from typing import Literal
 
-from .base import Answer, Call, Count, Listing, Name, OnCapsule, Text, Uuid, Variables, Word
+from .base import Answer, Call, CapsuleVariables, Count, Listing, Name, OnCapsule, Text, Uuid, Word
 from .commands import Milliseconds, WaitMs
 from .results import CapsuleProcessCommand
+from .services import Service, ServiceStatus, Tmpfs, Ulimit
 from .settings import (
     CapsuleProcessCommandInput,
+    HostName,
     Limits,
     Mount,
     Network,
@@ -65,6 +67,8 @@ class CapsuleSummary(Answer, kw_only=True):
     """The uid of the user who started it."""
     copying: Copying | None = None
     """How far the copy of a host folder is, while an overlay of one is being mounted."""
+    service: ServiceStatus | None = None
+    """How its main process is doing, if it has one."""
 
 
 class CapsuleProcess(CapsuleSummary, kw_only=True):
@@ -90,7 +94,7 @@ class Start(Call[CapsuleProcess]):
     """The name or uid that commands run as unless they name another; by default, the image's user."""
     directory: Word | None = None
     """The working directory, which is made if missing; by default the image's, else `/workspace`."""
-    variables: Variables = {}
+    variables: CapsuleVariables = {}
     """Environment variables for every command."""
     network: Network | None = None
     """What it may reach; by default, only its own loopback."""
@@ -120,6 +124,14 @@ class Start(Call[CapsuleProcess]):
     """Remove its files as soon as it ends."""
     hostname: OwnHostName | None = None
     """What it calls itself; by default, `capsule`. Its neighbours on a private network can call it that too."""
+    extra_hosts: dict[HostName, Word] = {}
+    """Names to add to its `/etc/hosts`, each with its address."""
+    tmpfs: list[Tmpfs] = []
+    """Folders in memory to mount."""
+    ulimits: list[Ulimit] = []
+    """Limits on each of its processes."""
+    service: Service | None = None
+    """A main process to run, after the users and packages."""
     home: Word | None = None
     """A folder to give to the default user, and to set `HOME` to. It is made if missing."""
 
@@ -128,7 +140,7 @@ class Resume(OnCapsule[CapsuleProcess]):
     """Start an ended capsule again on its files, with its id, name and history. A live one is answered as it is."""
 
     method = "capsuleRuns.resume"
-    variables: Variables = {}
+    variables: CapsuleVariables = {}
     """Environment variables for every command. Those that it had were not stored."""
     network: Network | None = None
     """What it may reach; by default, what it could."""
@@ -154,6 +166,8 @@ class ListCapsules(Listing[CapsuleSummary]):
     """List only capsules with this status."""
     labels: dict[Word, Text] = {}
     """List only capsules that have all of these labels."""
+    own: bool = False
+    """For root, who sees every user's: only its own."""
 
 
 class WaitCapsule(OnCapsule[CapsuleProcess]):
@@ -214,3 +228,20 @@ class GetStats(OnCapsule[Stats]):
     """Answer what a capsule is using, and its processes."""
 
     method = "capsuleRuns.stats"
+
+
+class WaitForService(OnCapsule[CapsuleProcess]):
+    """Answer once a capsule's main process has come this far, or the capsule has ended."""
+
+    method = "capsuleRuns.waitForService"
+    until: Literal["started", "healthy", "ended"] = "healthy"
+    """`healthy` is also over when it is unhealthy and, if it has no health check, when it has started."""
+    wait_ms: WaitMs | None = None
+
+
+class StopService(OnCapsule[CapsuleProcess]):
+    """Send a capsule's main process its stop signal, and end the capsule once that has ended or its grace is over."""
+
+    method = "capsuleRuns.stopService"
+    grace_ms: Count | None = None
+    """How long it has; by default, its `stopGraceMs`."""

@@ -6,6 +6,7 @@ from msgspec import Meta
 
 from .base import END, MIB, Answer, Call, Listing, Name, OnCapsule, Owner, RequestId, Text, Variables, Word
 from .capsules import CapsuleProcess
+from .services import Healthcheck
 from .settings import Limits, Network
 
 ImageName = Annotated[str, Meta(pattern=rf"^[A-Za-z0-9_][A-Za-z0-9_.:/@+-]*{END}", max_length=255)]
@@ -29,18 +30,6 @@ class ImageInfo(Answer):
     date_created: str
     owner: int
     """The uid of the user who made it."""
-
-
-class Healthcheck(Answer):
-    """How to tell whether a service works. A time or a count of 0 means the default."""
-
-    test: list[str]
-    """`NONE`; or `CMD` and a program with its arguments; or `CMD-SHELL` and shell text."""
-    interval_seconds: float = 0
-    timeout_seconds: float = 0
-    start_period_seconds: float = 0
-    start_interval_seconds: float = 0
-    retries: int = 0
 
 
 class ImageSettings(Answer):

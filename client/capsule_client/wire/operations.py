@@ -130,6 +130,7 @@ class MountVfs(Queued):
     hide_ignored: Patterns = []
     hide_git_logins: bool = False
     ignore: Patterns = []
+    populate: bool = False
     keep_changes: bool = False
     """If the same overlay was unmounted under this name, mount that again as it was, with its changes."""
 

@@ -36,6 +36,8 @@ class Limits(Struct, rename="camel", forbid_unknown_fields=True, frozen=True):
     """The most processes and threads at one time; by default, 4,096."""
     disk_bytes: Annotated[int, Meta(ge=4 * MIB, le=2**43)] | None = None
     """The room for what it writes to its own files and overlays. Its image and volumes do not count."""
+    shm_bytes: Annotated[int, Meta(ge=4096, le=2**53)] | None = None
+    """The size of its `/dev/shm`; by default, half of its memory."""
 
     def __post_init__(self) -> None:
         # JSON would carry it as null, which is no limit.
@@ -108,6 +110,8 @@ class Mount(Params):
     """For an overlay: leave the passwords in addresses, and `extraHeader` lines, out of each repository's config."""
     ignore: Patterns = []
     """For an overlay: patterns that git is taken to ignore too, such as those of the caller's own ignore file."""
+    populate: bool = False
+    """For a volume: if it is new, fill it with what the image has at `target`, as Docker does."""
 
 
 class SecretMount(Params):

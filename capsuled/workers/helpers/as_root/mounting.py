@@ -10,16 +10,19 @@ import stat
 
 from ....link.conventions import AS_HOST_ROOT
 from ....link.failures import Failure
-from ....link.helper_messages import BuildMount, MakeVolume
+from ....link.helper_messages import BuildMount, MakeTmpfs, MakeVolume
 from ....link.state_paths import STAGE, VOLUMES, overlay_folders
 from ....linux import mounts
 from ....linux.descriptors import closing
 from ....linux.idmap import NOBODY, IdMap, open_user_namespace
-from ....linux.paths import openat2
+from ....linux.paths import FOLDER, openat2
 from ...overlay import make_upper, mount_overlay
 from ...privilege import Privilege
 from ...serving import Request
 from ..common.rights import Rights, acting_in, beneath, open_folder_or_file, rights_of
+from ..common.stacks import Folder
+from .copying import Copier
+from .lookup import locate, open_image
 
 INERT = mounts.MOUNT_ATTR_NOSUID | mounts.MOUNT_ATTR_NODEV
 PLACE = f"{STAGE}/root"
@@ -104,11 +107,33 @@ def build(request: Request[BuildMount, None], privilege: Privilege) -> None:
     request.reply(fds=[_cover(tree, hidden) if hidden else tree])
 
 
-def make_volume(request: Request[MakeVolume, None]) -> None:
-    """Create a volume's folder, owned by the capsule's default user."""
+def make_tmpfs(request: Request[MakeTmpfs, None]) -> None:
+    fields = request.fields
+    root = IdMap(fields["ids"]).outside(0)
+    mounts.unshare_mounts()
+    size = f",size={fields['size']}" if fields["size"] else ""
+    mounts.mount("tmpfs", PLACE, "tmpfs", mounts.MS_NOSUID | mounts.MS_NODEV, f"mode={fields['mode']:o}{size}")
+    os.chown(PLACE, root, root)
+    request.reply(fds=[mounts.open_tree(PLACE)])
+
+
+def _populate(volume: str, layers: list[str], path: str, prefix: str) -> None:
+    """Copy what an image has at a path into a new volume, with that folder's owner and mode."""
+    with contextlib.ExitStack() as stack, closing(os.open(volume, FOLDER)) as fd:
+        place = locate(open_image(layers, prefix, stack), path, stack)
+        if place.node and place.node.is_folder:
+            Copier(fd, prefix, set()).write_changes(place.folder, Folder([], prefix), fd, ())
+            os.fchown(fd, place.node.stat.st_uid, place.node.stat.st_gid)
+            os.fchmod(fd, stat.S_IMODE(place.node.stat.st_mode))
+
+
+def make_volume(request: Request[MakeVolume, None], prefix: str) -> None:
+    """Create a volume's folder, owned by the capsule's default user unless it is filled from an image."""
     fields = request.fields
     os.makedirs(fields["volume"], 0o755, exist_ok=True)
     os.chown(fields["volume"], *map(IdMap(fields["ids"]).outside, fields["account"]))
+    if fields["model"]:
+        _populate(fields["volume"], *fields["model"], prefix)
     with closing(os.open(VOLUMES, os.O_RDONLY)) as fd:
         os.fsync(fd)
     request.reply()

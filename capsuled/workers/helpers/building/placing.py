@@ -53,6 +53,7 @@ class Placer:
         self._placement = placement
         self._ids = ids
         self._owner = _owner(placement["owner"], ids)
+        self._sources = 0
         self._folders: list[tuple[str, CopiedEntry]] = []
 
     def place(self) -> None:
@@ -61,8 +62,7 @@ class Placer:
             self._make_folders(destination)
         while (entry := self._next()).kind != records.END:
             if entry.kind in (records.TREE, records.SINGLE):
-                is_within = entry.kind == records.TREE or os.path.isdir(destination)
-                top = os.path.realpath(os.path.join(destination, entry.path) if is_within else destination)
+                top = self._top_of(entry)
                 self._make_folders(os.path.dirname(top))
                 continue
             path = os.path.join(top, entry.path) if entry.path else top
@@ -73,6 +73,19 @@ class Placer:
         # Making a folder's entries changes its time, and its mode may forbid them.
         for path, entry in reversed(self._folders):
             self._set_attributes(path, entry)
+
+    def _top_of(self, mark: CopiedEntry) -> str:
+        """Return where a source goes. A file that goes into a folder replaces a link of its name there."""
+        destination = self._placement["destination"]
+        self._sources += 1
+        if mark.kind == records.TREE:
+            return os.path.realpath(os.path.join(destination, mark.path))
+        if os.path.isdir(destination):
+            folder, name = os.path.split(os.path.join(destination, mark.path))
+            return os.path.join(os.path.realpath(folder), name)
+        if self._sources > 1:
+            raise Failure(f"several files would each become {printable(destination)}; end it with a slash")
+        return os.path.realpath(destination)
 
     def _next(self) -> CopiedEntry:
         if not (line := self._stream.readline()):

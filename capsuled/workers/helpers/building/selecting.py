@@ -145,7 +145,9 @@ class Selector:
         self._linked = {}
         if stat.S_ISDIR(found.st_mode):
             yield CopiedEntry(records.TREE, name if selection["keeps_parents"] else ""), None
-            yield self._entry(real, "", found)
+            top, _ = self._entry(real, "", found)
+            is_kept = (selection["keeps_top"] or selection["keeps_parents"]) and real != "/"
+            yield top if is_kept else top._replace(mode=0o755, uid=0, gid=0), None
             yield from self._walk(real, "", self._ignored.follow(real), excluded)
         elif stat.S_IFMT(found.st_mode) not in KINDS or excluded.follow(name).is_excluded:
             return
@@ -163,12 +165,13 @@ class Selector:
             # With `--parents`, what comes before a `/./` is not kept.
             pivot = _clean(pattern.partition("/./")[0]) if "/./" in pattern else ""
             for path in self._matches(pattern, crosses_folders=keeps_parents):
-                kept = (
-                    path.split("/")[len(pivot.split("/")) if pivot else 0 :]
-                    if keeps_parents
-                    else [os.path.basename(path)]
-                )
-                yield from self._source(path, "/".join(kept), selection)
+                parts = path.split("/")
+                first = (len(pivot.split("/")) if pivot else 0) if keeps_parents else len(parts) - 1
+                for end in range(first + 1, len(parts)):
+                    real = os.path.realpath("/".join(["", *parts[:end]]))
+                    yield CopiedEntry(records.TREE, "/".join(parts[first:end])), None
+                    yield self._entry(real, "", os.lstat(real))
+                yield from self._source(path, "/".join(parts[first:]), selection)
         for name, text in selection["documents"]:
             content = text.encode()
             yield CopiedEntry(records.SINGLE, _clean(name)), None

@@ -1,7 +1,6 @@
 """Building the mounts of a `RUN`. Runs in a helper with the launcher's privileges, in a mount namespace of its own."""
 
 import os
-import stat
 
 from ....link.build_messages import BuildStepMount
 from ....link.state_paths import STAGE, layer_folder, mount_folder, overlay_folders
@@ -25,13 +24,12 @@ def _bound(fields: BuildStepMount, privilege: Privilege) -> str:
     """Return the path of a bind mount's source or, if the step may write there, of what takes its writes."""
     source = f"{layer_folder(fields['layer'] or '')}/{BOUND}"
     found = os.lstat(source)
-    if not (fields["is_writable"] and stat.S_ISDIR(found.st_mode)):
-        fields["is_writable"] = False
+    if not fields["is_writable"]:
         return source
     upper, work = overlay_folders(mount_folder(fields["capsule"], fields["name"]))
-    make_upper(upper, work, found.st_uid, found.st_gid, stat.S_IMODE(found.st_mode))
-    mount_overlay(PLACE, [source], upper, work, privilege)
-    return PLACE
+    make_upper(upper, work, found.st_uid, found.st_gid, 0o755)
+    mount_overlay(PLACE, [os.path.dirname(source)], upper, work, privilege)
+    return f"{PLACE}/{os.path.basename(source)}"
 
 
 def _source(fields: BuildStepMount, secret: bytes, privilege: Privilege) -> str:
@@ -42,7 +40,7 @@ def _source(fields: BuildStepMount, secret: bytes, privilege: Privilege) -> str:
             os.makedirs(path)
             _give(path, fields)
         return path
-    mounts.mount("tmpfs", path := PLACE, "tmpfs")
+    mounts.mount("tmpfs", path := PLACE, "tmpfs", options=f"size={fields['size'] or '50%'}")
     if fields["kind"] == "secret":
         fields["is_writable"] = False
         with open(path := f"{PLACE}/secret", "wb") as file:

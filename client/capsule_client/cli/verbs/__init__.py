@@ -34,6 +34,7 @@ VERBS = {
     "secret": ("secret", "store secrets and mount them"),
     "volume": ("volume", "list or delete volumes"),
     "build": ("build", "build an image from a Dockerfile"),
+    "compose": ("compose", "run the services of a compose file"),
     "image": ("image", "pull, import, list, export or delete images"),
     "snapshot": ("snapshot", "make an image of a capsule's files"),
     "fork": ("fork", "start copies of a capsule and print their ids"),
