@@ -28,7 +28,15 @@ def buildah_with_base(bench, archive):
     call(*argv, "from", "--name=base", "scratch")
     call(*argv, "add", "base", archive, "/")
     call(*argv, "commit", "--signature-policy", policy(store), "base", "base")
-    options = ["--layers", "--isolation=chroot", "--pull=never", "--signature-policy", policy(store)]
+    options = [
+        "--ulimit=nofile=1024:1024",
+        "--ulimit=nproc=1024:1024",
+        "--layers",
+        "--isolation=chroot",
+        "--pull=never",
+        "--signature-policy",
+        policy(store),
+    ]
     return lambda context: call(*argv, "build", *options, "-t", "made", context)
 
 

@@ -116,6 +116,42 @@ def podman(bench):
             call(*base, "rm", "--force", "--time=0", "peer")
 
 
+PODMAN_SETTINGS = """
+[containers]
+cgroups = "disabled"
+default_ulimits = ["nofile=1024:1024", "nproc=1024:1024"]
+pids_limit = 0
+[network]
+network_backend = "netavark"
+network_config_dir = "{}/networks"
+"""
+
+
+@contextlib.contextmanager
+def podman_service(bench, archive):
+    """Yield the variables for a Docker client. The service has its own network and /run, and the image `base`."""
+    folder = bench.scratch()
+    (folder / "containers.conf").write_text(PODMAN_SETTINGS.format(folder))
+    (folder / "cli-plugins").mkdir()
+    (folder / "cli-plugins/docker-compose").symlink_to(program("docker-compose"))
+    variables = os.environ | {"CONTAINERS_CONF": f"{folder}/containers.conf", "DOCKER_CONFIG": str(folder)}
+    variables["DOCKER_HOST"] = f"unix://{folder}/sock"
+    setup = 'mount -t tmpfs none /run && ip link set lo up && "$@" import $0 docker.io/library/base && '
+    serve = ["sh", "-c", setup + '"$@" system service -t 0 $DOCKER_HOST', archive, *podman_argv(folder)]
+    argv = ["unshare", "--net", "--pid", "--kill-child", "--mount-proc", *serve]
+    with (folder / "log").open("w") as log:
+        service = subprocess.Popen(argv, env=variables, stdout=log, stderr=log, preexec_fn=without_hybrid_cgroups)
+    try:
+        while not (folder / "sock").exists():
+            if service.poll() is not None:
+                raise Missing(f"podman's service does not start: {(folder / 'log').read_text()}")
+            time.sleep(0.05)
+        yield variables
+    finally:
+        service.kill()
+        service.wait()
+
+
 @contextlib.contextmanager
 def sandlock(_bench):
     try:

@@ -2,12 +2,14 @@ import subprocess
 import sys
 
 import pytest
+from inspect_ai.log import read_eval_log
 from inspect_ai.tool import ToolError
 from inspect_ai.util import SandboxUnavailableError, SandboxUserUnsupportedError
 from inspect_ai.util._sandbox.self_check import *  # noqa: F403
 
+from archives import base_image
 from capsule_client.integrations.inspect_ai import CapsuleConfig, CapsuleSandbox
-from support import ROOT
+from support import BIN, ROOT, make_tree
 
 pytestmark = pytest.mark.anyio
 
@@ -44,3 +46,59 @@ async def test_an_unknown_user_is_told_apart_from_a_lost_sandbox(sandbox_env):
     lost = CapsuleSandbox(sandbox_env.client, sandbox_env.client.capsule("absent"))
     with pytest.raises(SandboxUnavailableError):
         await lost.read_file("f", user="absent")
+
+
+TASKS = """
+from inspect_ai import Task, task
+from inspect_ai.dataset import Sample
+from inspect_ai.scorer import match
+from inspect_ai.solver import solver
+from inspect_ai.util import ComposeConfig, sandbox
+
+@solver
+def look():
+    async def solve(state, generate):
+        if state.input == "db":
+            await sandbox("db").write_file("/tmp/index.html", state.target.text)
+        asked = await sandbox().exec(["sh", "-c", "wget -qO- db || { ls /sys/class/net; cat /f given; } | xargs"])
+        state.output.completion = asked.stdout
+        return state
+    return solve
+
+@task
+def written_for_docker():
+    return Task(dataset=SAMPLES, solver=look(), scorer=match("exact"), sandbox=SANDBOX)
+"""
+COMPOSE = """
+services:
+  agent: {build: ., x-default: true, init: true, command: tail -f /dev/null, depends_on: [db]}
+  db:
+    image: base
+    command: httpd -f -p 80 -h /tmp
+    healthcheck: {test: netstat -tln | grep 80, interval: 20ms, retries: 1000}
+"""
+ALONE = '[Sample("alone", target="lo built sent", files={"given": "sent"})]'
+IN_CODE = 'ComposeConfig(services={"default": {"build": ".", "command": "sleep 600", "network_mode": "none"}})'
+
+
+@pytest.mark.parametrize(
+    ("files", "samples", "sandbox"),
+    [
+        ({}, ALONE, '"docker"'),
+        ({}, ALONE, f'("docker", {IN_CODE})'),
+        ({"compose.yaml": COMPOSE}, '[Sample("db", target=f"row {n}") for n in range(6)]', '"docker"'),
+    ],
+    ids=["Dockerfile", "ComposeConfig", "compose.yaml"],
+)
+def test_a_task_written_for_docker_needs_one_flag(daemon, client, scratch, monkeypatch, files, samples, sandbox):
+    monkeypatch.setenv("CAPSULED_SOCKET", str(daemon.socket))
+    (scratch / "base.tar").write_bytes(base_image())
+    client.import_image("base", scratch / "base.tar")
+    task = TASKS.replace("SAMPLES", samples).replace("SANDBOX", sandbox)
+    make_tree(scratch / "task", {"task.py": task, "Dockerfile": "FROM base\nRUN echo built >/f", **files})
+    argv = [BIN / "inspect", "eval", "task/task.py", "--model", "mockllm/model", "--sandbox", "capsule"]
+    done = subprocess.run([*argv, "--display", "none"], cwd=scratch, capture_output=True, text=True)
+    (log,) = map(read_eval_log, (scratch / "logs").iterdir())
+    assert log.results, (log.error, done.stderr)
+    assert log.results.scores[0].metrics["accuracy"].value == 1, [each.output.completion for each in log.samples]
+    assert client.capsules() == []

@@ -6,11 +6,12 @@ import pytest
 import ray
 from ray import cloudpickle, cluster_utils
 
+from archives import base_image
 from capsule_client import CapsuleError, Limits
 from capsule_client.integrations.ray import Cluster, NodeLost
 from capsule_client.wire.descriptors import closing
 from capsuled.linux.descriptors import pidfd_open
-from support import needs_root, own_network, running_daemon
+from support import make_tree, needs_root, own_network, running_daemon
 
 pytestmark = needs_root
 cloudpickle.register_pickle_by_value(sys.modules[__name__])
@@ -25,6 +26,7 @@ def daemons():
         try:
             for daemon in (one, other):
                 patch.setenv("CAPSULED_SOCKET", str(daemon.socket))
+                patch.setenv("XDG_CACHE_HOME", str(daemon.folder))
                 settings = {"include_dashboard": False, "object_store_memory": 10**8}
                 found[nodes.add_node(num_cpus=1, memory=2**30, **settings).node_id] = daemon
             ray.init(address=nodes.address, log_to_driver=False)
@@ -46,6 +48,31 @@ def test_capsules_are_placed_by_what_they_ask_for_and_work_as_ever(daemons, scra
             assert [capsule.id for capsule in client.capsules()] == [one.id]
     with pytest.raises(CapsuleError, match="no live node"):
         cluster.start(limits=Limits(memory_bytes=2**31))
+
+
+def ask_the_server(stack, item):
+    stack.service("db").write_file("/tmp/index.html", str(item))
+    return stack.service("app").run("cat /built; wget -qO- db", check=True).stdout.split()
+
+
+def test_each_stack_stays_on_a_node_which_builds_once(daemons, scratch):
+    (scratch / "base.tar").write_bytes(base_image())
+    for daemon in daemons.values():
+        with daemon.client() as client:
+            client.import_image("base", scratch / "base.tar")
+    check = "{test: netstat -tln | grep 80, interval: 20ms, retries: 1000}"
+    files = {
+        "compose.yaml": "services:\n  app: {build: ., command: sleep 600}\n"
+        f"  db: {{image: base, command: httpd -f -h /tmp, healthcheck: {check}}}",
+        "Dockerfile": "FROM base\nRUN cat /proc/sys/kernel/random/uuid >/built",
+    }
+    make_tree(scratch / "task", files)
+    builds, answers = zip(*Cluster().map_stacks(ask_the_server, range(6), scratch / "task"), strict=True)
+    assert answers == tuple("012345")
+    assert len(set(builds)) <= len(daemons)
+    for daemon in daemons.values():
+        with daemon.client() as client:
+            assert client.capsules() == []
 
 
 def square(capsule, item):

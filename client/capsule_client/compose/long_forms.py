@@ -48,6 +48,22 @@ def pairs(value: Any) -> dict[str, str | None]:
     return {name: None if each is None else text(each) for name, each in mapping(value).items()}
 
 
+def _texts(value: Any) -> list[str]:
+    return [text(each) for each in listed(value)]
+
+
+def tmpfs_options(written: str) -> tuple[str, int | None, int]:
+    """Read `TARGET[:size=SIZE,mode=MODE]`."""
+    target, _, rest = written.partition(":")
+    options = {key: value for key, _, value in (option.partition("=") for option in rest.split(","))}
+    return target, parse_size(options.get("size", "0")) or None, int(options.get("mode", "1777"), 8)
+
+
+def _attachments(value: Any) -> Tree:
+    named = dict.fromkeys(_texts(value)) if isinstance(value, list) else mapping(value)
+    return {name: convert(each, {"aliases": _texts}) or None for name, each in named.items()}
+
+
 def _size(value: object) -> str:
     return "-1" if text(value) == "-1" else str(parse_size(text(value)))
 
@@ -61,7 +77,7 @@ def _duration(value: object) -> str:
 
 
 def _words(value: Any) -> list[str]:
-    return shlex.split(value) if isinstance(value, str) else [text(each) for each in listed(value)]
+    return shlex.split(value) if isinstance(value, str) else _texts(value)
 
 
 def convert(tree: Any, forms: dict[str, Callable[[Any], Any]]) -> Tree:
@@ -111,9 +127,15 @@ def _volume(value: Any, folder: str) -> Tree:
         kind = "bind" if first and first[0].startswith(("/", ".", "~")) else "volume"
         value = {"type": kind, "source": "".join(first) or None, "target": target, "read_only": "ro" in options or None}
         value[kind] = {"nocopy": True} if "nocopy" in options else {}
-    volume = convert(value, {"read_only": truth, "source": text, "tmpfs": lambda each: convert(each, {"size": _size})})
-    volume |= {"type": volume["type"], "target": posixpath.normpath(text(volume["target"]))}
+    forms: dict[str, Callable[[Any], Any]] = {"read_only": truth, "source": text, "bind": mapping, "volume": mapping}
+    volume = convert(value, forms | {"tmpfs": lambda each: convert(each, {"size": _size, "mode": int})})
+    volume |= {"type": text(volume["type"]), "target": posixpath.normpath(text(volume["target"]))}
     return volume | {"source": absolute(volume["source"], folder)} if volume["type"] == "bind" else volume
+
+
+def _uses(value: Any) -> list[Tree]:
+    given = (convert(each, {"target": text}) if isinstance(each, dict) else {"source": each} for each in listed(value))
+    return [each | {"source": text(each["source"])} for each in given]
 
 
 def _build(value: Any, folder: str) -> Tree:
@@ -121,7 +143,7 @@ def _build(value: Any, folder: str) -> Tree:
         return text(path) if re.match(r"\w+://|git@", text(path)) else absolute(path, folder)
 
     forms: dict[str, Callable[[Any], Any]] = {"context": context, "args": pairs, "labels": pairs, "no_cache": truth}
-    forms["secrets"] = lambda each: [item if isinstance(item, dict) else {"source": text(item)} for item in each]
+    forms |= dict.fromkeys(["dockerfile", "dockerfile_inline", "target"], text) | {"tags": _texts, "secrets": _uses}
     return convert({"context": value} if isinstance(value, str) else value, forms)
 
 
@@ -136,7 +158,7 @@ def _healthcheck(value: Any) -> Tree:
 def _depends_on(value: Any) -> Tree:
     named = dict.fromkeys(map(text, value)) if isinstance(value, list) else mapping(value)
     usual = {"condition": "service_started", "required": True}
-    return {name: usual | convert(each, {"required": truth}) for name, each in named.items()}
+    return {name: usual | convert(each, {"required": truth, "condition": text}) for name, each in named.items()}
 
 
 def _hosts(value: Any) -> list[str]:
@@ -153,15 +175,17 @@ def _deploy(value: Any) -> Tree:
     def amounts(each: Any) -> Tree:
         return convert(each, {"cpus": float, "memory": _size, "pids": int})
 
-    return convert(
-        value, {"replicas": int, "resources": lambda each: convert(each, {"limits": amounts, "reservations": amounts})}
-    )
+    forms: dict[str, Callable[[Any], Any]] = {
+        "replicas": int,
+        "resources": lambda each: convert(each, {"limits": amounts, "reservations": amounts}),
+        "restart_policy": lambda each: convert(each, {"condition": text, "max_attempts": int}),
+    }
+    return convert(value, forms)
 
 
 def _grants(value: Any, folder: str) -> list[Tree]:
     """Read a service's `secrets` or `configs`, which by default lie in `folder`."""
-    grants = [each if isinstance(each, dict) else {"source": text(each)} for each in listed(value)]
-    return [each | {"target": posixpath.join(folder, text(each.get("target") or each["source"]))} for each in grants]
+    return [each | {"target": posixpath.join(folder, each.get("target") or each["source"])} for each in _uses(value)]
 
 
 def env_file(value: Any, folder: str) -> Tree:
@@ -172,14 +196,11 @@ def env_file(value: Any, folder: str) -> Tree:
 def long_service(service: Any, folder: str) -> Tree:
     """Rewrite a service, whose relative paths start at `folder`."""
     forms: dict[str, Callable[[Any], Any]] = {
-        **dict.fromkeys(
-            "image user hostname working_dir container_name restart network_mode stop_signal".split(), text
-        ),
+        **dict.fromkeys("image user hostname working_dir container_name restart network_mode".split(), text),
+        **dict.fromkeys("stop_signal platform runtime pull_policy".split(), text),
         **dict.fromkeys("init privileged read_only stdin_open tty".split(), truth),
         **dict.fromkeys("mem_limit mem_reservation memswap_limit shm_size".split(), _size),
-        **dict.fromkeys(
-            "expose tmpfs links cap_add cap_drop profiles".split(), lambda each: list(map(text, listed(each)))
-        ),
+        **dict.fromkeys("expose links cap_add cap_drop profiles".split(), _texts),
         **dict.fromkeys(["command", "entrypoint"], _words),
         **dict.fromkeys(["environment", "labels"], pairs),
         **dict.fromkeys(["pids_limit", "scale"], int),
@@ -191,10 +212,11 @@ def long_service(service: Any, folder: str) -> Tree:
         "env_file": lambda each: [env_file(item, folder) for item in listed(each)],
         "extra_hosts": _hosts,
         "healthcheck": _healthcheck,
-        "networks": lambda each: dict.fromkeys(map(text, each)) if isinstance(each, list) else mapping(each),
+        "networks": _attachments,
         "ports": lambda each: [port for item in listed(each) for port in _ports(item)],
         "secrets": lambda each: _grants(each, "/run/secrets"),
         "stop_grace_period": _duration,
+        "tmpfs": lambda each: [item for item in _texts(each) if tmpfs_options(item)],
         "ulimits": lambda each: {name: _ulimit(item) for name, item in mapping(each).items()},
         "volumes": lambda each: [_volume(item, folder) for item in listed(each)],
     }

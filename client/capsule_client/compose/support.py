@@ -10,11 +10,12 @@ from ..wire.errors import Unsupported
 from ..wire.services import ResourceName
 from .loading import SECTIONS, Project
 from .reading import Tree
+from .translating import has_way_out
 
 HONOURED = """
     build command configs container_name cpus depends_on deploy entrypoint environment extra_hosts healthcheck hostname
     image labels links mem_limit network_mode networks pids_limit ports profiles pull_policy restart secrets shm_size
-    stdin_open stop_grace_period stop_signal tmpfs tty ulimits user volumes working_dir cap_add platform scale
+    stdin_open stop_grace_period stop_signal tmpfs tty ulimits user volumes working_dir cap_add platform scale runtime
 """.split()
 IDLE = """
     annotations attach cpu_shares develop expose init logging mem_reservation mem_swappiness memswap_limit oom_score_adj
@@ -23,7 +24,7 @@ REFUSED = """
     blkio_config cap_drop cgroup cgroup_parent cpu_count cpu_percent cpu_period cpu_quota cpu_rt_period cpu_rt_runtime
     cpuset credential_spec device_cgroup_rules devices dns dns_opt dns_search domainname external_links gpus group_add
     ipc isolation label_file mac_address models oom_kill_disable pid post_start pre_stop privileged provider read_only
-    runtime security_opt storage_opt sysctls use_api_socket userns_mode uts volumes_from
+    security_opt storage_opt sysctls use_api_socket userns_mode uts volumes_from
 """.split()
 # The keys that are accepted within others.
 INNER = {
@@ -63,6 +64,7 @@ def _refused_values(service: Tree, project: Project) -> dict[str, object]:
             each for each in service.get("cap_add", ()) if each.upper().removeprefix("CAP_") not in CAPABILITIES
         ],
         "platform": not {machine, ARCHITECTURES.get(machine)} & {*platform} and service["platform"],
+        "runtime": service.get("runtime") not in (None, "runc", "crun") and service["runtime"],
         "scale": service.get("scale", 1) != 1,
         "restart": not re.fullmatch(r"no|false|always|unless-stopped|on-failure(:\d+)?", service.get("restart", "no")),
         "deploy.replicas": deploy.get("replicas", 1) != 1,
@@ -74,7 +76,8 @@ def _refused_values(service: Tree, project: Project) -> dict[str, object]:
         "depends_on": [
             each["condition"] for each in service.get("depends_on", {}).values() if each["condition"] not in CONDITIONS
         ],
-        "extra_hosts": [each for each in service.get("extra_hosts", ()) if each.endswith("=host-gateway")],
+        "extra_hosts": has_way_out(service, project)
+        and [each for each in service.get("extra_hosts", ()) if each.endswith("=host-gateway")],
         "ports": [each["protocol"] for each in service.get("ports", ()) if each["protocol"] != "tcp"][:1],
         "ulimits": [name for name in service.get("ulimits", ()) if name not in typing.get_args(ResourceName)],
         "volumes": [each["type"] for each in volumes if each["type"] not in ("bind", "volume", "tmpfs")]

@@ -10,26 +10,31 @@ from typing import Literal, NamedTuple
 from ..options import StartOptions
 from ..wire.errors import InvalidParams
 from ..wire.images import ImageSettings
-from ..wire.quantities import parse_duration, parse_size
+from ..wire.quantities import parse_duration
 from ..wire.services import Healthcheck, Service, Tmpfs, Ulimit
 from ..wire.settings import Limits, Membership, Mount, Network
 from .loading import Project
+from .long_forms import tmpfs_options
 from .reading import Tree
 
 PUBLIC = "*:*"
 SHARED_MEMORY = "/dev/shm"
+# What `host-gateway` is for a service with no way out, which under Docker cannot reach the host either.
+UNREACHABLE = "192.0.2.1"
 
 
 def short_hash(*facts: object) -> str:
     return hashlib.sha256(repr(facts).encode()).hexdigest()[:12]
 
 
+def has_way_out(service: Tree, project: Project) -> bool:
+    if "network_mode" in service:
+        return service["network_mode"] in ("bridge", "default")
+    return any(not project.model["networks"][key].get("internal") for key in service["networks"])
+
+
 def _tmpfs(service: Tree) -> list[Tmpfs]:
-    found = []
-    for target, _, rest in (each.partition(":") for each in service.get("tmpfs", ())):
-        options = {key: value for key, _, value in (option.partition("=") for option in rest.split(","))}
-        size = parse_size(options["size"]) if "size" in options else None
-        found.append(Tmpfs(target, size, int(options.get("mode", "1777"), 8)))
+    found = [Tmpfs(*tmpfs_options(each)) for each in service.get("tmpfs", ())]
     for each in service.get("volumes", ()):
         if each["type"] == "tmpfs":
             given = each.get("tmpfs", {})
@@ -120,7 +125,7 @@ class Translator(NamedTuple):
         )
 
     def network(self, name: str) -> Network:
-        service, model = self.project.services[name], self.project.model
+        service = self.project.services[name]
         links = (link.partition(":") for each in self.project.services.values() for link in each.get("links", ()))
         names = [
             name,
@@ -132,8 +137,7 @@ class Translator(NamedTuple):
             Membership(self._name_of("networks", key), [*names, *(each or {}).get("aliases", ())])
             for key, each in attached.items()
         ]
-        is_open = any(not model["networks"][key].get("internal") for key in attached)
-        allow = list(self.allow) if is_open or service.get("network_mode") in ("bridge", "default") else []
+        allow = list(self.allow) if has_way_out(service, self.project) else []
         return Network("allowlist" if allow else "none", allow, join)
 
     def _mounts(self, name: str) -> list[Mount]:
@@ -177,7 +181,9 @@ class Translator(NamedTuple):
             "limits": limits_of(service),
             "mounts": self._mounts(name),
             "hostname": service.get("hostname") or None,
-            "extra_hosts": {host: address.strip("[]") for host, _, address in hosts},
+            "extra_hosts": {
+                host: address.strip("[]").replace("host-gateway", UNREACHABLE) for host, _, address in hosts
+            },
             "tmpfs": [each for each in _tmpfs(service) if each.target != SHARED_MEMORY],
             "ulimits": [Ulimit(key, each["soft"], each["hard"]) for key, each in ulimits.items()],
             "service": _main_process(name, service, settings),
