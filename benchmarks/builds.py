@@ -18,6 +18,7 @@ def base_root(bench):
     (root / "bin").mkdir()
     shutil.copy(program("busybox"), root / "bin")
     call("chroot", root, "/bin/busybox", "--install", "-s", "/bin")
+    (root / "usr").symlink_to(".")
     call("tar", "-cf", f"{root}.tar", "-C", root, ".")
     return f"{root}.tar"
 

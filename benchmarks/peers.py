@@ -139,8 +139,8 @@ def podman_service(bench, archive):
     setup = 'mount -t tmpfs none /run && ip link set lo up && "$@" import $0 docker.io/library/base && '
     serve = ["sh", "-c", setup + '"$@" system service -t 0 $DOCKER_HOST', archive, *podman_argv(folder)]
     argv = ["unshare", "--net", "--pid", "--kill-child", "--mount-proc", *serve]
-    with (folder / "log").open("w") as log:
-        service = subprocess.Popen(argv, env=variables, stdout=log, stderr=log, preexec_fn=without_hybrid_cgroups)
+    with private_mounts(), (folder / "log").open("w") as log:
+        service = subprocess.Popen(argv, env=variables, stdout=log, stderr=log)
     try:
         while not (folder / "sock").exists():
             if service.poll() is not None:

@@ -5,6 +5,8 @@ import os
 import subprocess
 import sys
 
+from capsule_client.compose import Stack, load_project
+
 from .builds import base_root
 from .harness import Row, benchmark, call, medians
 from .peers import podman_service, program
@@ -24,6 +26,11 @@ from inspect_ai.dataset import Sample
 from inspect_ai.scorer import match
 from inspect_ai.solver import solver
 from inspect_ai.util import sandbox
+from inspect_ai.util._sandbox.docker import docker
+
+async def accept():
+    "Podman reports its own version, which Inspect would take for an old Docker's."
+docker.validate_prereqs = accept
 
 @solver
 def ask():
@@ -63,7 +70,10 @@ def stacks(bench):
             return json.loads(subprocess.check_output(argv, cwd=folder, env=variables).splitlines()[-1])
 
         works = {"ours": lambda: cycle(program("capsule"), "compose"), "peer": lambda: cycle(program("docker-compose"))}
-        times = medians(works, 5)
-        yield Row("`up` and `down` of three services", times["ours"], "docker-compose", times["peer"], most=0.2)
+        stack = Stack(bench.client, load_project(folder=folder))
+        times = medians(works | {"python": lambda: (stack.up(), stack.down())}, 7)
+        for name, how in (("ours", "`capsule compose`"), ("python", "Python")):
+            work = f"`up` and `down` of three services, from {how}"
+            yield Row(work, times[name], "docker-compose", times["peer"], most=0.2)
         work = f"{SAMPLES} samples with three services through Inspect, four at a time"
         yield Row(work, evaluate("capsule"), "its Docker provider", evaluate("docker"), most=0.2)

@@ -28,6 +28,9 @@ def transcript(daemon, folder, session):
 
 @pytest.mark.parametrize("page", RUNNABLE)
 def test_a_page_prints_what_it_shows(any_daemon, scratch, page):
+    for block in blocks(page):
+        if name := block.tag.partition(" file=")[2]:
+            (scratch / name).write_text(block.code)
     if session := "".join(block.code for block in blocks(page, "console")):
         assert without_ids(transcript(any_daemon, scratch, session)) == without_ids(session)
     if programs := blocks(page, "python"):

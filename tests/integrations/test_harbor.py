@@ -2,15 +2,13 @@
 
 import json
 import os
-import shutil
 import subprocess
 
 import pytest
 
 from archives import base_image
-from support import make_tree
+from support import BIN, make_tree, needs_root
 
-HARBOR = os.environ.get("HARBOR") or shutil.which("harbor")
 ENVIRONMENT = "capsule_client.integrations.harbor:CapsuleEnvironment"
 # Harbor runs its commands with bash, and busybox's shell does as well.
 DOCKERFILE = """FROM base
@@ -28,7 +26,7 @@ services:
     healthcheck: {test: wget -qO- 127.0.0.1, interval: 20ms, retries: 1000}
 """
 
-pytestmark = pytest.mark.skipif(not HARBOR, reason="needs harbor")
+pytestmark = needs_root
 
 
 def task(solution, expected, settings="", **environment):
@@ -58,7 +56,7 @@ def test_scores(daemon, client, scratch, agent, reward):
     variables = {"CAPSULED_SOCKET": str(daemon.socket), "HOME": str(scratch), "PATH": os.environ["PATH"]}
     variables |= {"HARBOR_TELEMETRY": "0", "LITELLM_LOCAL_MODEL_COST_MAP": "True"}
     # Harbor gets no network, so that it can ask nobody for news.
-    argv = ["unshare", "--net", HARBOR, "run", "--path", "tasks", "--agent", agent, "--env", ENVIRONMENT]
+    argv = ["unshare", "--net", BIN / "harbor", "run", "--path", "tasks", "--agent", agent, "--env", ENVIRONMENT]
     done = subprocess.run(argv, cwd=scratch, env=variables, capture_output=True, text=True)
     results = [json.loads(path.read_text()) for path in scratch.glob("jobs/*/*/result.json")]
     found = {each["task_name"]: each["exception_info"] or each["verifier_result"]["rewards"] for each in results}

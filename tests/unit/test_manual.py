@@ -5,6 +5,7 @@ A block's tag says what the tests do with it:
 - `console` runs in bash and must print what it shows.
 - `python` runs after the page's `console` blocks, and must print the `text` block that follows it, or nothing.
 - `python extra=NAME` does the same by itself, among the tests of the integrations.
+- `yaml file=NAME` is saved under that name before the page's other blocks run.
 - `python fragment` is only compiled, and `sh` never runs: they need a model, the network or root.
 """
 
