@@ -4,7 +4,7 @@ import platform
 import sys
 from pathlib import Path
 
-from . import builds, commands, images, integrations, networks, operations, projects, scale, stacks, wide  # noqa: F401 - importing registers the benchmarks
+from . import builds, checkpoints, commands, images, integrations, networks, operations, projects, scale, stacks, wide  # noqa: F401 - importing registers the benchmarks
 from .chart import draw
 from .harness import BENCHMARKS, open_bench
 

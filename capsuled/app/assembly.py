@@ -15,6 +15,8 @@ from ..builds.building import Builder
 from ..capsules.admission import Admission
 from ..capsules.bring_up import BringUp
 from ..capsules.capsule import CapsuleParts
+from ..capsules.checkpoints import Checkpoints
+from ..capsules.copies.checkpoint_book import CheckpointBook
 from ..capsules.copies.review import Review
 from ..capsules.copies.snapshots import Snapshots
 from ..capsules.ending import Closer
@@ -46,6 +48,7 @@ from ..sandbox.ids import Ids
 from ..sandbox.spares import Spares
 from ..store.database import Database
 from ..store.disk_space import Disk
+from ..store.events import EventTable
 from ..store.layout import Layout
 from ..store.secrets import Secrets
 from ..store.tables import CapsuleTable, EntryTable
@@ -93,6 +96,7 @@ def assemble(config: Config, layout: Layout, tasks: Tasks, socket_path: str) -> 
     database = Database(layout.path("capsuled.db"))
     capsule_table = CapsuleTable(database)
     entry_table = EntryTable(database)
+    events = EventTable(database)
     quotas = Quotas(config)
     totals = Totals()
     disk = Disk(config, layout.root)
@@ -128,35 +132,27 @@ def assemble(config: Config, layout: Layout, tasks: Tasks, socket_path: str) -> 
     starter = Starter(
         registry, bring_up, admission, closer, images, spares, secrets, networks, quotas, disk, config.policy
     )
-    forker = Forker(starter, snapshots)
+    book = CheckpointBook(tasks, database, launcher)
+    registry.subscribe(book.on_transition)
+    checkpoints = Checkpoints(book, starter, review)
+    forker = Forker(starter, snapshots, book)
     cache = BuildCache(database, layers, config.build_cache_bytes)
     disk_usage = DiskUsage(launcher, disk, registry, images, volumes, copies, cache)
     builder = Builder(starter, Puller(images, importer, cache, disk_usage.within_share), cache, {})
 
     parts = Parts(
         tasks, quotas, totals, disk, capsule_table, entry_table, secrets, volumes, factory, spares, networks, images,
-        importer, registry, admission, starter, closer, review, snapshots, forker, disk_usage, builder,
+        importer, registry, admission, starter, closer, review, snapshots, forker, disk_usage, builder, checkpoints,
+        events,
     )  # fmt: skip
     recovery = Recovery(
-        tasks,
-        layout,
-        capsule_table,
-        entry_table,
-        factory,
-        layers,
-        trash,
-        registry,
-        admission,
-        closer,
-        lifetimes,
-        supervisor,
-        review,
-        copies,
-    )
+        tasks, layout, capsule_table, entry_table, factory, layers, trash, registry, admission, closer, lifetimes,
+        supervisor, review, copies, checkpoints,
+    )  # fmt: skip
     chores: list[Callable[[], Awaitable[object]]] = [
         lambda: serve_disk_guards(registry, disk_usage),
         MemoryGuard(registry, factory.cgroups, launcher).serve,
-        Expiry(config.retention, capsule_table, entry_table, registry, closer, review).serve,
+        Expiry(config.retention, capsule_table, entry_table, events, registry, closer, review).serve,
         spares.serve,
         copies.serve,
     ]

@@ -33,6 +33,8 @@ class Volatile(NamedTuple):
     secrets: list[tuple[SecretMount, bytes]]
     # The lines to mask, also those of secrets that are no longer mounted.
     masked: bytes = b""
+    # The state of the named shells.
+    shells: bytes = b""
 
 
 async def read_volatile(capsule: Capsule) -> Volatile:
@@ -54,7 +56,11 @@ def claim(capsule: Capsule, sandbox: Sandbox, volatile: Volatile) -> None:
     record = capsule.record
     capsule.attach(sandbox)
     home = {"HOME": record.options.home} if record.options.home else {}
-    variables = record.base.variables | home | volatile.variables
+    usual = record.base.variables | home
+    variables = usual | volatile.variables
+    own = {name: value for name, value in volatile.variables.items() if usual.get(name) != value}
+    record.variable_names, record.stored_variables = list(own), own if record.options.store_variables else {}
+    record.cell = None
     sandbox.channel.send(init_messages.CLAIM, {"directory": record.directory, "variables": variables})
 
 
@@ -96,6 +102,8 @@ class BringUp(NamedTuple):
             sandbox.channel.send(init_messages.MASK, {}, volatile.masked)
         for mount, value in volatile.secrets:
             await mount_secret(capsule, mount, value)
+        if volatile.shells:
+            await sandbox.channel.call(init_messages.SET_SHELLS, {}, volatile.shells)
         await capsule.live_network().apply(record.network, record.secrets)
 
     async def _surround(self, record: CapsuleRecord, sandbox: Sandbox) -> None:

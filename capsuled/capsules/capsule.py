@@ -53,10 +53,12 @@ class Capsule:
         self.files = FileAccess(parts.queues.tasks, parts.mounter, record, lambda: self.sandbox, self.save)
         self.sandbox: Sandbox | None = None
         self.network: CapsuleNetwork | None = None
-        # Held while a sandbox is being set up for it, while its files are copied out, and while it is forked.
+        # Held while a sandbox is being set up for it, while its files are copied out, while it is forked or
+        # restored, and while its interpreter runs code.
         self.setting_up = trio.Lock()
         self.copying = trio.Lock()
         self.forking = trio.Lock()
+        self.interpreting = trio.StrictFIFOLock()
         # Whether its main process has been asked to end, and so must not start again.
         self.is_stopping = False
         self._freezing = trio.Lock()
@@ -95,6 +97,7 @@ class Capsule:
         self.sandbox = sandbox
         record.cgroup = sandbox.cgroup
         sandbox.masking = record.masking
+        sandbox.freezer.time = record.frozen
         sandbox.on_death = functools.partial(self._lose, sandbox)
         tasks, ids, services, _ = self._parts.networks
         names = tuple(filter(None, (record.name, record.options.hostname)))
@@ -116,7 +119,10 @@ class Capsule:
         record = self.record
         if self.lifecycle.can("end"):
             record.ending = Ending(status, why)
+            was_paused, record.is_paused = record.is_paused, False
             self.lifecycle.advance("end")
+            if was_paused and self.sandbox:
+                self._parts.queues.tasks.start(self._thaw, self.sandbox)
         elif self.lifecycle.can("hurry") and status != "Finished":
             if status == "Killed" and record.ending and record.ending.status == "Finished":
                 record.ending = Ending(status, why)
@@ -176,7 +182,7 @@ class Capsule:
     @property
     def idle_since(self) -> float | None:
         """When it was last used, on trio's clock, or None while it has an entry or is in use."""
-        return None if self.queue.entries or self._users else max(self._last_used, self.queue.emptied_at)
+        return None if self.queue.has_work or self._users else max(self._last_used, self.queue.emptied_at)
 
     @contextlib.contextmanager
     def in_use(self) -> Iterator[None]:
@@ -200,6 +206,7 @@ class Capsule:
         try:
             async with self._freezing:
                 if not sandbox.freezer.is_frozen:
+                    self.record.frozen.run()
                     if self.lifecycle.can("freeze"):
                         self.lifecycle.advance("freeze")
                     await sandbox.freezer.freeze()
@@ -209,9 +216,29 @@ class Capsule:
             with trio.CancelScope(shield=True):
                 await self._thaw(sandbox)
 
+    async def pause(self) -> None:
+        """Hold its commands still until `unpause`, or until it ends."""
+        await self.ready()
+        async with self.setting_up:
+            sandbox = self.live_sandbox()
+            await self.files.replace_helper()
+            async with self.frozen():
+                await sandbox.freezer.stay_frozen()
+                self.refuse_if_ending()
+                self.record.is_paused = True
+                self.save()
+
+    async def unpause(self) -> None:
+        if self.record.is_paused and self.sandbox:
+            self.record.is_paused = False
+            self.save()
+            await self._thaw(self.sandbox)
+            await self.files.replace_helper()
+
     async def _thaw(self, sandbox: Sandbox) -> None:
         async with self._freezing:
-            if not self._freezers:
+            if not (self._freezers or self.record.is_paused):
                 await sandbox.freezer.thaw()
+                self.record.frozen.stop()
                 if self.lifecycle.can("thaw"):
                     self.lifecycle.advance("thaw")

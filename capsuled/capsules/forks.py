@@ -15,13 +15,15 @@ from ..base.caller import Caller
 from ..base.repeats import fingerprint_of, new_id
 from ..images.catalog import Image
 from ..link.helper_messages import COPY_OVERLAY
-from ..link.state_paths import layer_folder, mount_folder
+from ..link.state_paths import capsule_folder, layer_folder, mount_folder
 from ..sandbox.launcher import Helper
 from .bring_up import Volatile, read_volatile
 from .capsule import Capsule
+from .copies.checkpoint_book import Checkpoint, CheckpointBook
 from .copies.snapshots import Snapshots
 from .files.mounting import require_rights
 from .record import CapsuleRecord, Mounted
+from .resuming import require_variables
 from .start import Starter
 
 AT_ONCE = 4
@@ -47,6 +49,7 @@ async def _copy_overlay(helper: Helper, record: CapsuleRecord, mounted: Mounted,
 class Forker(NamedTuple):
     starter: Starter
     snapshots: Snapshots
+    book: CheckpointBook
 
     async def fork(self, caller: Caller, parent: Capsule, call: Fork) -> list[Capsule]:
         """Start the forks that a request asks for and that do not exist yet. If one fails, none of those stays."""
@@ -63,15 +66,28 @@ class Forker(NamedTuple):
                 self.starter.quotas.check(caller.uid, "capsules", len(missing))
                 with contextlib.ExitStack() as stack:
                     async with self.snapshots.launcher.helper() as helper:
-                        template = await self._capture(caller, parent, helper, stack)
+                        checkpoint = self.book.find(parent, call.checkpoint) if call.checkpoint else None
+                        template = await self._capture(caller, parent, checkpoint, helper, stack)
                         forks |= await self._start_all(caller, missing, fingerprint, template, helper)
         return [forks[each] for each in ids]
 
-    async def _capture(self, caller: Caller, parent: Capsule, helper: Helper, stack: contextlib.ExitStack) -> Template:
+    async def _capture(
+        self,
+        caller: Caller,
+        parent: Capsule,
+        checkpoint: Checkpoint | None,
+        helper: Helper,
+        stack: contextlib.ExitStack,
+    ) -> Template:
         record, volatile = parent.record, await read_volatile(parent)
         if caller.uid != record.owner and (record.network.join or any(mount.hosts for mount in record.secrets)):
             raise Denied("only its owner can fork a capsule that is on a private network, or has secrets filled in")
         mounts = list(record.mounts)
+        if checkpoint:
+            mounts = [each for each in mounts if checkpoint.covers(each) or not each.is_overlay]
+            if memory := self.book.memory(parent, checkpoint):
+                volatile = volatile._replace(variables=memory.variables, shells=memory.shells)
+            require_variables(checkpoint.variable_names, volatile.variables)
         for mounted in mounts:
             require_rights(caller, mounted)
             await parent.files.migrate(mounted)
@@ -79,12 +95,12 @@ class Forker(NamedTuple):
                 self.snapshots.layers.keep(mounted.stored, stack)
         overlays = layer_folder(self.snapshots.layers.scratch(stack))
 
-        async def copy_overlays() -> None:
+        async def copy_overlays(folder: str) -> None:
             for mounted in filter(lambda each: each.is_overlay, mounts):
-                source, target = mount_folder(record.key, mounted.key), f"{overlays}/{mounted.key}"
-                await _copy_overlay(helper, record, mounted, source, target)
+                source = mount_folder(record.key, mounted.key).replace(capsule_folder(record.key), folder)
+                await _copy_overlay(helper, record, mounted, source, f"{overlays}/{mounted.key}")
 
-        image = await self.snapshots.capture(parent, helper, stack, copy_overlays)
+        image = await self.snapshots.capture(parent, helper, stack, copy_overlays, checkpoint)
         call = msgspec.structs.replace(
             record.options, network=record.network, limits=record.limits, policy=record.policy
         )

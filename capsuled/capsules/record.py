@@ -1,4 +1,4 @@
-"""What is stored of a capsule. Its variables are not: its init keeps them.
+"""What is stored of a capsule. Its variables are not, unless it asks for that: its init keeps them.
 
 A new field needs a default. Any other change needs a migration, in `store/migrations.py`.
 """
@@ -16,6 +16,7 @@ from ..link.helper_messages import Disks
 from ..link.state_paths import capsule_folder
 from ..sandbox.cgroups import Cgroup
 from ..sandbox.factory import Rootfs, SandboxSpec
+from ..sandbox.freezer import FrozenTime
 from .lifecycle import OVER, WITHOUT_FILES, State
 
 # The start options that `CapsuleRecord.options` leaves out. Any other is stored as it was given, and forks inherit it.
@@ -45,6 +46,24 @@ class ClientProcess(Struct):
 
     pid: int
     started: int
+
+
+class Restoring(Struct):
+    """A restore that has begun: its checkpoint's name, and the secrets that the capsule had."""
+
+    name: str
+    secrets: list[SecretMount]
+
+
+class Cell(Struct):
+    """The newest request for a capsule's interpreter, which a repeat must not run again."""
+
+    # The id of the interpreter's command.
+    interpreter: str
+    id: str
+    # Where the request's output starts and ends in that command's.
+    start: int
+    end: int | None = None
 
 
 class Mounted(Struct):
@@ -132,6 +151,14 @@ class CapsuleRecord(Struct, omit_defaults=True):
     # Whether it is one step of a build, which is of no use once the daemon has gone.
     is_build_step: bool = False
     service: ServiceStatus | None = None
+    is_paused: bool = False
+    frozen: FrozenTime = msgspec.field(default_factory=FrozenTime)
+    # The variables that its image does not give it. Their values are here only with `storeVariables`.
+    variable_names: list[str] = []
+    stored_variables: dict[str, str] = {}
+    has_checkpoints: bool = False
+    restoring: Restoring | None = None
+    cell: Cell | None = None
 
     @property
     def status(self) -> CapsuleStatus:

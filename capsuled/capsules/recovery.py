@@ -21,6 +21,7 @@ from ..store.tables import CapsuleTable, EntryRow, EntryTable
 from ..store.trash import Trash
 from .admission import Admission
 from .capsule import Capsule
+from .checkpoints import Checkpoints
 from .copies.review import Review
 from .ending import Closer
 from .files.stored_copies import StoredCopies, key_of
@@ -49,16 +50,17 @@ class Recovery(NamedTuple):
     supervisor: Supervisor
     review: Review
     copies: StoredCopies
+    checkpoints: Checkpoints
 
     async def run(self) -> None:
         """Go on with every capsule and entry that had not ended, and remove what nothing has a record of."""
         unfinished: dict[int, list[EntryRow]] = collections.defaultdict(list)
         for row in self.entry_table.unfinished():
             unfinished[row.capsule].append(row)
-        keys, never_started = self._take_stock()
+        keys, unsettled = self._take_stock()
         await self._clear_stray_folders(keys)
         # One that never started may have ended already, if a daemon died just before deleting it.
-        capsules = dict.fromkeys([*map(self.registry.load, self.capsule_table.unsettled()), *never_started])
+        capsules = dict.fromkeys([*map(self.registry.load, self.capsule_table.unsettled()), *unsettled])
         async with trio.open_nursery() as nursery:
             for capsule in capsules:
                 nursery.start_soon(self._recover, capsule, unfinished.pop(capsule.number, []))
@@ -73,14 +75,14 @@ class Recovery(NamedTuple):
             log.info("capsules recovered", count=len(self.registry.live))
 
     def _take_stock(self) -> tuple[dict[str, bool], list[Capsule]]:
-        """Count who uses each layer. Returns whether each capsule's key has files, and those that never started."""
+        """Count who uses each layer. Returns whether each capsule's key has files, and those that need a look."""
         keys = {}
-        never_started = []
+        unsettled = []
         for capsule in self.registry.after(None, 0):
             record = capsule.record
             keys[record.key] = record.has_files
-            if record.started is None or record.is_build_step:
-                never_started.append(capsule)
+            if record.started is None or record.is_build_step or (record.has_checkpoints and record.has_files):
+                unsettled.append(capsule)
             if record.has_files:
                 self.layers.acquire([*record.layers, *record.stored_copies])
                 for mounted in record.overlays:
@@ -88,7 +90,7 @@ class Recovery(NamedTuple):
                         self.copies.remember(key_of(record, mounted), mounted.stored)
                 if any(mounted.applying for mounted in record.overlays):
                     self.tasks.start(self.review.finish_interrupted, capsule)
-        return keys, never_started
+        return keys, unsettled
 
     async def _clear_stray_folders(self, keys: dict[str, bool]) -> None:
         for key in os.listdir(self.layout.path(CAPSULES)):
@@ -118,7 +120,8 @@ class Recovery(NamedTuple):
                 record.cgroup.remove()
             return None
         # The last daemon may have died while the capsule was frozen.
-        await sandbox.freezer.thaw()
+        with contextlib.suppress(FileNotFoundError):
+            await (sandbox.freezer.stay_frozen() if record.is_paused else sandbox.freezer.thaw())
         with trio.move_on_after(GREETING_SECONDS) as waiting:
             await sandbox.greeted.wait()
         if waiting.cancelled_caught:
@@ -133,10 +136,15 @@ class Recovery(NamedTuple):
         if sandbox:
             capsule.attach(sandbox)
         living = sandbox if sandbox and not sandbox.dead.is_set() else None
+        if capsule.record.has_checkpoints:
+            self.checkpoints.book.recover(capsule)
+        if not capsule.record.is_paused:
+            capsule.record.frozen.stop()
         self._restore_queue(capsule, living, rows)
         self._resume(capsule, living)
         if sandbox:
             sandbox.discard_unclaimed()
+        await self.checkpoints.finish_interrupted(capsule)
         if capsule.record.started is None or capsule.record.is_build_step:
             # Its start or its build was never answered, so the client asks again.
             await self.closer.delete(capsule)
@@ -160,7 +168,7 @@ class Recovery(NamedTuple):
             why = "the host was restarted" if record.boot_id != boot_id() else "its init was killed"
             capsule.end("Error", (capsule.sandbox and capsule.sandbox.failure) or why)
         else:
-            if record.state == "frozen":
+            if record.state == "frozen" and not record.is_paused:
                 capsule.lifecycle.advance("thaw")
             capsule.live_network().recover(record.network, record.secrets)
             capsule.queue.open(living)

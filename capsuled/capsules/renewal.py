@@ -4,30 +4,32 @@ Its processes are stopped. It keeps its id, history, waiting entries, mounts, se
 network and ports.
 """
 
-from capsule_client.wire.errors import Conflict
+from collections.abc import Awaitable, Callable
 
 from ..link import init_messages
-from .bring_up import BringUp, open_queue, read_volatile
+from .bring_up import BringUp, Volatile, open_queue, read_volatile
 from .capsule import Capsule
 from .ending import stop_processes, stoppable_entries
 
 WHY = "the capsule was given a new sandbox"
+# Called once no process is left. It may change the files, and returns what the new sandbox is to have.
+type Change = Callable[[Volatile], Awaitable[Volatile]]
 
 
-async def renew(capsule: Capsule, bring_up: BringUp) -> None:
+async def renew(capsule: Capsule, bring_up: BringUp, change: Change | None = None) -> None:
     """Replace a capsule's sandbox. If the new one cannot be set up, the capsule ends in `Error`, with its files."""
     await capsule.ready()
     # This comes first, so that an init that is too old for it loses nothing.
     await capsule.live_sandbox().channel.call(init_messages.GET_SHELLS, {})
     async with capsule.setting_up:
+        await capsule.unpause()
+        await capsule.changed.until(lambda: capsule.record.state != "frozen")
         capsule.refuse_if_ending()
-        if not capsule.lifecycle.can("renew"):
-            raise Conflict(f"capsule {capsule.record.id} is {capsule.record.state}; try again")
         capsule.lifecycle.advance("renew")
         try:
             await _stop_entries(capsule)
             async with capsule.copying, capsule.files.suspended():
-                await _replace_sandbox(capsule, bring_up)
+                await _replace_sandbox(capsule, bring_up, change)
         except Exception as error:
             capsule.end("Error", f"it could not be given a new sandbox: {error}")
             raise
@@ -42,11 +44,13 @@ async def _stop_entries(capsule: Capsule) -> None:
         await entry.wait()
 
 
-async def _replace_sandbox(capsule: Capsule, bring_up: BringUp) -> None:
+async def _replace_sandbox(capsule: Capsule, bring_up: BringUp, change: Change | None) -> None:
     old, old_network = capsule.live_sandbox(), capsule.live_network()
     volatile = await read_volatile(capsule)
-    shells = (await old.channel.call(init_messages.GET_SHELLS, {})).data
+    volatile = volatile._replace(shells=(await old.channel.call(init_messages.GET_SHELLS, {})).data)
     await stop_processes(capsule, at_once=True)
+    if change:
+        volatile = await change(volatile)
     old.on_death = lambda: None
     old.destroy()
     # Two overlays must never share an upper layer.
@@ -58,5 +62,4 @@ async def _replace_sandbox(capsule: Capsule, bring_up: BringUp) -> None:
         old_network.close()
     capsule.record.secrets = []
     await bring_up.furnish(capsule, volatile)
-    await capsule.live_sandbox().channel.call(init_messages.SET_SHELLS, {}, shells)
     open_queue(capsule)

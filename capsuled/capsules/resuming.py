@@ -1,9 +1,10 @@
 """Starting a capsule that has ended again, on the files that it has."""
 
 import time
+from collections.abc import Container, Iterable
 
 from capsule_client.wire.capsules import Resume
-from capsule_client.wire.errors import CapsuleEnded, Denied, InvalidParams, RpcError, StartFailed
+from capsule_client.wire.errors import CapsuleEnded, Conflict, Denied, InvalidParams, RpcError, StartFailed
 from capsule_client.wire.settings import Limits
 
 from ..base.caller import Caller
@@ -25,11 +26,21 @@ def _new_limits(starter: Starter, record: CapsuleRecord, asked: Limits | None) -
     return starter.bring_up.factory.resolve_limits(asked or record.limits, record.owner)
 
 
+def require_variables(names: Iterable[str], given: Container[str]) -> None:
+    if lacking := ", ".join(name for name in names if name not in given):
+        remedy = "give them to `resume`, or start with `storeVariables`"
+        raise InvalidParams(f"the variables {lacking} were not stored; {remedy}", field="variables")
+
+
 def _revise(starter: Starter, capsule: Capsule, caller: Caller, call: Resume) -> Volatile:
     """Check a request, and then change the record to that of a capsule that is about to start."""
     record = capsule.record
     if caller.uid != record.owner:
         raise Denied("only its owner can resume a capsule, since its secrets are read again")
+    if record.restoring:
+        raise Conflict(f"a restore of {record.restoring.name!r} was cut short; restore a checkpoint first")
+    variables = call.variables if call.forget_variables else record.stored_variables | call.variables
+    require_variables([] if call.forget_variables else record.variable_names, variables)
     starter.registry.check_name(record.owner, record.name)
     starter.quotas.check(record.owner, "capsules")
     starter.disk.check_share(record.owner)
@@ -56,15 +67,18 @@ def _revise(starter: Starter, capsule: Capsule, caller: Caller, call: Resume) ->
     record.ending = record.ended = record.client = record.cpu_ms = None
     record.started = time.time_ns()
     record.boot_id = boot_id()
-    return Volatile(call.variables, secrets)
+    record.frozen.stop()
+    return Volatile(variables, secrets)
 
 
-async def resume(starter: Starter, capsule: Capsule, caller: Caller, call: Resume) -> None:
-    """Give an ended capsule a sandbox again. If that fails, it ends in `Error` and keeps its files."""
+async def resume(starter: Starter, capsule: Capsule, caller: Caller, call: Resume, shells: bytes = b"") -> None:
+    """Let a paused capsule go on, or give an ended one a sandbox again. If that fails, it ends in `Error`."""
     record = capsule.record
     await capsule.ready()
-    if record.ending:
-        await capsule.settled()
+    await capsule.unpause()
+    if not record.ending:
+        return
+    await capsule.settled()
     async with capsule.setting_up, capsule.copying:
         if not record.ending:
             return
@@ -75,7 +89,7 @@ async def resume(starter: Starter, capsule: Capsule, caller: Caller, call: Resum
             if capsule.sandbox:
                 # Two overlays must never share an upper layer.
                 await capsule.sandbox.dead.wait()
-            volatile = _revise(starter, capsule, caller, call)
+            volatile = _revise(starter, capsule, caller, call)._replace(shells=shells)
             capsule.lifecycle.advance("resume")
             await _bring_up(starter, capsule, volatile)
 

@@ -77,6 +77,7 @@ async def stop_service(capsule: Capsule, grace_ms: int | None) -> None:
     service = capsule.record.options.service
     await capsule.ready()
     capsule.is_stopping = True
+    await capsule.unpause()
     if service and not capsule.record.ending and isinstance(entry := main_entry(capsule), Process) and entry.spawned:
         fields: init_messages.SendSignal = {"id": entry.record.id, "number": signal_number(service.stop_signal)}
         with trio.move_on_after((service.stop_grace_ms if grace_ms is None else grace_ms) / 1000):
@@ -104,10 +105,12 @@ class Supervisor(NamedTuple):
         if (service := capsule.record.options.service) and (status := capsule.record.service):
             self.tasks.start(self._supervise, capsule, service, status)
 
-    def _admit(self, capsule: Capsule, call: Run) -> Entry:
+    def _admit(self, capsule: Capsule, call: Run, *, is_passing: bool = False) -> Entry:
         """Queue a command on the owner's behalf, or return the one that an earlier daemon queued under its id."""
         owner = capsule.record.owner
-        return self.admission.admit(capsule, *from_run(call, Caller(owner, owner, 0, [])))
+        record, unstored = from_run(call, Caller(owner, owner, 0, []))
+        record.is_passing = is_passing
+        return self.admission.admit(capsule, record, unstored)
 
     async def _run_once(self, capsule: Capsule, service: Service, status: ServiceStatus) -> EntryRecord:
         program, *arguments = service.command
@@ -156,7 +159,10 @@ class Supervisor(NamedTuple):
         never_ran = record.end_reason in ("spawnFailed", "blocked")
         is_wanted = service.restart == "always" or (service.restart == "onFailure" and exit_status != 0)
         is_allowed = service.most_restarts is None or status.restarts < service.most_restarts
-        if is_wanted and is_allowed and not (never_ran or capsule.is_stopping or capsule.record.ending):
+        is_restored = capsule.record.state == "renewing"
+        if (is_restored or (is_wanted and is_allowed)) and not (
+            never_ran or capsule.is_stopping or capsule.record.ending
+        ):
             return True
         status.exit_status = exit_status
         if never_ran:
@@ -174,8 +180,7 @@ class Supervisor(NamedTuple):
         call = Run(
             "", program, arguments, deadline_ms=deadline_ms, grace_ms=0, schedule="immediate", kill_leftovers=True
         )
-        entry = self._admit(capsule, call)
-        entry.is_passing = True
+        entry = self._admit(capsule, call, is_passing=True)
         await entry.wait()
         # The queue removes the output two turns of the loop from now.
         output = entry.output

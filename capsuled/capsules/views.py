@@ -38,6 +38,8 @@ def summary(capsule: Capsule) -> CapsuleSummary:
         owner=record.owner,
         copying=capsule.copy_progress,
         service=record.service,
+        paused=record.is_paused,
+        ports=capsule.network.ports.listed() if capsule.network else [],
     )
 
 

@@ -37,8 +37,6 @@ class Entry:
         self.changed = Notifier()
         # Whether it has had its turn, or is ending without one.
         self.active = False
-        # Whether it is to leave no trace once it has ended, as a health check is.
-        self.is_passing = False
         self.done = record.end_reason is not None
         # Roughly, the bytes that it holds in memory until it ends.
         self.weight = len(record.command) + sum(map(len, record.arguments))

@@ -90,6 +90,8 @@ class Process(Entry):
             record.started = record.pid = None
             return self._unstored is not None or not record.has_unstored
         event, pipes = sandbox.found.pop(record.id)
+        if record.started is None:
+            record.frozen_before = sandbox.freezer.time.before
         record.started = event.time
         record.pid = event.pid
         record.overflow = self._pipes.overflow
@@ -135,6 +137,7 @@ class Process(Entry):
             self.conclude("spawnFailed", f"the daemon cannot start it: {error.strerror}")
             return
         self._unstored = None
+        self.record.frozen_before = sandbox.freezer.time.total
         self._relayed = sandbox.masking or bool(self.record.options.terminal)
         self.changed.notify()
         if kills := sandbox.oom_kills():
@@ -229,13 +232,16 @@ class Process(Entry):
     async def _await_exit(self, sandbox: Sandbox) -> None:
         """Wait until the process has exited, and stop it if it is asked to or passes its deadline."""
         deadline = self.deadline()
-        for until in (min(deadline, trio.current_time() + SAVE_START_AFTER_SECONDS), deadline):
-            with trio.move_on_at(until):
-                await self.changed.until(lambda: self._exited or self.stopping)
-            if self._exited:
-                return
+
+        def is_over() -> object:
+            return self._exited or self.stopping
+
+        with trio.move_on_at(min(deadline, trio.current_time() + SAVE_START_AFTER_SECONDS)):
+            await self.changed.until(is_over)
+        if not self._exited:
             await self.launched()
             self.save()
+            await sandbox.freezer.outlast(self.changed, is_over, deadline, self.record.frozen_before)
         if not self._exited:
             await self._stop_process(sandbox)
 

@@ -67,6 +67,8 @@ class EntryRecord(Struct, omit_defaults=True):
     params: dict[str, Any] = {}
     # Whether its failure ends the capsule, as for the users and packages of a start request.
     essential: bool = False
+    # Whether it is to leave no trace once it has ended, as a health check is.
+    is_passing: bool = False
     policy_context: dict[str, Any] | None = None
     snapshot_binding: dict[str, Any] | None = None
 
@@ -86,6 +88,8 @@ class EntryRecord(Struct, omit_defaults=True):
     cleanup: ProcessCleanup | None = None
     # Stored early, when there is something to store, so that a later daemon judges it the same.
     oom_kills_before: int = 0
+    # How long its capsule had been frozen when it started, in nanoseconds.
+    frozen_before: int = 0
     overflow: str | None = None
     output: Summary = Summary()
 

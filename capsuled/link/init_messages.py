@@ -215,6 +215,8 @@ EVICT = Op[Evict, None]("evict")
 RELEASE = Op[Release, None]("release")
 # Stop all processes with SIGSTOP, and let them go on.
 PAUSE = Op[NoFields, None]("pause")
+# Go on, as after `PAUSE`, only at `RESUME`, and not when the daemon has gone.
+STAY_PAUSED = Op[NoFields, None]("stayPaused")
 RESUME = Op[NoFields, None]("resume")
 # The state of the named shells, as the bytes of the reply and of the request. Only inits read them.
 GET_SHELLS = Op[NoFields, None]("shells")

@@ -10,6 +10,7 @@ import struct
 import structlog
 import trio
 
+from capsule_client.wire.capsules import ForwardedPort
 from capsule_client.wire.errors import Conflict, Denied, RpcError
 from capsule_client.wire.network import Address
 
@@ -83,6 +84,9 @@ class Ports:
         if len(self._open) >= MOST_PORTS:
             raise Conflict(f"a capsule has at most {MOST_PORTS} forwarded ports")
         return self._add(open_listener(host_port or 0, caller_uid), port)
+
+    def listed(self) -> list[ForwardedPort]:
+        return [ForwardedPort(HOST, outer, inner) for outer, (inner, _, _) in self._open.items()]
 
     def take_over(self, other: Ports) -> None:
         """Forward the host ports of a capsule's previous sandbox to this one."""

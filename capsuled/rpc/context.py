@@ -17,6 +17,7 @@ from ..builds.building import Builder
 from ..capsules import views
 from ..capsules.admission import Admission
 from ..capsules.capsule import Capsule
+from ..capsules.checkpoints import Checkpoints
 from ..capsules.copies.review import Review
 from ..capsules.copies.snapshots import Snapshots
 from ..capsules.ending import Closer
@@ -30,6 +31,7 @@ from ..network.networks import Networks
 from ..sandbox.factory import Factory
 from ..sandbox.spares import Spares
 from ..store.disk_space import Disk
+from ..store.events import EventTable
 from ..store.secrets import Secrets
 from ..store.tables import CapsuleTable, EntryTable
 from ..store.volumes import Volumes
@@ -61,6 +63,8 @@ class Parts(NamedTuple):
     forker: Forker
     disk_usage: DiskUsage
     builder: Builder
+    checkpoints: Checkpoints
+    events: EventTable
 
 
 @dataclasses.dataclass

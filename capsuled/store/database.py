@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 
 import trio
 
+from ..base.concurrency import Notifier
 from ..base.config import StartupError
 from .migrations import FORMAT, migrate
 
@@ -31,6 +32,7 @@ class Database:
         self._checkpointing = trio.Lock()
         self._writes = 0
         self._due = trio.Event()
+        self.written = Notifier()
 
     def _set_up(self, path: str) -> None:
         (found,) = self._connection.execute("PRAGMA user_version").fetchone()
@@ -44,6 +46,7 @@ class Database:
 
     def write(self, statement: str, *values: object) -> sqlite3.Cursor:
         self._writes += 1
+        self.written.notify()
         if self._writes == WRITES_PER_CHECKPOINT:
             self._due.set()
         return self._cursor.execute(statement, values)

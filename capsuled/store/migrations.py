@@ -4,6 +4,7 @@ A migration that has been released never changes, and uses no type that may. To 
 """
 
 import json
+import re
 import sqlite3
 from collections.abc import Callable
 from typing import Any
@@ -61,7 +62,49 @@ def _add_state_and_options(connection: sqlite3.Connection) -> None:
         connection.execute("UPDATE capsules SET record = ? WHERE number = ?", [json.dumps(record).encode(), number])
 
 
-MIGRATIONS: list[Callable[[sqlite3.Connection], None]] = [_create_tables, _add_state_and_options]
+NOW = "CAST((julianday('now') - 2440587.5) * 86400000 AS INTEGER)"
+# Triggers write the events, so that none can be missed: each is stored together with the change that it tells of.
+EVENTS_SCHEMA = f"""
+CREATE TABLE events (
+    number INTEGER PRIMARY KEY, time INTEGER NOT NULL, capsule INTEGER NOT NULL, kind TEXT NOT NULL, command TEXT,
+    outcome TEXT
+);
+CREATE TRIGGER capsule_added AFTER INSERT ON capsules BEGIN
+    INSERT INTO events VALUES (NULL, {NOW}, NEW.number, 'created', NULL, NULL);
+END;
+CREATE TRIGGER capsule_changed AFTER UPDATE ON capsules BEGIN
+    INSERT INTO events SELECT NULL, {NOW}, NEW.number, kind, NULL,
+        iif(kind = 'ended', json_extract(now, '$.ending.status', '$.service.exitStatus'), NULL)
+    FROM (
+        SELECT now, CASE
+            WHEN now IS NULL THEN 'deleted'
+            WHEN OLD.ended IS NULL AND NEW.ended IS NOT NULL THEN 'ended'
+            WHEN json_extract(now, '$.state') = 'running' AND json_extract(was, '$.state') IS NULL THEN 'started'
+            WHEN json_extract(now, '$.state') = 'running' AND json_extract(was, '$.state') = 'renewing' THEN 'restored'
+            WHEN json_extract(now, '$.is_paused') IS NOT json_extract(was, '$.is_paused')
+                THEN iif(json_extract(now, '$.is_paused'), 'paused', 'unpaused')
+        END AS kind FROM (SELECT CAST(OLD.record AS TEXT) AS was, CAST(NEW.record AS TEXT) AS now)
+    ) WHERE kind IS NOT NULL;
+END;
+CREATE TRIGGER entry_added AFTER INSERT ON entries
+WHEN NEW.record IS NOT NULL AND json_extract(CAST(NEW.record AS TEXT), '$.is_passing') IS NULL BEGIN
+    INSERT INTO events VALUES (NULL, {NOW}, NEW.capsule, 'commandQueued', NEW.id, NULL);
+END;
+CREATE TRIGGER entry_finished AFTER UPDATE OF finished ON entries WHEN NEW.finished AND NOT OLD.finished BEGIN
+    INSERT INTO events VALUES (
+        NULL, {NOW}, NEW.capsule, 'commandEnded', NEW.id,
+        json_extract(CAST(NEW.record AS TEXT), '$.end_reason', '$.exit_code')
+    );
+END;
+"""
+
+
+def _add_events(connection: sqlite3.Connection) -> None:
+    for statement in re.split(r"\n(?=CREATE)", EVENTS_SCHEMA):
+        connection.execute(statement)
+
+
+MIGRATIONS: list[Callable[[sqlite3.Connection], None]] = [_create_tables, _add_state_and_options, _add_events]
 FORMAT = len(MIGRATIONS)
 
 

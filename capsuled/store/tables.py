@@ -150,7 +150,7 @@ class EntryTable:
 
 
 class NamedTable:
-    """Things that an owner knows by name: images, volumes and networks."""
+    """Things that an owner knows by name: images, volumes, networks and checkpoints."""
 
     def __init__(self, database: Database, kind: str) -> None:
         self._database = database
@@ -175,3 +175,6 @@ class NamedTable:
 
     def remove(self, owner: int, name: str) -> None:
         self._database.write("DELETE FROM named WHERE kind = ? AND owner = ? AND name = ?", self._kind, owner, name)
+
+    def clear(self) -> None:
+        self._database.write("DELETE FROM named WHERE kind = ?", self._kind)

@@ -22,12 +22,15 @@ class ChangeMethods:
     _session: Session
     id: str
 
-    async def diff(self, path: Path = "/", mount_name: str | None = None) -> list[wire.Change]:
+    async def diff(
+        self, path: Path = "/", mount_name: str | None = None, *, since: str | None = None, until: str | None = None
+    ) -> list[wire.Change]:
         """List what the capsule has added, modified or deleted at or beneath a path.
 
-        That covers its image and its overlay mounts, or only the overlay `mount_name`.
+        That covers its image and its overlay mounts, or only the overlay `mount_name`. `since` and `until` name
+        checkpoints to compare, in the place of the start and the present.
         """
-        return await collect(self._session, wire.Diff(self.id, os.fspath(path), mount_name))
+        return await collect(self._session, wire.Diff(self.id, os.fspath(path), mount_name, since, until))
 
     async def review_changes(
         self, mount_name: str, only: Sequence[Path] | None = None, *, skip_ignored: bool = False

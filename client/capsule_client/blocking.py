@@ -15,6 +15,7 @@ from .command import AsyncCommand
 from .options import Path
 from .wire.base import Call
 from .wire.commands import Channel, OutputChunk
+from .wire.events import Event
 
 type Method[**P, T] = Callable[Concatenate[Any, P], Coroutine[Any, Any, T]]
 
@@ -93,9 +94,9 @@ class Capsule:
         """Return a handle on a command, given its id or the start of its id. Nothing is sent yet."""
         return Command(self.inner.command(id))
 
-    def fork(self, count: int = 1) -> list[Capsule]:
-        """Start `count` new capsules with this one's files, settings and mounts, and return handles on them."""
-        return [Capsule(fork) for fork in drive(self.inner.fork(count))]
+    def fork(self, count: int = 1, *, checkpoint: str | None = None) -> list[Capsule]:
+        """Start `count` new capsules with this one's settings and mounts, and with its files or a checkpoint's."""
+        return [Capsule(fork) for fork in drive(self.inner.fork(count, checkpoint=checkpoint))]
 
     run = _blocking(AsyncCapsule.run)
     spawn = _wrapping(AsyncCapsule.spawn, Command)
@@ -106,6 +107,12 @@ class Capsule:
     get = _blocking(AsyncCapsule.get)
     wait = _blocking(AsyncCapsule.wait)
     terminate = _blocking(AsyncCapsule.terminate)
+    checkpoint = _blocking(AsyncCapsule.checkpoint)
+    restore = _blocking(AsyncCapsule.restore)
+    checkpoints = _blocking(AsyncCapsule.checkpoints)
+    delete_checkpoint = _blocking(AsyncCapsule.delete_checkpoint)
+    run_code = _blocking(AsyncCapsule.run_code)
+    pause = _blocking(AsyncCapsule.pause)
     resume = _blocking(AsyncCapsule.resume)
     kill = _blocking(AsyncCapsule.kill)
     delete = _blocking(AsyncCapsule.delete)
@@ -178,6 +185,14 @@ class Client:
         """Return a handle on a command, given its id or the start of its id. Nothing is sent yet."""
         return Command(self.inner.command(id))
 
+    def events(self, after: int | None = None, *, follow: bool = True) -> Iterator[Event]:
+        """Yield what happens to capsules and commands, after an event's `cursor` or from now on. 0 is the oldest.
+
+        It goes on across a restart of the daemon. Without `follow`, it ends at the present.
+        """
+        return _iterate(self.inner.events(after, follow=follow))
+
+    disk_usage = _blocking(AsyncClient.disk_usage)
     info = _blocking(AsyncClient.info)
     metrics = _blocking(AsyncClient.metrics)
     start = _wrapping(AsyncClient.start, Capsule)

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Literal, Self, Unpack
 
 from ._change_methods import ChangeMethods
+from ._checkpoint_methods import CheckpointMethods
 from ._file_methods import FileMethods
 from ._operation_methods import OperationMethods
 from ._transport.foreground import ForegroundRun
@@ -20,7 +21,7 @@ from .wire.results import AuditEntry, CapsuleProcessCommand, Connections, RunRes
 from .wire.settings import Limits, Network, Policy
 
 
-class AsyncCapsule(FileMethods, ChangeMethods, OperationMethods):
+class AsyncCapsule(FileMethods, ChangeMethods, CheckpointMethods, OperationMethods):
     """A handle on one capsule, for running commands in it and working with its files.
 
     Leaving its `with` block terminates the capsule, and keeps its records and files until `delete`. In the file
@@ -110,9 +111,9 @@ class AsyncCapsule(FileMethods, ChangeMethods, OperationMethods):
         """Save the capsule's files as an image with this name. The capsule is paused during the copy."""
         return await self._session.call(images.Snapshot(self.id, name, new_id()))
 
-    async def fork(self, count: int = 1) -> list[AsyncCapsule]:
-        """Start `count` new capsules with this one's files, settings and mounts, and return handles on them."""
-        call = images.Fork(self.id, count, new_id())
+    async def fork(self, count: int = 1, *, checkpoint: str | None = None) -> list[AsyncCapsule]:
+        """Start `count` new capsules with this one's settings and mounts, and with its files or a checkpoint's."""
+        call = images.Fork(self.id, count, new_id(), checkpoint)
 
         async def delete(session: Session) -> None:
             for fork in (await session.call(call)).items:
@@ -155,6 +156,10 @@ class AsyncCapsule(FileMethods, ChangeMethods, OperationMethods):
             if (await self.get_command(entry.id)).status == "AbortedOnTermination":
                 await self.wait()
 
+    async def pause(self) -> None:
+        """Hold the capsule's processes still until `resume`. New commands wait, and no deadline comes nearer."""
+        await self._session.call(capsules.Pause(self.id))
+
     async def resume(
         self,
         *,
@@ -163,13 +168,16 @@ class AsyncCapsule(FileMethods, ChangeMethods, OperationMethods):
         limits: Limits | None = None,
         policy: Policy | None = None,
         keep_mounts: Sequence[str] | None = None,
+        forget_variables: bool = False,
     ) -> None:
-        """Start a capsule that has ended again on its files, perhaps with other settings.
+        """Let a paused capsule go on, or start an ended one again on its files, perhaps with other settings.
 
-        Its variables were not stored, so give them again. With `keep_mounts`, all other mounts are unmounted.
+        An ended one needs the variables that it had, unless they were stored or you `forget_variables`. With
+        `keep_mounts`, all other mounts are unmounted.
         """
         kept = None if keep_mounts is None else listed("keep_mounts", keep_mounts)
-        await self._session.call(capsules.Resume(self.id, dict(variables or {}), network, limits, policy, kept))
+        given = dict(variables or {})
+        await self._session.call(capsules.Resume(self.id, given, network, limits, policy, kept, forget_variables))
 
     async def kill(self) -> None:
         """End the capsule at once, with SIGKILL. The records and files stay until `delete`."""

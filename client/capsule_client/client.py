@@ -1,6 +1,6 @@
 """The async client, which starts capsules and manages a daemon's secrets, volumes and images."""
 
-from collections.abc import Mapping
+from collections.abc import AsyncGenerator, Mapping
 from typing import Self, Unpack
 
 from ._image_methods import ImageMethods
@@ -15,6 +15,7 @@ from .options import Path, StartOptions
 from .wire import daemon, network, storage
 from .wire.base import Call
 from .wire.capsules import CapsuleStatus, CapsuleSummary, Delete, ListCapsules
+from .wire.events import Event, FollowEvents
 
 RECONNECT_SECONDS = 60
 
@@ -92,10 +93,25 @@ class AsyncClient(ImageMethods):
         return AsyncCommand(self._session, id)
 
     async def capsules(
-        self, status: CapsuleStatus | None = None, labels: Mapping[str, str] | None = None
+        self, status: CapsuleStatus | None = None, labels: Mapping[str, str | None] | None = None
     ) -> list[CapsuleSummary]:
-        """List capsules, oldest first: all of them, or only those with this status and these labels."""
+        """List capsules, oldest first: all, or those with this status and these labels. None is any value."""
         return await collect(self._session, ListCapsules(status, dict(labels or {})))
+
+    async def events(self, after: int | None = None, *, follow: bool = True) -> AsyncGenerator[Event]:
+        """Yield what happens to capsules and commands, after an event's `cursor` or from now on. 0 is the oldest.
+
+        It goes on across a restart of the daemon. Without `follow`, it ends at the present.
+        """
+        cursor = (await self.call(FollowEvents())).cursor if after is None else after
+        while (found := await self.call(FollowEvents(cursor, None if follow else 0))).items:
+            cursor = found.cursor
+            for event in found.items:
+                yield event
+
+    async def disk_usage(self) -> daemon.DiskShares:
+        """Measure what your capsules, images, volumes and caches take on the disk."""
+        return await self.call(daemon.GetDiskUsage())
 
     async def set_secret(self, name: str, value: bytes | str) -> None:
         """Store a secret, or replace its value. A capsule keeps the old one, unless it has a placeholder."""

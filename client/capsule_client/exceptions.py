@@ -49,6 +49,13 @@ class DeadlineExceeded(CommandFailed, TimeoutError):
     """A command was stopped for its deadline. `result` has what it wrote until then."""
 
 
+class CodeDeadlineExceeded(DeadlineExceeded):
+    """Python code was interrupted for its deadline. `result` is what `run_code` would have returned."""
+
+    def __str__(self) -> str:
+        return "the code was interrupted for its deadline"
+
+
 def checked(result: RunResult, check: bool) -> RunResult:
     """Return a result, or raise if the command passed its deadline or, with `check`, failed."""
     if result.timed_out:

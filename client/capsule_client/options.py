@@ -51,6 +51,8 @@ class StartOptions(TypedDict, total=False):
     tmpfs: Sequence[Tmpfs]
     ulimits: Sequence[Ulimit]
     service: Service | None
+    store_variables: bool
+    stop_on_failure: bool
 
 
 class CommandOptions(TypedDict, total=False):

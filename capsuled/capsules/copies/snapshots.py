@@ -12,12 +12,15 @@ from capsule_client.wire.errors import CapsuleEnded
 from ...images.catalog import Image
 from ...images.layers import Layers
 from ...link import helper_messages as messages
+from ...link.checkpoint_messages import EXPAND_TREE, SHARE_LAYER, ExpandTree, ShareLayer
 from ...link.conventions import SECRETS
 from ...link.layer_names import layer_name
+from ...link.state_paths import capsule_folder, layer_folder
 from ...sandbox.launcher import Helper, Launcher
 from ...store.disk_space import Disk
 from ..capsule import Capsule
 from ..files.mounting import Mounter
+from .checkpoint_book import Checkpoint
 
 # A chain this long is merged down to its first layer, which is usually the large one, and one more.
 MOST_SNAPSHOT_LAYERS = 16
@@ -34,11 +37,12 @@ class Snapshots(NamedTuple):
         capsule: Capsule,
         helper: Helper,
         stack: contextlib.ExitStack,
-        also: Callable[[], Awaitable[None]] | None = None,
+        also: Callable[[str], Awaitable[None]] | None = None,
+        checkpoint: Checkpoint | None = None,
     ) -> Image:
-        """Copy a capsule's changes into a scratch layer, and return an image with that on top.
+        """Copy a capsule's changes, or a checkpoint's, into a scratch layer, and return an image with that on top.
 
-        The capsule is frozen for the copy, and for `also`. The layers last until the stack closes.
+        `also` gets the folder that holds those changes, while they stand still. The layers last until the stack closes.
         """
         await capsule.provisioned()
         record, base = capsule.record, capsule.record.base
@@ -58,19 +62,42 @@ class Snapshots(NamedTuple):
                 "merged": merged,
                 "omitted": [SECRETS, *(mounted.target for mounted in record.mounts)],
             }
-            async with capsule.frozen():
-                await helper.call(messages.WRITE_LAYER, fields)
+            folder = capsule_folder(record.key)
+            if checkpoint:
+                folder = await self._expand(capsule, checkpoint, helper, stack, fields)
+            async with contextlib.nullcontext() if checkpoint else capsule.frozen():
+                if checkpoint or record.disks:
+                    await helper.call(messages.WRITE_LAYER, fields)
+                else:
+                    shared = ShareLayer(**fields, capsule=record.key, has_checkpoints=record.has_checkpoints)
+                    await helper.call(SHARE_LAYER, shared)
                 if also:
-                    await also()
+                    await also(folder)
         return msgspec.structs.replace(
             base,
             layers=[scratch, *base.layers[len(merged) :]],
             depth=base.depth - len(merged) + 1,
             user=record.default_user,
             directory=record.directory,
-            users=list(record.users),
-            packages=list(record.packages),
+            users=list((checkpoint or record).users),
+            packages=list((checkpoint or record).packages),
         )
+
+    async def _expand(
+        self,
+        capsule: Capsule,
+        checkpoint: Checkpoint,
+        helper: Helper,
+        stack: contextlib.ExitStack,
+        fields: messages.WriteLayer,
+    ) -> str:
+        """Lay a checkpoint out as a capsule's folder is, point `fields` there, and return that folder."""
+        record, target = capsule.record, layer_folder(self.layers.scratch(stack))
+        asked = ExpandTree(capsule=record.key, disks=record.disks, root=checkpoint.root, target=target)
+        await helper.call(EXPAND_TREE, asked)
+        for part in fields["parts"]:
+            part["upper"] = part["upper"].replace(capsule_folder(record.key), target)
+        return target
 
     async def take(self, capsule: Capsule, stack: contextlib.ExitStack) -> Image:
         """Capture a capsule, and publish the new layer under the name of its content."""

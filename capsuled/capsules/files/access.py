@@ -96,7 +96,9 @@ class FileAccess:
         helper = await self._factory.launcher.open_helper()
         try:
             ids = self._factory.ids.rows(self._record.base.daemon_uid)
-            fields: helper_messages.Enter = {"ids": ids, "cgroups": sandbox.cgroup.joining_files()}
+            # In a paused capsule's cgroup the helper would stand still too.
+            cgroups = [] if self._record.is_paused else sandbox.cgroup.joining_files()
+            fields: helper_messages.Enter = {"ids": ids, "cgroups": cgroups}
             await helper.call(helper_messages.ENTER, fields, fds=[sandbox.live_pidfd()])
         except BaseException:
             await helper.aclose()
@@ -132,6 +134,13 @@ class FileAccess:
         finally:
             self._lent.discard(helper)
             await helper.aclose()
+
+    async def replace_helper(self) -> None:
+        """Have the next call start a new helper."""
+        async with self._turns:
+            if helper := self._helper:
+                self._helper = None
+                await helper.aclose()
 
     def _postpone_release(self) -> None:
         if self._idle is None:

@@ -4,6 +4,8 @@ from collections.abc import Awaitable, Sequence
 
 import trio
 
+from capsule_client.wire.daemon import DiskShares
+
 from ...images.build_cache import BuildCache
 from ...images.catalog import Image, Images
 from ...link.helper_messages import Group, Unit
@@ -64,6 +66,21 @@ class DiskUsage:
     async def of_owner(self, owner: int, unit: Unit, more_layers: Sequence[str] = ()) -> int:
         """Measure all of a user's capsules, images and volumes."""
         return await measure(self.launcher, self._belongings(owner, more_layers), unit)
+
+    async def shares(self, owner: int) -> DiskShares:
+        """Measure each kind of thing that a user has. A layer counts for the first kind that uses it."""
+        capsules = list(self._registry.after(owner, 0))
+        named = {name for image in self._images.all(owner) for name in image.layers}
+        used = {name for each in capsules for name in (*each.record.base.layers, *each.record.stored_copies)} - named
+        cached = {*self.copies.kept_for(owner), *self._cache.kept_for(owner)} - named - used
+        groups = (
+            [*(folder for each in capsules for folder in folders_of(each)[:2]), *map(layer_folder, used)],
+            list(map(layer_folder, named)),
+            [volume_folder(volume.key) for volume in self._volumes.all(owner)],
+            list(map(layer_folder, cached)),
+        )
+        sizes = [await measure(self.launcher, (folders, []), "bytes") for folders in groups]
+        return DiskShares(sizes[0], sizes[1], sizes[2], sizes[3], self.disk.bytes.free())
 
     async def within_share(self, owner: int, making: Awaitable[Image]) -> Image:
         """Wait for an image to be made and return it, or raise if it takes its owner past the disk cap.

@@ -11,6 +11,7 @@ from capsule_client.wire.errors import RpcError
 from capsule_client.wire.times import parse_timespan
 
 from ...base.config import Retention
+from ...store.events import EventTable
 from ...store.tables import CapsuleTable, EntryTable
 from ..capsule import Capsule
 from ..copies.review import Review
@@ -23,11 +24,12 @@ LONGEST_WAIT = 3600
 
 
 class Expiry(NamedTuple):
-    """Deletes ended capsules, and later their audit entries, when the config's retention is over."""
+    """Deletes ended capsules and old events, and later their audit entries, when the config's retention is over."""
 
     retention: Retention
     capsule_table: CapsuleTable
     entry_table: EntryTable
+    events: EventTable
     registry: Registry
     closer: Closer
     review: Review
@@ -37,6 +39,8 @@ class Expiry(NamedTuple):
         while True:
             try:
                 await self._delete_capsules(max(0, time.time_ns() - capsules_ns))
+                while self.events.expire(max(0, time.time_ns() - min(capsules_ns, audit_ns))):
+                    await trio.lowlevel.checkpoint()
                 await self._delete_audits(max(0, time.time_ns() - audit_ns))
             except sqlite3.OperationalError as error:
                 log.error("cannot remove what has expired", error=str(error))

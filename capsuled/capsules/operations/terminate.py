@@ -23,7 +23,8 @@ class TerminateOperation(Operation[Terminate]):
     async def act(self) -> None:
         if self.call.drain:
             for entry in [entry for entry in self.capsule.queue.entries.values() if entry.number < self.number]:
-                await entry.wait()
+                if not ((cell := self.capsule.record.cell) and cell.interpreter == entry.record.id):
+                    await entry.wait()
         self.commit()
         self.capsule.end("Finished", WHY)
         await self.capsule.wait()

@@ -103,7 +103,8 @@ class Queue:
 
     def admit(self, entry: Entry) -> None:
         """Store a new entry, then let it take its turn."""
-        entry.number = self._parts.table.add(self._number, entry.record.id, self._audit(entry), encode(entry.record))
+        record = entry.record
+        entry.number = self._parts.table.add(self._number, record.id, self._audit(entry), encode(record))
         self.enqueue(entry)
 
     def enqueue(self, entry: Entry, *, had_its_turn: bool = False) -> None:
@@ -167,7 +168,7 @@ class Queue:
             log.exception("entry failed", command=record.id)
             entry.conclude("spawnFailed", "the daemon failed to carry it out; its log has the cause")
         await entry.finish()
-        if record.essential and record.exit_code != 0:
+        if (record.essential or self._stops_at(record)) and record.exit_code != 0:
             self._on_essential_failure(record.details or f"{record.line()} failed")
         self._scheduler.finished(entry)
         self._count_finished(entry)
@@ -181,6 +182,10 @@ class Queue:
         entry.stored()
         log.debug("command ended", command=record.id, reason=record.end_reason, exit_code=record.exit_code)
 
+    def _stops_at(self, record: EntryRecord) -> bool:
+        is_step = record.schedule == "sequential" and record.operation != "Terminate"
+        return self._capsule.options.stop_on_failure and is_step and self._capsule.state in ("running", "frozen")
+
     def _audit(self, entry: Entry) -> bytes:
         return encode(audit_entry(entry.record, self._capsule.id, self._capsule.default_user))
 
@@ -190,7 +195,7 @@ class Queue:
             return True
         size = entry.stored_size if entry.done else 0
         try:
-            if entry.is_passing and entry.done:
+            if entry.record.is_passing and entry.done:
                 self._parts.table.remove(entry.number)
                 entry.output.files.remove()
             else:
@@ -208,13 +213,19 @@ class Queue:
     def _forget(self, entry: Entry) -> None:
         """Drop an entry whose result is stored from memory, and count what it leaves on disk."""
         del self.entries[entry.record.id]
-        self.stored_bytes += 0 if entry.is_passing else entry.stored_size
+        self.stored_bytes += 0 if entry.record.is_passing else entry.stored_size
         if self.stored_bytes > self._parts.most_stored_bytes and not (self._trimming or self._capsule.ending):
             self._trimming = True
             self._parts.tasks.start(self._trim)
-        if not self.entries:
+        if not self.has_work:
             self.emptied_at = trio.current_time()
             self._emptied.notify()
+
+    @property
+    def has_work(self) -> bool:
+        """Whether it has any entry but the interpreter, which mostly waits."""
+        cell = self._capsule.cell
+        return len(self.entries) > bool(cell and cell.interpreter in self.entries)
 
     async def _trim(self) -> None:
         """Remove the oldest records and their output, down to nine tenths of the limit. The newest always stays."""

@@ -28,12 +28,17 @@ async def get(context: Context, call: wire.Get) -> wire.CapsuleProcess:
     return context.show(context.capsule(call.capsule_id))
 
 
+def _has_label(capsule: Capsule, key: str, value: str | None) -> bool:
+    labels = capsule.record.options.labels
+    return key in labels and value in (None, labels[key])
+
+
 @method(only_waits=True)
 async def list_capsules(context: Context, call: wire.ListCapsules) -> Page[wire.CapsuleSummary]:
     def shown(capsule: Capsule) -> wire.CapsuleSummary | None:
         matches = (
             call.status in (None, capsule.record.status)
-            and call.labels.items() <= capsule.record.options.labels.items()
+            and all(_has_label(capsule, key, value) for key, value in call.labels.items())
             and not (call.own and capsule.record.owner != context.caller.uid)
         )
         return views.summary(capsule) if matches else None
@@ -53,6 +58,13 @@ async def wait(context: Context, call: wire.WaitCapsule) -> wire.CapsuleProcess:
 @method(stops_with_caller=True)
 async def get_stats(context: Context, call: wire.GetStats) -> wire.Stats:
     return await stats(context.capsule(call.capsule_id), context.parts.factory.launcher)
+
+
+@method()
+async def pause(context: Context, call: wire.Pause) -> wire.CapsuleProcess:
+    capsule = context.capsule(call.capsule_id)
+    await capsule.pause()
+    return context.show(capsule)
 
 
 @method()

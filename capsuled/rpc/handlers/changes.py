@@ -11,6 +11,8 @@ from ..paging import hex_position
 
 @method(stops_with_caller=True)
 async def diff(context: Context, call: wire.Diff) -> Page[wire.Change]:
+    if call.since or call.until:
+        return await context.parts.checkpoints.diff(context.capsule(call.capsule_id), call, hex_position(call))
     return await context.parts.review.diff(context.capsule(call.capsule_id), context.caller, call, hex_position(call))
 
 

@@ -28,3 +28,8 @@ async def discover(context: Context, call: wire.Discover) -> dict[str, Any]:
 @method()
 async def metrics(context: Context, call: wire.Metrics) -> wire.MetricsText:
     return wire.MetricsText(render(context.parts))
+
+
+@method(stops_with_caller=True)
+async def disk_usage(context: Context, call: wire.GetDiskUsage) -> wire.DiskShares:
+    return await context.parts.disk_usage.shares(context.caller.uid)

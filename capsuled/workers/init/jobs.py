@@ -62,6 +62,7 @@ class Jobs:
         self._released: dict[str, Job] = {}
         self._sweep_at = SWEEP_AFTER
         self._paused: set[int] = set()
+        self.stays_paused = False
         self._stops: list[tree.Stop] = []
         self._children = signalfd(signal.SIGCHLD)
         loop.watch(self._children, self._reap)
@@ -76,6 +77,7 @@ class Jobs:
         handlers.add(ops.SHUT_DOWN, self._shut_down)
         handlers.add(ops.EVICT, self._evict)
         handlers.add(ops.PAUSE, self._pause)
+        handlers.add(ops.STAY_PAUSED, self._stay_paused)
         handlers.add(ops.RESUME, lambda _: self.resume())
 
     def replay(self, link: Link) -> None:
@@ -223,8 +225,13 @@ class Jobs:
         self._paused |= tree.freeze(lambda: set(tree.pids()) - already)
         request.reply()
 
+    def _stay_paused(self, request: Request[NoFields, None]) -> None:
+        self.stays_paused = True
+        request.reply()
+
     def resume(self) -> None:
         """Continue the processes that a pause has stopped."""
+        self.stays_paused = False
         while self._paused:
             with contextlib.suppress(ProcessLookupError):
                 os.kill(self._paused.pop(), signal.SIGCONT)

@@ -80,7 +80,8 @@ class Init:
             return
         if not self._claimed:
             os._exit(0)
-        self._jobs.resume()
+        if not self._jobs.stays_paused:
+            self._jobs.resume()
         # The next daemon is let in only now, when all that the last one sent has been carried out.
         self._loop.forget(self._link.socket.fileno())
         self._link.socket.close()

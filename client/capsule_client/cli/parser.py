@@ -58,8 +58,21 @@ class Parser(argparse.ArgumentParser):
         parser.add_argument("--owner", metavar="UID", type=int, help="for root: whose they are")
         parser.add_argument("name", metavar="NAME", nargs="+")
 
+    def add_labels(self) -> None:
+        """Add `--label`, which chooses capsules."""
+        how = "only with this label; a key alone matches any value"
+        self.add_argument(
+            "-l", "--label", metavar="KEY[=VALUE]", type=values.label_filter, action="append", default=[], help=how
+        )
+
     def add_environment(self) -> None:
         """Add `--env`, `--env-file`, `--workdir` and `--user`."""
+        self.add_variables()
+        self.add_argument("-w", "--workdir", metavar="DIR", help="the directory to start in")
+        self.add_argument("-u", "--user", help="a name or uid to run as")
+
+    def add_variables(self) -> None:
+        """Add `--env` and `--env-file`."""
         add = self.add_argument
         add(
             "-e",
@@ -78,8 +91,6 @@ class Parser(argparse.ArgumentParser):
             default=[],
             help="set the variables of a file of NAME=VALUE lines",
         )
-        add("-w", "--workdir", metavar="DIR", help="the directory to start in")
-        add("-u", "--user", help="a name or uid to run as")
 
     def add_json(self) -> None:
         """Add `--json`."""

@@ -58,6 +58,12 @@ def label(text: str) -> tuple[str, str]:
     return name, value
 
 
+def label_filter(text: str) -> tuple[str, str | None]:
+    """Read `KEY[=VALUE]`."""
+    name, equals, value = text.partition("=")
+    return name, value if equals else None
+
+
 def secret(text: str) -> SecretMount:
     """Read `NAME[:VARIABLE][@HOST[:PORT],...]`."""
     before, at, hosts = text.partition("@")

@@ -1,13 +1,15 @@
 """An MCP server for one capsule. No tool can widen its mounts, network or secrets, or act as root."""
 
+import binascii
 import codecs
 import functools
+import math
 import time
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Annotated, Any, NamedTuple
 
 import anyio
-from mcp.server.mcpserver import MCPServer
+from mcp.server.mcpserver import Image, MCPServer
 from mcp.server.mcpserver.exceptions import ToolError
 from mcp.types import ToolAnnotations
 from pydantic import Field
@@ -16,6 +18,7 @@ from .._transport.requests import new_id
 from ..capsule import AsyncCapsule
 from ..client import AsyncClient
 from ..command import AsyncCommand
+from ..wire.checkpoints import RunCode
 from ..wire.commands import Read, Wait
 from ..wire.errors import CapsuleError
 from ..wire.files import ReadFile
@@ -141,16 +144,46 @@ class Tools:
         """List the paths that were added, modified or deleted beneath a path since the sandbox started."""
         return self._lines([f"{each.change} {each.path}" for each in await self._capsule.diff(path)], skip, "diff")
 
+    async def run_python(self, code: str, timeout_seconds: Seconds = 120) -> list[str | Image]:
+        """Run Python code as in a notebook: variables last, and the last expression and any figures are shown."""
+        result = await self._client.call(RunCode(self._capsule.id, code, math.ceil(timeout_seconds * 1000), new_id()))
+        error = result.error and (result.error.traceback or f"{result.error.name}: {result.error.message}")
+        texts = [
+            result.stdout,
+            result.stderr,
+            *(each.get("text/plain") for each in result.displays),
+            result.value,
+            error,
+        ]
+        text = "\n".join(str(each).removesuffix("\n") for each in [*texts, "[timed out]" * result.timed_out] if each)
+        cut = f"[only the last {self._limit} characters]\n" * (len(text) > self._limit)
+        pictures = [
+            Image(data=binascii.a2b_base64(each[f"image/{kind}"]), format=kind)
+            for each in result.displays
+            for kind in ("png", "jpeg")
+            if f"image/{kind}" in each
+        ]
+        return [cut + text[-self._limit :] or "[no output]", *pictures]
+
+    async def checkpoint(self, name: str) -> str:
+        """Record the sandbox's files under a name, so that `restore` can go back to them. Processes go on."""
+        return f"[recorded {(await self._capsule.checkpoint(name)).name}]"
+
+    async def restore(self, name: str) -> str:
+        """Put the files of a checkpoint back. This stops all processes, and Python's variables are lost."""
+        await self._capsule.restore(name)
+        return f"[restored {name}]"
+
     async def snapshot(self) -> str:
         """Save the sandbox's files as an image, from which its owner can start another. Mounts are left out."""
         return f"[saved as the image {(await self._capsule.snapshot(f'mcp-{new_id()[:8]}')).name}]"
 
 
-def _explaining(tool: Callable[..., Awaitable[str]], to_sync: AsyncCapsule | None) -> Callable[..., Awaitable[str]]:
+def _explaining(tool: Callable[..., Awaitable[Any]], to_sync: AsyncCapsule | None) -> Callable[..., Awaitable[Any]]:
     """Wrap a tool so that the model is told of the client's errors. The capsule `to_sync` is synced first."""
 
     @functools.wraps(tool)
-    async def call(**arguments: Any) -> str:
+    async def call(**arguments: Any) -> Any:
         try:
             if to_sync:
                 await to_sync.sync_changes(skip_ignored=True)
@@ -168,7 +201,8 @@ def build_server(client: AsyncClient, capsule_id: str, limit: int, setting: Sett
     capsule = client.capsule(capsule_id)
     tools = Tools(client, capsule, limit, setting)
     reading = (tools.follow, tools.read_file, tools.list_files, tools.diff)
-    for tool in (tools.run, tools.stop, tools.write_file, tools.snapshot, *reading):
+    saving = (tools.checkpoint, tools.restore, tools.snapshot)
+    for tool in (tools.run, tools.run_python, tools.stop, tools.write_file, *saving, *reading):
         hints = ToolAnnotations(read_only_hint=tool in reading)
         server.add_tool(
             _explaining(tool, capsule if setting.syncs else None), annotations=hints, structured_output=False

@@ -32,6 +32,14 @@ class Copying(Answer):
     total: int
 
 
+class ForwardedPort(Answer):
+    """A port of the host that leads into a capsule."""
+
+    host: str
+    host_port: int
+    port: int
+
+
 class CapsuleSummary(Answer, kw_only=True):
     """A capsule, without its queue."""
 
@@ -69,6 +77,9 @@ class CapsuleSummary(Answer, kw_only=True):
     """How far the copy of a host folder is, while an overlay of one is being mounted."""
     service: ServiceStatus | None = None
     """How its main process is doing, if it has one."""
+    paused: bool = False
+    """Whether its processes are held still until `capsuleRuns.resume`."""
+    ports: list[ForwardedPort] = []
 
 
 class CapsuleProcess(CapsuleSummary, kw_only=True):
@@ -134,14 +145,24 @@ class Start(Call[CapsuleProcess]):
     """A main process to run, after the users and packages."""
     home: Word | None = None
     """A folder to give to the default user, and to set `HOME` to. It is made if missing."""
+    store_variables: bool = False
+    """Keep its variables on the disk, for the daemon alone to read, so that a resume needs none."""
+    stop_on_failure: bool = False
+    """End it in `Error` when a sequential entry of its queue fails, so that no later one runs."""
+
+
+class Pause(OnCapsule[CapsuleProcess]):
+    """Hold a capsule's processes still. New commands wait, and no deadline comes nearer."""
+
+    method = "capsuleRuns.pause"
 
 
 class Resume(OnCapsule[CapsuleProcess]):
-    """Start an ended capsule again on its files, with its id, name and history. A live one is answered as it is."""
+    """Let a paused capsule go on, or start an ended one again on its files, with its id, name and history."""
 
     method = "capsuleRuns.resume"
     variables: CapsuleVariables = {}
-    """Environment variables for every command. Those that it had were not stored."""
+    """Environment variables for every command. An ended capsule needs all that it had, unless they were stored."""
     network: Network | None = None
     """What it may reach; by default, what it could."""
     limits: Limits | None = None
@@ -150,6 +171,8 @@ class Resume(OnCapsule[CapsuleProcess]):
     """Its new policy; by default, the one that it had."""
     keep_mounts: list[Name] | None = None
     """The names of the mounts and mounted secrets to keep; by default, all. The others are unmounted."""
+    forget_variables: bool = False
+    """Give it only `variables`, whatever it had."""
 
 
 class Get(OnCapsule[CapsuleProcess]):
@@ -164,8 +187,8 @@ class ListCapsules(Listing[CapsuleSummary]):
     method = "capsuleRuns.list"
     status: CapsuleStatus | None = None
     """List only capsules with this status."""
-    labels: dict[Word, Text] = {}
-    """List only capsules that have all of these labels."""
+    labels: dict[Word, Text | None] = {}
+    """List only capsules that have all of these labels. Null matches any value."""
     own: bool = False
     """For root, who sees every user's: only its own."""
 

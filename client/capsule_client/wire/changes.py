@@ -31,6 +31,10 @@ class Diff(Listing[Change]):
     """List only changes at or beneath this path."""
     mount_name: Name | None = None
     """List only the changes in this overlay of a host folder, which may have been unmounted."""
+    since: Name | None = None
+    """Compare with this checkpoint, instead of with the start."""
+    until: Name | None = None
+    """Compare `since` with this checkpoint, instead of with the present."""
 
 
 class LeftOut(Answer):

@@ -41,3 +41,22 @@ class Metrics(Call[MetricsText]):
     """Answer the daemon's figures in Prometheus' text format."""
 
     method = "daemon.metrics"
+
+
+class DiskShares(Answer):
+    """The bytes that the caller's things take on the disk."""
+
+    capsules: int
+    """With their output and checkpoints."""
+    images: int
+    volumes: int
+    caches: int
+    """Built steps and copies of host folders, which are kept only for speed."""
+    free: int
+    """What the disk has left, for all users."""
+
+
+class GetDiskUsage(Call[DiskShares]):
+    """Measure what the caller's capsules, images, volumes and caches take."""
+
+    method = "daemon.diskUsage"

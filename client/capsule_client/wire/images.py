@@ -226,3 +226,5 @@ class Fork(OnCapsule[Forks]):
     count: Annotated[int, Meta(ge=1, le=1000)] = 1
     """How many capsules to start."""
     id: RequestId | None = None
+    checkpoint: Name | None = None
+    """Start them from this checkpoint, instead of from the capsule as it is."""

@@ -42,11 +42,14 @@ def diff(request: Request[ListChanges, ChangesPage], prefix: str) -> None:
     """Reply with one page of the changes in some overlays, in the order of their paths."""
     fields = request.fields
     after = split(os.fsdecode(bytes.fromhex(fields["after"])))
-    limit = fields["limit"]
     found = sorted([*_in_layers(fields, after, prefix), *_in_host_overlays(fields, after, prefix)])
+    request.reply(page_of(found, fields["limit"]))
+
+
+def page_of(found: list[Found], limit: int) -> ChangesPage:
     items = [
         ChangedPath(path=printable("/" + "/".join(path)), change=kind, conflict=conflict)
         for path, kind, conflict in found[:limit]
     ]
     last = os.fsencode("/".join(found[limit - 1][0])).hex() if len(found) > limit else None
-    request.reply({"items": items, "next": last})
+    return {"items": items, "next": last}

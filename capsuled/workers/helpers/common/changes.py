@@ -60,7 +60,8 @@ class Walk:
 
     def changes(self, new: Folder, old: Folder, path: tuple[str, ...]) -> Iterator[Change]:
         """Yield the differences between two folders, and beneath them. `path` is where they lie."""
-        names = new.names(changed_only=True) if new.continues(old) else new.names() | old.names()
+        has_same_base = new.continues(old.unchanged())
+        names = new.names(changed_only=has_same_base) | old.names(changed_only=has_same_base)
         for name in sorted(names):
             child = (*path, name)
             if child[: len(self._within)] == self._within[: len(child)] and child >= self._after[: len(child)]:

@@ -18,7 +18,7 @@ MARKER = "flushed"
 FLUSHED = b"flushed"
 
 
-def _boot() -> bytes:
+def this_boot() -> bytes:
     with open("/proc/sys/kernel/random/boot_id", "rb") as file:
         return file.read()
 
@@ -28,7 +28,7 @@ def mark_new(folder: str) -> None:
     with contextlib.suppress(FileNotFoundError):
         os.unlink(f"{folder}/{MARKER}")
     with open(f"{folder}/{MARKER}", "wb") as file:
-        file.write(_boot())
+        file.write(this_boot())
 
 
 def flush_later(folder: str) -> None:
@@ -60,7 +60,7 @@ def require_whole(folder: str, *, if_marked: bool = False) -> None:
         return
     with closing(os.open(f"{folder}/{MARKER}", os.O_RDONLY | os.O_CREAT, 0o600)) as fd:
         marker = os.read(fd, 64)
-    if not marker.startswith(FLUSHED) and marker != _boot():
+    if not marker.startswith(FLUSHED) and marker != this_boot():
         cause = (
             "the host went down before this overlay's copy was on the disk, so its changes cannot be told from damage"
         )

@@ -246,6 +246,7 @@ class Visit:
             kept = [mount.mount_name for mount in found.virtual_file_system_mounts if mount in wanted]
             limits = msgspec.structs.replace(access.limits, disk_bytes=found.limits.disk_bytes)
             capsule.resume(
+                forget_variables=True,
                 variables=self._own_variables(),
                 network=access.network,
                 limits=limits,

@@ -18,6 +18,8 @@ def _declare(parser: Parser) -> None:
     parser.add_capsule("?", or_project=True)
     parser.add_argument("path", metavar="PATH", nargs="?", default="/", help="only at or beneath this path")
     parser.add_argument("-p", "--patch", action="store_true", help="print overlays' changes as a patch for `git apply`")
+    parser.add_argument("--since", metavar="CHECKPOINT", help="compare with this checkpoint, instead of the start")
+    parser.add_argument("--until", metavar="CHECKPOINT", help="compare --since with this one, instead of the present")
     subject.declare(parser)
     parser.add_json()
 
@@ -61,9 +63,22 @@ def _print_patch(patch: bytes) -> None:
     sys.stdout.flush()
 
 
+def _between_checkpoints(found: Subject, path: str, arguments: Arguments) -> None:
+    if arguments.patch or arguments.only:
+        arguments.parser.error("a comparison of checkpoints takes neither --patch nor --only")
+    changes = found.capsule.diff(path, since=arguments.since, until=arguments.until)
+    if arguments.json:
+        print_json(changes)
+    else:
+        sys.stdout.writelines(f"{harmless(_line(found, change))}\n" for change in changes)
+
+
 def _diff(client: Client, arguments: Arguments) -> None:
     found = subject.find(client, arguments.capsule)
     path = os.path.normpath(os.path.join(found.summary.directory, arguments.path))
+    if arguments.since or arguments.until:
+        _between_checkpoints(found, path, arguments)
+        return
     skip_ignored = found.skips_ignored(arguments)
     is_whole = not (found.is_project or arguments.patch or arguments.only)
     listed = [(change, "") for change in _outside_overlays(found, path)] if is_whole else []

@@ -1,14 +1,21 @@
 """`capsule exec`: run a command in a capsule."""
 
+import _thread
+import contextlib
 import os
+import time
 from typing import cast
 
+from ..._transport.requests import new_id
 from ..._transport.streams import CHUNK
 from ...blocking import Capsule, Client
 from ...options import CommandLine, CommandOptions, SpawnOptions
+from ...wire.errors import CapsuleError
 from .. import attached
 from ..output import complain, print_json
 from ..parser import Arguments, Parser, Verb
+
+PATIENCE_SECONDS = 1
 
 
 def _declare(parser: Parser) -> None:
@@ -39,6 +46,20 @@ def _detach(capsule: Capsule, line: CommandLine, arguments: Arguments, options: 
     return 0
 
 
+def _explain_waiting(capsule: Capsule, id: str) -> None:
+    """Say what a command is waiting for, if it has not started in a moment."""
+    time.sleep(PATIENCE_SECONDS)
+    with contextlib.suppress(CapsuleError):
+        found = capsule.get()
+        is_queued = capsule.get_command(id, 0).date_started is None
+        running = [each for each in found.commands if each.date_started and not (each.date_ended or each.is_async)]
+        if found.paused:
+            complain("waiting, since the capsule is paused; `capsule resume` lets it go on")
+        elif is_queued and running:
+            words = " ".join([running[0].command, *running[0].arguments])[:80]
+            complain(f"waiting behind {running[0].id[:8]} ({words}); --schedule immediate does not wait")
+
+
 def execute(client: Client, arguments: Arguments) -> int:
     """Run the command in an existing capsule, attached or in the background."""
     line = attached.command_line(arguments)
@@ -52,6 +73,9 @@ def execute(client: Client, arguments: Arguments) -> int:
     options["schedule"] = arguments.schedule or ("immediate" if arguments.tty else None)
     if arguments.detach:
         return _detach(capsule, line, arguments, options)
+    options["id"] = new_id()
+    # Importing `threading` would slow every call.
+    _thread.start_new_thread(_explain_waiting, (capsule, options["id"]))
     return attached.run(capsule, line, arguments, options)
 
 

@@ -1,7 +1,6 @@
 """`capsule ls`: list capsules."""
 
 from ...blocking import Client
-from .. import values
 from ..output import print_json
 from ..parser import Arguments, Parser, Verb
 from ..tables import SHORT_ID, between, print_owned
@@ -11,15 +10,7 @@ def _declare(parser: Parser) -> None:
     add = parser.add_argument
     add("-a", "--all", action="store_true", help="also those that have ended")
     add("-q", "--quiet", action="store_true", help="print only their ids")
-    add(
-        "-l",
-        "--label",
-        metavar="KEY=VALUE",
-        type=values.label,
-        action="append",
-        default=[],
-        help="only with this label",
-    )
+    parser.add_labels()
     parser.add_json()
 
 
@@ -30,7 +21,17 @@ def _ls(client: Client, arguments: Arguments) -> None:
     elif arguments.quiet:
         print("".join(f"{capsule.id}\n" for capsule in found), end="")
     else:
-        rows = [(c.id[:SHORT_ID], c.name, c.image, c.status, between(c.date_created), c.failure_details) for c in found]
+        rows = [
+            (
+                c.id[:SHORT_ID],
+                c.name,
+                c.image,
+                "Paused" if c.paused else c.status,
+                between(c.date_created),
+                c.failure_details,
+            )
+            for c in found
+        ]
         print_owned(("ID", "NAME", "IMAGE", "STATUS", "AGE", ""), rows, [c.owner for c in found])
 
 

@@ -1,6 +1,9 @@
 """`capsule rm`: end capsules and remove all that they left."""
 
+from ..._transport.io import drive
+from ..._transport.paging import collect
 from ...blocking import Client
+from ...wire.capsules import ListCapsules
 from ...wire.errors import Conflict
 from .. import overlays, subject
 from ..output import complain, for_each
@@ -11,6 +14,7 @@ from ..project.visiting import has_running_call
 
 def _declare(parser: Parser) -> None:
     parser.add_capsule("*", or_project=True)
+    parser.add_labels()
     parser.add_argument("-f", "--force", action="store_true", help="with no capsule named: drop its unapplied work")
     parser.add_argument("-a", "--all", action="store_true", help="with no capsule named: what git ignores is work too")
 
@@ -30,9 +34,14 @@ def _remove_the_projects(client: Client, arguments: Arguments) -> None:
 
 
 def _rm(client: Client, arguments: Arguments) -> int:
-    if not arguments.capsule:
+    if arguments.label:
+        if arguments.capsule:
+            arguments.parser.error("give either capsules or labels")
+        call = ListCapsules(labels=dict(arguments.label), own=True)
+        arguments.capsule = [each.id for each in drive(collect(client.inner._session, call))]
+    elif not arguments.capsule:
         _remove_the_projects(client, arguments)
     return for_each(arguments.capsule, lambda name: client.capsule(name).delete())
 
 
-VERB = Verb(_declare, _rm, ["rm", "rm box", "rm $(capsule ls -aq)"])
+VERB = Verb(_declare, _rm, ["rm", "rm box", "rm -l run=7"])

@@ -1,0 +1,26 @@
+"""The method that follows events."""
+
+import trio
+
+from capsule_client.wire import events as wire
+
+from ...base.concurrency import within
+from ..context import Context
+from ..methods import method
+
+
+@method(only_waits=True)
+async def follow_events(context: Context, call: wire.FollowEvents) -> wire.Events:
+    table = context.parts.events
+    if call.after is None:
+        return wire.Events([], table.newest())
+    patience = within(call.wait_ms)
+    items, cursor = table.after(context.caller.scope, call.after)
+    while not items and cursor < table.newest():
+        await trio.lowlevel.checkpoint()
+        items, cursor = table.after(context.caller.scope, cursor)
+    with patience:
+        while not items:
+            await table.written.until(lambda: table.newest() > cursor)  # noqa: B023 - it is used at once
+            items, cursor = table.after(context.caller.scope, cursor)
+    return wire.Events(items, cursor)
