@@ -1,10 +1,15 @@
+import compileall
+
 import hypothesis
 import pytest
 
-from support import IS_ROOT, need, running_daemon, scratch_folder
+from support import IS_ROOT, ROOT, need, running_daemon, scratch_folder
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=200)
 hypothesis.settings.load_profile("seeded")
+# The daemons under test write no bytecode, and would each compile everything again.
+for package in ("capsuled", "client"):
+    compileall.compile_dir(ROOT / package, quiet=1)
 
 
 @pytest.fixture(scope="session")
@@ -16,7 +21,7 @@ def shared_daemon():
 @pytest.fixture
 def daemon(shared_daemon):
     yield shared_daemon
-    shared_daemon.clear()
+    shared_daemon.reset()
 
 
 @pytest.fixture
@@ -44,7 +49,7 @@ def any_daemon(request):
     """As root, each of the three ways in which a daemon can have ids."""
     daemon = request.getfixturevalue(f"{request.param}_daemon")
     yield daemon
-    daemon.clear()
+    daemon.reset()
 
 
 @pytest.fixture

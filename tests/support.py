@@ -182,6 +182,17 @@ class Daemon:
             for image in client.images():
                 client.delete_image(image.name, owner=image.owner)
 
+    def reset(self):
+        """Leave nothing for the next test to find."""
+        self.clear()
+        with self.client() as client:
+            for volume in client.volumes():
+                client.delete_volume(volume.name, owner=volume.owner)
+            for network in client.networks():
+                client.delete_network(network.name, owner=network.owner)
+            for name in client.secrets():
+                client.delete_secret(name)
+
     def stop(self):
         """With no capsule left, nothing else may be."""
         self.clear()
@@ -194,7 +205,8 @@ class Daemon:
         assert str(self.folder) not in Path("/proc/self/mountinfo").read_text()
         assert not self.cgroups()
         events = [json.loads(line) for line in self.log.read_text().splitlines()]
-        assert self.errors_expected or [event for event in events if event["level"] == "error"] == []
+        errors = [event for event in events if event["level"] == "error"]
+        assert self.errors_expected or not errors, json.dumps(errors)
 
     def cgroups(self):
         return [path for _, parent in own_cgroups() if (path := Path(parent, folder_name(str(self.state)))).exists()]

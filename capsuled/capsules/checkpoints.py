@@ -93,7 +93,7 @@ class Checkpoints(NamedTuple):
             if (old := self.book.get(capsule, call.name)) and old.id == id:
                 return old
             if old and not call.replace:
-                raise Conflict(f"the capsule has a checkpoint {call.name!r}; choose another name", field="replace")
+                raise Conflict(f"the capsule has a checkpoint {call.name!r}; replace it, or choose another name")
             if record.restoring or record.started is None:
                 raise Conflict("the capsule never started, or a restore of it was cut short")
             memory, overlays = await self._read_memory(capsule), [each.key for each in record.overlays]
@@ -161,6 +161,8 @@ class Checkpoints(NamedTuple):
                 call = Resume("", memory.variables, forget_variables=True)
                 await resume(self.starter, capsule, caller, call, memory.shells)
             else:
+                await capsule.unpause()
+                await capsule.changed.until(lambda: record.state != "frozen" or record.is_paused)
                 await renew(capsule, self.starter.bring_up, change)
                 record.restoring = None
                 capsule.save()

@@ -6,6 +6,8 @@ network and ports.
 
 from collections.abc import Awaitable, Callable
 
+from capsule_client.wire.errors import Conflict
+
 from ..link import init_messages
 from .bring_up import BringUp, Volatile, open_queue, read_volatile
 from .capsule import Capsule
@@ -22,9 +24,9 @@ async def renew(capsule: Capsule, bring_up: BringUp, change: Change | None = Non
     # This comes first, so that an init that is too old for it loses nothing.
     await capsule.live_sandbox().channel.call(init_messages.GET_SHELLS, {})
     async with capsule.setting_up:
-        await capsule.unpause()
-        await capsule.changed.until(lambda: capsule.record.state != "frozen")
         capsule.refuse_if_ending()
+        if not capsule.lifecycle.can("renew"):
+            raise Conflict(f"capsule {capsule.record.id} is {capsule.record.state}; try again")
         capsule.lifecycle.advance("renew")
         try:
             await _stop_entries(capsule)

@@ -113,9 +113,10 @@ class Supervisor(NamedTuple):
         return self.admission.admit(capsule, record, unstored)
 
     async def _run_once(self, capsule: Capsule, service: Service, status: ServiceStatus) -> EntryRecord:
+        await capsule.provisioned()
         program, *arguments = service.command
         call = Run(
-            "", program, arguments, id=status.command_ids[-1], deadline_ms=0, schedule="async", kill_leftovers=True
+            "", program, arguments, id=status.command_ids[-1], deadline_ms=0, schedule="immediate", kill_leftovers=True
         )
         call.input, call.interactive, call.output_limit_bytes = service.input, service.interactive, 2**53
         entry = self._admit(capsule, call)

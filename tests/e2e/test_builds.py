@@ -13,7 +13,19 @@ from archives import base_image, member, tar
 from capsule_client import BuildFailed, Denied, InvalidParams, Limits, Network, NotFound
 from outside import new_world
 from servers import serving
-from support import BIN, USER_ID, eventually, make_tree, marker, need, needs_root, out, processes, running_daemon
+from support import (
+    BIN,
+    IS_ROOT,
+    USER_ID,
+    eventually,
+    make_tree,
+    marker,
+    need,
+    needs_root,
+    out,
+    processes,
+    running_daemon,
+)
 
 RANDOM = "RUN head -c 9 /dev/urandom | base64 >>/marks"
 
@@ -325,7 +337,8 @@ def test_an_export_is_the_same_image_to_skopeo_and_to_us(any_shop, scratch):
     with (scratch / "out.tar").open("wb") as file:
         client.export_image("made", file)
     look = "find / -xdev -exec stat -c '%n:%a:%u:%g' {} + | sort; stat -c %h /g"
-    for kind in ("docker-archive", "oci-archive"):
+    # skopeo unpacks the second kind with its owners, which takes root.
+    for kind in ("docker-archive", "oci-archive")[: 1 + IS_ROOT]:
         copy = ["skopeo", "--insecure-policy", "copy", "-q", f"{kind}:{scratch}/out.tar", f"oci:{scratch}/{kind}"]
         subprocess.run(copy, check=True)
         subprocess.run(["chmod", "-R", "a+rX", scratch / kind], check=True)

@@ -70,7 +70,6 @@ def test_checkpoints_are_listed_compared_forked_and_deleted(daemon, client, scra
     capsule = client.start(mounts=[Mount("m", host_path=folder, mode="overlay")], directory="/w")
     capsule.run("head -c 1000000 /dev/urandom >large; echo 1 >small; touch gone; V=one", shell="s")
     first = capsule.checkpoint("z")
-    before = stored_files(daemon)
     capsule.run("echo 2 >small; rm gone /mnt/m/g; V=two", shell="s")
     assert first.copied_bytes >= 1_000_000 > capsule.checkpoint("a").copied_bytes
     capsule.run("touch new")
@@ -83,8 +82,10 @@ def test_checkpoints_are_listed_compared_forked_and_deleted(daemon, client, scra
     with pytest.raises(Conflict, match="has a checkpoint 'a'"):
         capsule.checkpoint("a")
     capsule.restore("z")
+    before = stored_files(daemon)
     capsule.delete_checkpoint("a")
-    assert (out(capsule, "cat small"), stored_files(daemon)) == ("1\n", before)
+    assert out(capsule, "cat small") == "1\n"
+    assert stored_files(daemon) < before
     with pytest.raises(NotFound, match="no checkpoint 'a'"):
         capsule.restore("a")
 

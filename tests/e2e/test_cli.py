@@ -164,7 +164,7 @@ def test_an_idle_daemon_leaves(scratch):
     [
         ("sna", "snapshot"),
         ("exec --time", "--timeout"),
-        ("image i", "import"),
+        ("image im", "import"),
         ("image import --a", "--authfile"),
         ("rm b", "box"),
     ],

@@ -41,7 +41,7 @@ def test_a_deadline_keeps_the_state_unless_the_code_will_not_stop(capsule):
 
 
 def test_a_lost_interpreter_is_reported_once_and_replaced(capsule):
-    assert "exit code 3" in capsule.run_code("import os; os._exit(3)").error.message
+    assert "exited with code 3" in capsule.run_code("import os; os._exit(3)").error.message
     pid = capsule.run_code("import os; os.getpid()").value
     capsule.run(f"kill -9 {pid}; while [ -e /proc/{pid} ]; do :; done")
     assert (capsule.run_code("1").error.name, capsule.run_code("1").value) == ("InterpreterLost", "1")

@@ -27,7 +27,7 @@ async def test_a_session(daemon, client, capsule, scratch):
 
         tools = (await session.list_tools()).tools
         assert {tool.name for tool in tools} == set(
-            "run follow stop read_file write_file list_files diff snapshot".split()
+            "run run_python follow stop read_file write_file list_files diff checkpoint restore snapshot".split()
         )
         assert not {"user", "elevated", "capsule"} & {
             name for tool in tools for name in tool.input_schema["properties"]
@@ -52,6 +52,12 @@ async def test_a_session(daemon, client, capsule, scratch):
 
         await call("write_file", path="sub/new", content="x")
         assert (await call("list_files"), await call("diff")) == ("old 200\nsub/", "added /src/sub\nadded /src/sub/new")
+        await call("checkpoint", name="good")
+        code = "import os; os.remove('old')\nclass P:\n  def _repr_png_(self): return b'png'\ndisplay(P()); 6 * 7"
+        text, picture = (await session.call_tool("run_python", {"code": code})).content
+        assert (text.text, picture.mime_type, picture.data) == ("42", "image/png", "cG5n")
+        await call("restore", name="good")
+        assert await call("list_files") == "old 200\nsub/"
         assert (await call("snapshot")).endswith(f"{client.images()[0].name}]")
     (kept,) = eventually(lambda: client.capsules("Finished"))
     assert client.capsule(kept.id).apply_changes("project").added == 2

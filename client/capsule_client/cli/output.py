@@ -12,7 +12,6 @@ from ..wire.errors import CapsuleError, RpcError
 HINTS = {
     "defaultUser": "--user",
     "user": "--user; `capsule user add` adds one",
-    "replace": "--replace",
     "asHostRoot": "--as-host-root",
     "limits.memoryBytes": "--memory, in bytes",
     "limits.diskBytes": "--disk, in bytes",

@@ -61,7 +61,8 @@ class StoreRequests:
         fields = request.fields
         with self._open(fields["capsule"]) as (store, top), contextlib.ExitStack() as stack:
             for folder in fields["whole"]:
-                stack.enter_context(durability.flushed_afterwards(folder))
+                durability.mark_new(folder)
+                stack.callback(durability.flush_later, folder)
             wanted = {path: id for path, id in store.listing(fields["root"]).entries.items() if path in fields["paths"]}
             Restorer(store, top).restore(top, entries_at(top, fields["paths"]), wanted)
             store.save_index()
