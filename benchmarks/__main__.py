@@ -4,7 +4,20 @@ import platform
 import sys
 from pathlib import Path
 
-from . import builds, checkpoints, commands, images, integrations, networks, operations, projects, scale, stacks, wide  # noqa: F401 - importing registers the benchmarks
+from . import (  # noqa: F401 - importing registers the benchmarks
+    builds,
+    checkpoints,
+    commands,
+    docker_api,
+    images,
+    integrations,
+    networks,
+    operations,
+    projects,
+    scale,
+    stacks,
+    wide,
+)
 from .chart import draw
 from .harness import BENCHMARKS, open_bench
 

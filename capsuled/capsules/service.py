@@ -55,7 +55,7 @@ def new_status(service: Service, earlier: ServiceStatus | None = None) -> Servic
     """Return the status of a service that is about to start. It keeps the commands of an earlier life, for the log."""
     is_checked = service.healthcheck and service.healthcheck.test[0] != "NONE"
     ids = [*(earlier.command_ids if earlier else ()), new_id(None)][-MOST_COMMANDS:]
-    return ServiceStatus(ids, health="starting" if is_checked else None)
+    return ServiceStatus(ids, health="starting" if is_checked else None, held=service.held and not earlier)
 
 
 def _exit_status(record: EntryRecord) -> int:
@@ -129,6 +129,7 @@ class Supervisor(NamedTuple):
         return entry.record
 
     async def _supervise(self, capsule: Capsule, service: Service, status: ServiceStatus) -> None:
+        await capsule.changed.until(lambda: capsule.record.ending or not status.held)
         pause = FIRST_PAUSE_SECONDS
         while not capsule.record.ending and capsule.record.service is status:
             begun = trio.current_time()
@@ -210,6 +211,15 @@ class Supervisor(NamedTuple):
             if status.health != before:
                 capsule.save(is_required=False)
                 capsule.changed.notify()
+
+
+async def start_service(capsule: Capsule) -> None:
+    capsule.refuse_if_ending()
+    if (status := capsule.record.service) and status.held:
+        status.held = False
+        capsule.save()
+        capsule.changed.notify()
+    await wait_for_service(capsule, "started")
 
 
 async def wait_for_service(capsule: Capsule, until: str) -> None:

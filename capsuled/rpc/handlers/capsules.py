@@ -82,6 +82,13 @@ async def wait_for_service(context: Context, call: wire.WaitForService) -> wire.
     return context.show(capsule)
 
 
+@method(only_waits=True)
+async def start_service(context: Context, call: wire.StartService) -> wire.CapsuleProcess:
+    capsule = context.capsule(call.capsule_id)
+    await service.start_service(capsule)
+    return context.show(capsule)
+
+
 @method()
 async def stop_service(context: Context, call: wire.StopService) -> wire.CapsuleProcess:
     capsule = context.capsule(call.capsule_id)

@@ -3,7 +3,6 @@
 from capsule_client.wire import storage as wire
 from capsule_client.wire.base import Page
 from capsule_client.wire.errors import Conflict
-from capsule_client.wire.times import format_date
 
 from ..context import Context
 from ..methods import method
@@ -28,11 +27,14 @@ async def delete_secret(context: Context, call: wire.DeleteSecret) -> None:
 
 
 @method()
+async def create_volume(context: Context, call: wire.CreateVolume) -> wire.VolumeInfo:
+    return context.parts.volumes.announce(context.caller.uid, call.name, call.labels).info()
+
+
+@method()
 async def list_volumes(context: Context, call: wire.ListVolumes) -> Page[wire.VolumeInfo]:
     found = context.parts.volumes.all(context.caller.scope)
-    return await page_by_name(
-        call, {f"{v.name} {v.owner}": wire.VolumeInfo(v.name, format_date(v.created), v.owner) for v in found}
-    )
+    return await page_by_name(call, {f"{v.name} {v.owner}": v.info() for v in found})
 
 
 @method()

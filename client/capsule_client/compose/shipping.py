@@ -55,7 +55,7 @@ class ShippedTask(NamedTuple):
 
 
 def _unowned(member: tarfile.TarInfo) -> tarfile.TarInfo:
-    return member.replace(mtime=0, uid=os.getuid(), gid=os.getgid(), uname="", gname="")
+    return member.replace(mtime=0, uid=os.getuid(), gid=os.getgid(), uname="", gname="", deep=False)
 
 
 def ship(

@@ -1,7 +1,6 @@
 """A project's services as capsules: bringing them up in order, and taking them down."""
 
 import contextlib
-import os
 from collections.abc import Mapping, Sequence
 from typing import Literal, Self
 
@@ -19,7 +18,7 @@ from .loading import Project
 from .service_images import Progress, ServiceImages, When
 from .support import check_limits, check_support
 from .together import together
-from .translating import PUBLIC, Translator, limits_of, short_hash
+from .translating import Translator, limits_of, make_bound_folders, short_hash, usual_allowlist
 
 PROJECT_LABEL = "compose.project"
 SERVICE_LABEL = "compose.service"
@@ -63,7 +62,7 @@ class AsyncStack:
         as_host_root: bool = False,
         progress: Progress | None = None,
     ) -> None:
-        usual = [PUBLIC, *os.environ.get("CAPSULE_COMPOSE_ALLOW", "").replace(",", " ").split()]
+        usual = usual_allowlist()
         self.client = client
         self.project = project
         self.name = f"{project.name[:40]}-{new_id()[:8]}" if copy else project.name
@@ -200,13 +199,7 @@ class AsyncStack:
             if old:
                 await self.client.capsule(old.id).stop_service()
                 await self._delete(old.id)
-            for use in service.get("volumes", ()):
-                if (
-                    use["type"] == "bind"
-                    and use.get("bind", {"create_host_path": False}).get("create_host_path", True)
-                    and not os.path.lexists(use["source"])
-                ):
-                    os.makedirs(use["source"])
+            make_bound_folders(service)
             self._ids[name] = options["id"] = new_id()
             made.append(options["id"])
             # Or the capsule could come into being after the attempt to remove it.

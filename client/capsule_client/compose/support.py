@@ -82,7 +82,7 @@ def _refused_values(service: Tree, project: Project) -> dict[str, object]:
         "ulimits": [name for name in service.get("ulimits", ()) if name not in typing.get_args(ResourceName)],
         "volumes": [each["type"] for each in volumes if each["type"] not in ("bind", "volume", "tmpfs")]
         + ["subpath" for each in volumes if (each.get("volume") or {}).get("subpath")]
-        + [each["source"] for each in volumes if each["type"] == "bind" and _is_special(each["source"])],
+        + [each["source"] for each in volumes if each["type"] == "bind" and is_special(each["source"])],
         "secrets": [
             each["source"]
             for each in service.get("secrets", ())
@@ -91,7 +91,7 @@ def _refused_values(service: Tree, project: Project) -> dict[str, object]:
     }
 
 
-def _is_special(path: str) -> bool:
+def is_special(path: str) -> bool:
     """Say whether a path is a device or a socket, such as Docker's own."""
     is_plain = os.path.isdir(path) or os.path.isfile(path) or not os.path.exists(path)
     return not is_plain or path.endswith("docker.sock") or f"{path}/".startswith(("/dev/", "/proc/", "/sys/"))

@@ -27,6 +27,19 @@ def short_hash(*facts: object) -> str:
     return hashlib.sha256(repr(facts).encode()).hexdigest()[:12]
 
 
+def usual_allowlist() -> list[str]:
+    """Return what a service with a way out may reach."""
+    return [PUBLIC, *os.environ.get("CAPSULE_COMPOSE_ALLOW", "").replace(",", " ").split()]
+
+
+def make_bound_folders(service: Tree) -> None:
+    """Make the host folders that a service's binds name in their short form, as Docker does."""
+    for use in service.get("volumes", ()):
+        is_made = use["type"] == "bind" and use.get("bind", {"create_host_path": False}).get("create_host_path", True)
+        if is_made and not os.path.lexists(use["source"]):
+            os.makedirs(use["source"])
+
+
 def has_way_out(service: Tree, project: Project) -> bool:
     if "network_mode" in service:
         return service["network_mode"] in ("bridge", "default")

@@ -262,6 +262,12 @@ class WaitForService(OnCapsule[CapsuleProcess]):
     wait_ms: WaitMs | None = None
 
 
+class StartService(OnCapsule[CapsuleProcess]):
+    """Start a main process that is `held`, and answer once it has started or failed to."""
+
+    method = "capsuleRuns.startService"
+
+
 class StopService(OnCapsule[CapsuleProcess]):
     """Send a capsule's main process its stop signal, and end the capsule once that has ended or its grace is over."""
 

@@ -49,6 +49,8 @@ class Service(Params):
     """Keep its standard input open."""
     interactive: bool = False
     """Run it on a terminal."""
+    held: bool = False
+    """Start it only at `capsuleRuns.startService`, so that files can be put in place first."""
 
 
 class ServiceStatus(Answer):
@@ -63,6 +65,8 @@ class ServiceStatus(Answer):
     """Null if it has no health check."""
     health_output: str = ""
     """The end of what the last failed check printed."""
+    held: bool = False
+    """Whether it is waiting for `capsuleRuns.startService`."""
 
 
 class Tmpfs(Params):

@@ -4,7 +4,7 @@ from typing import Annotated
 
 from msgspec import Meta
 
-from .base import MIB, Answer, Call, Listing, Name, Owner
+from .base import MIB, Answer, Call, Listing, Name, Owner, Text, Word
 
 
 class SetSecret(Call[None]):
@@ -39,6 +39,17 @@ class VolumeInfo(Answer):
     date_created: str
     owner: int
     """The uid of the user it belongs to."""
+    labels: dict[str, str] = {}
+
+
+class CreateVolume(Call[VolumeInfo]):
+    """Give a volume its name and labels ahead of its first mount. One that exists is answered as it is."""
+
+    method = "volumes.create"
+    name: Name
+    """The volume's name."""
+    labels: dict[Word, Text] = {}
+    """Keys and values to know it by."""
 
 
 class ListVolumes(Listing[VolumeInfo]):

@@ -41,6 +41,7 @@ VERBS = {
     "volume": ("volume", "list or delete volumes"),
     "build": ("build", "build an image from a Dockerfile"),
     "compose": ("compose", "run the services of a compose file"),
+    "docker-api": ("docker_api", "serve Docker's API, for tools that speak only that"),
     "image": ("image", "pull, import, list, export or delete images"),
     "checkpoint": ("checkpoint", "record, list or delete a capsule's checkpoints"),
     "restore": ("restore", "bring a capsule back to a checkpoint"),
