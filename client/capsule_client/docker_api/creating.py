@@ -18,9 +18,11 @@ from .http import ApiError
 INTERNAL_LABEL = "docker.internal"
 BUILT_IN = ("bridge", "default", "none")
 REFUSED = """
-    Privileged Devices DeviceRequests DeviceCgroupRules ReadonlyRootfs CapDrop SecurityOpt Sysctls VolumesFrom Links
+    Privileged Devices DeviceRequests DeviceCgroupRules ReadonlyRootfs CapDrop Sysctls VolumesFrom Links
     GroupAdd Dns DnsSearch DnsOptions CpusetCpus CpusetMems CgroupParent StorageOpt OomKillDisable
 """.split()
+# Capsules have no SELinux label to turn off.
+IDLE_SECURITY = ("label=disable", "label:disable")
 NAMESPACES = "NetworkMode PidMode IpcMode UTSMode UsernsMode CgroupnsMode".split()
 RENAMED = {"User": "user", "WorkingDir": "working_dir", "Hostname": "hostname", "StopSignal": "stop_signal"}
 RENAMED |= {"Tty": "tty", "OpenStdin": "stdin_open", "Env": "environment", "Labels": "labels", "Cmd": "command"}
@@ -40,6 +42,7 @@ def check(config: Tree) -> list[str]:
     refused += [
         f"{key}={host[key]}" for key in NAMESPACES if host.get(key, "").partition(":")[0] in ("host", "container")
     ]
+    refused += [f"SecurityOpt {each}" for each in host.get("SecurityOpt", ()) if each not in IDLE_SECURITY]
     refused += ["Runtime"] * (host.get("Runtime", "runc") not in ("runc", "crun"))
     refused += [f"the port {port}" for port in host.get("PortBindings", ()) if port.endswith(("/udp", "/sctp"))]
     refused += [each for each in host.get("ExtraHosts", ()) if each.endswith("host-gateway")]

@@ -81,6 +81,8 @@ async def delete_network(engine: Engine, request: HttpRequest, key: str) -> None
 async def connect(engine: Engine, request: HttpRequest, key: str, action: str) -> None:
     config, name = await request.json(), find_network(await _networks(engine), key).name
     container = await engine.find(config["Container"])
+    if (name in networks_of(container)) == (action == "connect"):
+        raise ApiError(403, f"the container is {'already' if action == 'connect' else 'not'} connected to {name}")
     wanted = {each: aliases for each, aliases in networks_of(container).items() if each not in (name, "none")}
     if action == "connect":
         wanted[name] = config.get("EndpointConfig", {}).get("Aliases") or []

@@ -51,6 +51,11 @@ async def info(engine: Engine, request: HttpRequest) -> None:
     await request.answer(200, facts)
 
 
+@route("GET POST", "/swarm(?:/leave)?")
+async def swarm(engine: Engine, request: HttpRequest) -> None:
+    await request.answer(503, {"message": "This node is not part of a swarm"})
+
+
 def _shown(event: Event, container: Container | None, filters: dict[str, list[str]]) -> Tree | None:
     """Return an event in Docker's form, unless it is no container's or the filters leave it out."""
     if container is None or (event.command_id and event.command_id not in container.service.command_ids):
