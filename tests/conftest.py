@@ -12,6 +12,19 @@ for package in ("capsuled", "client"):
     compileall.compile_dir(ROOT / package, quiet=1)
 
 
+def pytest_addoption(parser):
+    parser.addoption("--beside-user", action="store_true", help="leave out what a run as an ordinary user repeats")
+
+
+def pytest_collection_modifyitems(config, items):
+    def is_repeated(item):
+        params = item.callspec.params if hasattr(item, "callspec") else {}
+        return params.get("any_daemon") == "range" and not item.get_closest_marker("skipif")
+
+    if config.getoption("--beside-user"):
+        items[:] = [item for item in items if not is_repeated(item)]
+
+
 @pytest.fixture(scope="session")
 def shared_daemon():
     with running_daemon() as daemon:
