@@ -9,6 +9,8 @@ from .creating import attachments, network_id
 from .engine import Container, Tree, long_id
 
 NEVER = "0001-01-01T00:00:00Z"
+# A tool that is itself in a container looks for published ports at the gateway.
+LOOPBACK = "127.0.0.1"
 OWN_KEYS = ("HostConfig", "NetworkingConfig", "Argv", "ImageID")
 
 
@@ -34,7 +36,7 @@ def _endpoints(container: Container, networks: Sequence[NetworkInfo]) -> Tree:
     }
     return {
         name: {"NetworkID": network_id(name), "Aliases": aliases or None, "IPAddress": addresses.get(name, "")}
-        | {"Gateway": ""}
+        | {"Gateway": LOOPBACK}
         for name, aliases in networks_of(container).items()
     }
 

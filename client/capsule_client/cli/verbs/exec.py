@@ -74,8 +74,9 @@ def execute(client: Client, arguments: Arguments) -> int:
     if arguments.detach:
         return _detach(capsule, line, arguments, options)
     options["id"] = new_id()
-    # Importing `threading` would slow every call.
-    _thread.start_new_thread(_explain_waiting, (capsule, options["id"]))
+    # Over ssh a second connection could ask for a password. Importing `threading` would slow every call.
+    if not client.inner._session.dialer.is_remote:
+        _thread.start_new_thread(_explain_waiting, (capsule, options["id"]))
     return attached.run(capsule, line, arguments, options)
 
 
