@@ -11,7 +11,7 @@ import structlog
 import trio
 
 from capsule_client.wire.capsules import CapsuleStatus, Copying
-from capsule_client.wire.errors import CapsuleEnded
+from capsule_client.wire.errors import CapsuleEnded, Conflict
 
 from ..base.concurrency import Notifier
 from ..commands.record import encode
@@ -141,6 +141,10 @@ class Capsule:
         if self.record.ending:
             raise CapsuleEnded(f"capsule {self.record.name or self.record.id} has ended: {self.record.ending.why}")
 
+    def refuse_if_half_restored(self) -> None:
+        if restoring := self.record.restoring:
+            raise Conflict(f"a restore of {restoring.name!r} is under way or was cut short; restore a checkpoint first")
+
     def live_sandbox(self) -> Sandbox:
         """Return its sandbox, or refuse if it is ending. It must be `ready`."""
         self.refuse_if_ending()
@@ -221,12 +225,18 @@ class Capsule:
         await self.ready()
         async with self.setting_up:
             sandbox = self.live_sandbox()
-            await self.files.replace_helper()
-            async with self.frozen():
-                await sandbox.freezer.stay_frozen()
+            # This comes first, so that no new helper joins the cgroup that is about to freeze.
+            self.record.is_paused = True
+            try:
+                await self.files.replace_helper()
+                async with self.frozen():
+                    await sandbox.freezer.stay_frozen()
                 self.refuse_if_ending()
-                self.record.is_paused = True
                 self.save()
+            except Exception:
+                self.record.is_paused = False
+                await self._thaw(sandbox)
+                raise
 
     async def unpause(self) -> None:
         if self.record.is_paused and self.sandbox:

@@ -2,6 +2,7 @@
 
 import contextlib
 import posixpath
+import sqlite3
 import time
 from typing import NamedTuple
 
@@ -34,9 +35,10 @@ from .capsule import Capsule
 from .copies.checkpoint_book import Checkpoint, CheckpointBook, Memory
 from .copies.review import Review
 from .files.mounting import require_rights
+from .operations.secrets import value_to_mount
 from .record import CapsuleRecord, Mounted, Restoring
 from .renewal import renew
-from .resuming import require_variables, resume
+from .resuming import check_resumable, require_variables, resume
 from .start import Starter
 
 
@@ -44,11 +46,12 @@ def _inside(record: CapsuleRecord, path: str) -> str:
     return posixpath.relpath(path, capsule_folder(record.key))
 
 
-def _paths(record: CapsuleRecord, overlays: list[Mounted]) -> list[str]:
-    """List what holds the changes to a capsule's root and to these overlays, from its folder."""
+def _tree_of(record: CapsuleRecord, overlays: list[Mounted]) -> messages.RecordTree:
+    """Describe what holds the changes to a capsule's root and to these overlays."""
     folders = [mount_folder(record.key, each.key) for each in overlays]
     paths = [upper_folder(record.key), *(overlay_folders(each)[0] for each in folders), *map(manifest_file, folders)]
-    return [_inside(record, path) for path in paths]
+    whole = [folder for folder, each in zip(folders, overlays, strict=True) if each.has_own_copy]
+    return {**_store_of(record), "paths": [_inside(record, path) for path in paths], "whole": whole}
 
 
 def _store_of(record: CapsuleRecord) -> messages.OnStore:
@@ -71,10 +74,11 @@ class Checkpoints(NamedTuple):
     async def _record(self, capsule: Capsule) -> messages.Recorded:
         """Record the files as they are at one moment. The caller must have its turn."""
         record = capsule.record
+        capsule.refuse_if_half_restored()
         self.starter.disk.check_share(record.owner)
         for mounted in record.overlays:
             await capsule.files.migrate(mounted)
-        fields: messages.RecordTree = {**_store_of(record), "paths": _paths(record, record.overlays)}
+        fields = _tree_of(record, record.overlays)
         async with self.review.launcher.helper() as helper, capsule.frozen():
             return (await helper.call(messages.RECORD_TREE, fields)).value
 
@@ -94,8 +98,8 @@ class Checkpoints(NamedTuple):
                 return old
             if old and not call.replace:
                 raise Conflict(f"the capsule has a checkpoint {call.name!r}; replace it, or choose another name")
-            if record.restoring or record.started is None:
-                raise Conflict("the capsule never started, or a restore of it was cut short")
+            if record.started is None:
+                raise Conflict("the capsule never started")
             memory, overlays = await self._read_memory(capsule), [each.key for each in record.overlays]
             made = await self._record(capsule)
             if not record.has_checkpoints:
@@ -105,7 +109,8 @@ class Checkpoints(NamedTuple):
             checkpoint = Checkpoint(call.name, id, time.time_ns(), made["root"], made["size"], *lists, boot_id())
             self.book.put(capsule, checkpoint, memory)
             if old:
-                await self._sweep(capsule, old)
+                self.book.forget(capsule, old.id)
+                await self._sweep(capsule)
         await capsule.acknowledged()
         return checkpoint
 
@@ -114,10 +119,10 @@ class Checkpoints(NamedTuple):
             if (old := self.book.get(capsule, name)) is None:
                 raise NotFound(f"the capsule has no checkpoint {name!r}")
             self.book.remove(capsule, name)
-            await self._sweep(capsule, old)
+            self.book.forget(capsule, old.id)
+            await self._sweep(capsule)
 
-    async def _sweep(self, capsule: Capsule, gone: Checkpoint) -> None:
-        self.book.forget(capsule, gone.id)
+    async def _sweep(self, capsule: Capsule) -> None:
         roots = [each.root for each in self.book.all(capsule)]
         await self.review.launcher.ask(messages.SWEEP_STORE, {**_store_of(capsule.record), "roots": roots})
 
@@ -128,12 +133,7 @@ class Checkpoints(NamedTuple):
         record.restoring.name = checkpoint.name
         capsule.save()
         overlays = list(filter(checkpoint.covers, record.overlays))
-        fields: messages.RestoreTree = {
-            **_store_of(record),
-            "paths": _paths(record, overlays),
-            "root": checkpoint.root,
-            "whole": [mount_folder(record.key, each.key) for each in overlays if each.has_own_copy],
-        }
+        fields: messages.RestoreTree = {**_tree_of(record, overlays), "root": checkpoint.root}
         await self.review.launcher.ask(messages.RESTORE_TREE, fields)
         record.users, record.packages = list(checkpoint.users), list(checkpoint.packages)
 
@@ -157,6 +157,11 @@ class Checkpoints(NamedTuple):
                 return volatile._replace(variables=memory.variables, shells=memory.shells)
 
             if record.ending:
+                # What would refuse the start must do so before any file is changed.
+                await capsule.settled()
+                check_resumable(self.starter, record, caller)
+                for mount in record.secrets:
+                    value_to_mount(self.starter.secrets, caller, record.owner, mount)
                 await self._restore_ended(capsule, checkpoint)
                 call = Resume("", memory.variables, forget_variables=True)
                 await resume(self.starter, capsule, caller, call, memory.shells)
@@ -183,7 +188,7 @@ class Checkpoints(NamedTuple):
         """Complete the files of a restore that an earlier daemon was killed in."""
         record = capsule.record
         if record.restoring and record.ending:
-            with contextlib.suppress(RpcError):
+            with contextlib.suppress(RpcError, OSError, sqlite3.OperationalError):
                 await self._restore_ended(capsule, self.book.find(capsule, record.restoring.name))
         elif record.restoring:
             record.restoring = None
@@ -206,4 +211,7 @@ class Checkpoints(NamedTuple):
                 "after": after,
                 "limit": call.limit,
             }
-            return msgspec.convert((await self.review.launcher.ask(messages.COMPARE_TREES, fields)).value, Page[Change])
+            page = (await self.review.launcher.ask(messages.COMPARE_TREES, fields)).value
+            if not call.until:
+                await self._sweep(capsule)
+            return msgspec.convert(page, Page[Change])

@@ -1,11 +1,12 @@
 """Starting a capsule that has ended again, on the files that it has."""
 
+import sqlite3
 import time
 from collections.abc import Container, Iterable
 
 from capsule_client.wire.capsules import Resume
-from capsule_client.wire.errors import CapsuleEnded, Conflict, Denied, InvalidParams, RpcError, StartFailed
-from capsule_client.wire.settings import Limits
+from capsule_client.wire.errors import CapsuleEnded, Denied, InvalidParams, RpcError, StartFailed
+from capsule_client.wire.settings import Limits, Network
 
 from ..base.caller import Caller
 from ..commands import policy
@@ -32,19 +33,22 @@ def require_variables(names: Iterable[str], given: Container[str]) -> None:
         raise InvalidParams(f"the variables {lacking} were not stored; {remedy}", field="variables")
 
 
-def _revise(starter: Starter, capsule: Capsule, caller: Caller, call: Resume) -> Volatile:
-    """Check a request, and then change the record to that of a capsule that is about to start."""
-    record = capsule.record
+def check_resumable(starter: Starter, record: CapsuleRecord, caller: Caller, network: Network | None = None) -> None:
     if caller.uid != record.owner:
         raise Denied("only its owner can resume a capsule, since its secrets are read again")
-    if record.restoring:
-        raise Conflict(f"a restore of {record.restoring.name!r} was cut short; restore a checkpoint first")
-    variables = call.variables if call.forget_variables else record.stored_variables | call.variables
-    require_variables([] if call.forget_variables else record.variable_names, variables)
     starter.registry.check_name(record.owner, record.name)
     starter.quotas.check(record.owner, "capsules")
     starter.disk.check_share(record.owner)
-    starter.networks.check(call.network or record.network)
+    starter.networks.check(network or record.network)
+
+
+def _revise(starter: Starter, capsule: Capsule, caller: Caller, call: Resume) -> Volatile:
+    """Check a request, and then change the record to that of a capsule that is about to start."""
+    record = capsule.record
+    check_resumable(starter, record, caller, call.network)
+    capsule.refuse_if_half_restored()
+    variables = call.variables if call.forget_variables else record.stored_variables | call.variables
+    require_variables([] if call.forget_variables else record.variable_names, variables)
     limits = _new_limits(starter, record, call.limits)
 
     def is_kept(name: str) -> bool:
@@ -107,7 +111,7 @@ async def _bring_up(starter: Starter, capsule: Capsule, volatile: Volatile) -> N
         await bring_up.open_sandbox(capsule, volatile)
         await bring_up.furnish(capsule, volatile)
         open_queue(capsule)
-    except (RpcError, OSError) as error:
-        cause = error if isinstance(error, RpcError) else explain(error)
+    except (RpcError, OSError, sqlite3.OperationalError) as error:
+        cause = explain(error) if isinstance(error, OSError) else error
         capsule.end("Error", f"it could not be resumed: {cause}")
         raise StartFailed(f"cannot resume the capsule: {cause}") from None

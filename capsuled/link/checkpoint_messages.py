@@ -17,14 +17,14 @@ class RecordTree(OnStore):
     """The files and folders to record."""
 
     paths: list[str]
+    # The mounts' folders that hold a whole copy of a host folder, from the state folder.
+    whole: list[str]
 
 
 class RestoreTree(RecordTree):
     """The recorded tree to which to bring those paths."""
 
     root: str
-    # The mounts' folders that hold a whole copy of a host folder.
-    whole: list[str]
 
 
 class ExpandTree(OnStore):

@@ -176,3 +176,32 @@ def test_a_random_walk_with_kills_always_finds_the_tree_that_it_recorded(own_dae
                 del recorded[name]
         capsule.delete()
         eventually(lambda: not stored_files(own_daemon))
+
+
+def test_a_restore_undoes_a_filled_disk(client, feature):
+    feature("diskLimit")
+    capsule = client.start(limits=Limits(disk_bytes=2**25))
+    capsule.run("mkdir a z; head -c 8000000 /dev/urandom >a/large", check=True)
+    capsule.checkpoint("one")
+    capsule.run("rm a/large; cat /dev/urandom >z/fill")
+    capsule.restore("one")
+    assert out(capsule, "ls z; wc -c <a/large") == "8000000\n"
+
+
+def test_a_refused_restore_changes_nothing(client):
+    capsule = client.start(name="box")
+    capsule.checkpoint("empty")
+    capsule.write_file("work", "kept")
+    capsule.kill()
+    client.start(name="box")
+    with pytest.raises(Conflict, match="already named"):
+        capsule.restore("empty")
+    assert capsule.read_file("work") == b"kept"
+
+
+def test_comparing_with_the_present_keeps_no_old_copies(daemon, capsule):
+    capsule.checkpoint("empty")
+    for number in range(5):
+        capsule.write_file("f", str(number))
+        assert [each.change for each in capsule.diff(since="empty")] == ["added"]
+    assert stored_files(daemon) == 1

@@ -24,6 +24,10 @@ def test_state_streams_values_and_errors(any_capsule):
     assert len(run("print('x' * 5_000_000)").stdout) == 2**20
 
 
+def test_output_that_looks_like_the_end_of_a_call_does_not_end_it(capsule):
+    assert capsule.run_code("print('\\0capsuled-cell x'); print('a' * 10**6); 1").value == "1"
+
+
 def test_displays(capsule):
     code = "class P:\n  def _repr_png_(self): return b'\\x89'\n  def _repr_html_(self): return '<b>'\ndisplay(1); P()"
     assert capsule.run_code(code).displays == [{"text/plain": "1"}, {"text/html": "<b>", "image/png": b"\x89"}]

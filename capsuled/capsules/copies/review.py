@@ -64,6 +64,8 @@ class Review(NamedTuple):
                 yield
 
     async def describe(self, capsule: Capsule, mounted: Mounted) -> messages.OnOverlay:
+        # The files that are not yet back would pass for deletions.
+        capsule.refuse_if_half_restored()
         await capsule.files.migrate(mounted)
         return {"overlay": self.mounter.overlays.describe(capsule.record, mounted), "disks": capsule.record.disks}
 

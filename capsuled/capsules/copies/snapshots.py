@@ -53,6 +53,7 @@ class Snapshots(NamedTuple):
         scratch = self.layers.scratch(stack)
         async with capsule.copying:
             capsule.files.require_files()
+            capsule.refuse_if_half_restored()
             for name in base.layers:
                 self.layers.keep(name, stack)
             fields: messages.WriteLayer = {

@@ -2,7 +2,6 @@
 
 import functools
 import importlib.resources
-import re
 import signal
 
 import msgspec
@@ -25,7 +24,6 @@ from ..record import Cell
 # It takes the working folder off the path while the driver imports, and reads no further than the driver's line.
 BOOTSTRAP = "import sys; sys.path = [p for p in sys.path if p]; exec(open(0, 'rb', 0, closefd=False).readline())"
 MARK = b"\0capsuled-cell "
-EARLIER_MARK = re.compile(rb"(?s).*" + MARK + rb"[^\n]*\n")
 KEPT_BYTES = 1024 * 1024
 LARGEST_RESULT = 32 * 1024 * 1024
 PIECE_BYTES = 1024 * 1024
@@ -84,7 +82,7 @@ class Transcript:
             except msgspec.DecodeError, UnicodeDecodeError:
                 result = CodeResult(error=CodeError("ResultTooLarge", "a value and its displays may take 32 MiB", ""))
         # A request whose caller had gone may have ended only now.
-        texts = (EARLIER_MARK.sub(b"", each) if MARK in each else each for each in self._before)
+        texts = (each.rpartition(MARK)[2].partition(b"\n")[2] if MARK in each else each for each in self._before)
         result.stdout, result.stderr = (each[-KEPT_BYTES:].decode(errors="replace") for each in texts)
         return result
 
@@ -95,12 +93,16 @@ async def _start(admission: Admission, capsule: Capsule, caller: Caller) -> Proc
         call.output_limit_bytes = 2**53
         entry = admission.admit(capsule, *from_run(call, caller))
         assert isinstance(entry, Process)
+        # Before any wait, since the caller may leave.
+        capsule.record.cell = Cell(entry.record.id, "", 0)
+        capsule.save(is_required=False)
         await entry.changed.until(lambda: entry.spawned or entry.done)  # noqa: B023 - it is used at once
         await entry.launched()
-        if entry.record.end_reason == "blocked":
-            raise Denied(entry.record.details or "the policy blocks Python")
         if not entry.done:
             return entry
+        capsule.record.cell = None
+        if entry.record.end_reason == "blocked":
+            raise Denied(entry.record.details or "the policy blocks Python")
     capsule.refuse_if_ending()
     raise Unsupported(f"the capsule cannot run Python: {entry.record.details}")
 
@@ -144,6 +146,7 @@ async def run_code(admission: Admission, capsule: Capsule, caller: Caller, call:
         if not isinstance(entry, Process) or entry.done:
             record.cell = None
             return CodeResult(error=CodeError(LOST, "the interpreter had ended, so this code has not been run", ""))
+        await entry.changed.until(lambda: entry.spawned or entry.done)
         if cell is None or cell.id != id:
             start = 0 if cell is None else cell.start if cell.end is None else cell.end
             cell = record.cell = Cell(entry.record.id, id, start)

@@ -135,6 +135,11 @@ async def pause(engine: Engine, request: HttpRequest, key: str, action: str) -> 
     await request.answer(204)
 
 
+def _status_of(exit_code: int | None) -> int:
+    """Return an ended container's status. One with no code was ended from outside."""
+    return 128 + signal.SIGKILL if exit_code is None else exit_code
+
+
 @route("POST", "/containers/*/wait")
 async def wait(engine: Engine, request: HttpRequest, key: str) -> None:
     cursor = (await engine.client.call(FollowEvents())).cursor
@@ -145,7 +150,7 @@ async def wait(engine: Engine, request: HttpRequest, key: str) -> None:
         if container.is_running or condition != "not-running":
             async for event in events:
                 if event.capsule_id == container.id:
-                    status = (event.exit_code or 0) if event.kind == "ended" else status
+                    status = _status_of(event.exit_code) if event.kind == "ended" else status
                     if event.kind in last:
                         break
         await request.write_json({"StatusCode": status})

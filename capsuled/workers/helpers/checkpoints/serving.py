@@ -1,6 +1,7 @@
 """The requests about a capsule's store."""
 
 import contextlib
+import errno
 import itertools
 import os
 from collections.abc import Iterator
@@ -51,6 +52,8 @@ class StoreRequests:
             yield store, top
 
     def _record(self, request: Request[ops.RecordTree, ops.Recorded]) -> None:
+        for folder in request.fields["whole"]:
+            durability.require_whole(folder)
         with self._open(request.fields["capsule"]) as (store, top):
             entries = record(store, top, entries_at(top, request.fields["paths"]))
             root = store.add_listing(FolderRecord(0, 0, 0, 0, {}, entries))
@@ -64,7 +67,18 @@ class StoreRequests:
                 durability.mark_new(folder)
                 stack.callback(durability.flush_later, folder)
             wanted = {path: id for path, id in store.listing(fields["root"]).entries.items() if path in fields["paths"]}
-            Restorer(store, top).restore(top, entries_at(top, fields["paths"]), wanted)
+
+            def go_through(*, only_removes: bool = False) -> None:
+                Restorer(store, top, only_removes=only_removes).restore(top, entries_at(top, fields["paths"]), wanted)
+
+            try:
+                go_through()
+            except OSError as error:
+                if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+                    raise
+                # What has filled the disk may be among the files that are yet to go.
+                go_through(only_removes=True)
+                go_through()
             store.save_index()
         request.reply()
 

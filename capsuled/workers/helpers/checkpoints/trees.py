@@ -61,11 +61,12 @@ def _set_attributes(fd: int, wanted: FolderRecord) -> None:
 class Restorer:
     """Changes only what differs, so a pass that was cut short is finished by another."""
 
-    def __init__(self, store: Store, top: int, *, links: bool = False) -> None:
+    def __init__(self, store: Store, top: int, *, links: bool = False, only_removes: bool = False) -> None:
         """With `links`, files are links to the store's copies, and so must never be written to."""
         self._store = store
         self._top = top
         self._links = links
+        self._only_removes = only_removes
         # For each copy, the folder, name and inode of the first file that stands for it. Others are links to that.
         self._placed: dict[str, tuple[str, str, int]] = {}
 
@@ -78,6 +79,8 @@ class Restorer:
             if found and not self._can_stay(found, id, path, name):
                 remove_tree(name, fd)
                 found = None
+            if self._only_removes and not found:
+                continue
             if is_listing(id):
                 if not found:
                     os.mkdir(name, 0o700, dir_fd=fd)
