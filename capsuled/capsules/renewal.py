@@ -4,9 +4,10 @@ Its processes are stopped. It keeps its id, history, waiting entries, mounts, se
 network and ports.
 """
 
+import contextlib
 from collections.abc import Awaitable, Callable
 
-from capsule_client.wire.errors import Conflict
+from capsule_client.wire.errors import Conflict, FileError
 
 from ..link import init_messages
 from .bring_up import BringUp, Volatile, open_queue, read_volatile
@@ -14,7 +15,7 @@ from .capsule import Capsule
 from .ending import stop_processes, stoppable_entries
 
 WHY = "the capsule was given a new sandbox"
-# Called once no process is left. It may change the files, and returns what the new sandbox is to have.
+# Called once no process is left, and again if a file call fails. It returns what the new sandbox is to have.
 type Change = Callable[[Volatile], Awaitable[Volatile]]
 
 
@@ -51,13 +52,17 @@ async def _replace_sandbox(capsule: Capsule, bring_up: BringUp, change: Change |
     volatile = await read_volatile(capsule)
     volatile = volatile._replace(shells=(await old.channel.call(init_messages.GET_SHELLS, {})).data)
     await stop_processes(capsule, at_once=True)
-    if change:
-        volatile = await change(volatile)
+    # While the old init lives, it keeps what a later daemon would need. But its mounts keep removed files' room too.
+    with contextlib.suppress(FileError):
+        if change:
+            volatile, change = await change(volatile), None
     old.on_death = lambda: None
     old.destroy()
     # Two overlays must never share an upper layer.
     await old.dead.wait()
     try:
+        if change:
+            volatile = await change(volatile)
         await bring_up.open_sandbox(capsule, volatile)
         capsule.live_network().ports.take_over(old_network.ports)
     finally:
