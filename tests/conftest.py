@@ -1,4 +1,5 @@
 import compileall
+import itertools
 
 import hypothesis
 import pytest
@@ -7,22 +8,28 @@ from support import IS_ROOT, ROOT, need, running_daemon, scratch_folder
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=200)
 hypothesis.settings.load_profile("seeded")
+FOR_BOTH = ("test_cli", "test_here")
 # The daemons under test write no bytecode, and would each compile everything again.
 for package in ("capsuled", "client"):
     compileall.compile_dir(ROOT / package, quiet=1)
 
 
 def pytest_addoption(parser):
-    parser.addoption("--beside-user", action="store_true", help="leave out what a run as an ordinary user repeats")
+    parser.addoption("--beside", choices=["root", "user"], help="leave out what a run as that one covers")
 
 
 def pytest_collection_modifyitems(config, items):
-    def is_repeated(item):
+    def is_left_to_user(item):
         params = item.callspec.params if hasattr(item, "callspec") else {}
         return params.get("any_daemon") == "range" and not item.get_closest_marker("skipif")
 
-    if config.getoption("--beside-user"):
-        items[:] = [item for item in items if not is_repeated(item)]
+    def is_left_to_root(item):
+        return (
+            item.path.parent.name == "e2e" and item.path.stem not in FOR_BOTH and "any_daemon" not in item.fixturenames
+        )
+
+    if beside := config.getoption("--beside"):
+        items[:] = itertools.filterfalse(is_left_to_user if beside == "user" else is_left_to_root, items)
 
 
 @pytest.fixture(scope="session")

@@ -2,7 +2,7 @@
 
 from typing import TypedDict
 
-from .helper_messages import OnDisks, Overlay, WriteLayer
+from .helper_messages import OnDisks, Overlay
 from .ops import Op
 from .overlay_messages import ChangesPage
 
@@ -50,13 +50,6 @@ class SweepStore(OnStore):
     roots: list[str]
 
 
-class ShareLayer(WriteLayer):
-    """A layer to write with links to a capsule's store."""
-
-    capsule: str
-    has_checkpoints: bool
-
-
 class Recorded(TypedDict):
     """A tree, and the bytes that were copied for it."""
 
@@ -71,4 +64,3 @@ COMPARE_TREES = Op[CompareTrees, ChangesPage]("checkpoints.compare")
 SWEEP_STORE = Op[SweepStore, None]("checkpoints.sweep")
 # Replies once the store is on the disk.
 FLUSH_STORE = Op[OnStore, None]("checkpoints.flush")
-SHARE_LAYER = Op[ShareLayer, None]("checkpoints.share_layer")

@@ -113,15 +113,10 @@ def test_what_is_written_through_a_mapping_is_recorded(any_capsule):
         assert any_capsule.read_file("mapped") == name.encode()
 
 
-def test_snapshots_share_what_has_not_changed(daemon, client, capsule):
-    capsule.run("head -c 1000000 /dev/urandom >large; echo 1 >small")
-    capsule.snapshot("one")
-    capsule.run("echo 2 >small")
-    assert capsule.snapshot("two").digest == capsule.snapshot("again").digest
-    capsule.run("echo 3 | tee small >large")
-    assert len({path.stat().st_ino for path in daemon.state.glob("layers/*/root/workspace/large")}) == 1
-    for name, said in (("one", "1\n1000000\n"), ("two", "2\n1000000\n")):
-        assert out(client.start(image=name), "cat small; wc -c <large") == said
+def test_a_fork_of_a_checkpoint_has_the_links_that_were_made_and_no_others(capsule):
+    capsule.run("touch alone one; ln one two")
+    capsule.checkpoint("linked")
+    assert out(capsule.fork(checkpoint="linked")[0], "stat -c %h alone one") == "1\n2\n"
 
 
 def test_an_ended_capsule_and_a_service_start_again(client):

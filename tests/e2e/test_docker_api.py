@@ -1,6 +1,7 @@
 """Docker's API, through Docker's own Python client."""
 
 import contextlib
+import gc
 import io
 import socket
 import stat
@@ -18,6 +19,12 @@ from support import BIN, eventually
 # The client leaves its raw sockets to the garbage collector.
 pytestmark = pytest.mark.filterwarnings("ignore::ResourceWarning", "ignore::pytest.PytestUnraisableExceptionWarning")
 IDLE = "sleep 600"
+
+
+@pytest.fixture(scope="module", autouse=True)
+def sockets_collected():
+    yield
+    gc.collect()
 
 
 @contextlib.contextmanager

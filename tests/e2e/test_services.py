@@ -95,6 +95,7 @@ def test_hosts_folders_in_memory_and_limits_of_each_process(any_client):
         "getent hosts far.test; stat -c %a /scratch /open; df -k --output=size /scratch /dev/shm; ulimit -n; ulimit -Hn"
     )
     assert out(capsule, look).split() == "10.1.2.3 far.test 1770 1777 1K-blocks 1024 2048 100 200".split()
+    assert "No such file" in capsule.run(["/absent"]).stderr
 
 
 @pytest.mark.parametrize(

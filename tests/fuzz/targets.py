@@ -65,7 +65,8 @@ def allowlist_entries(data):
     text = data.decode(errors="replace")
     with contextlib.suppress(InvalidParams):
         allowlist = Allowlist([text])
-        host, port = parse_authority(text.strip().replace("*.", "a.", 1))
+        example = text.strip().replace("*.", "a.", 1).replace(":*", ":81").replace("*", "example.com")
+        host, port = parse_authority(example)
         destination = parse_authority(f"{f'[{host}]' if ':' in host else host}:{port or 80}")
         assert allowlist.permits(destination, is_public=True)
     Allowlist(package_sources([text, f"deb http://{text}"]))

@@ -12,7 +12,7 @@ from capsule_client.wire.errors import CapsuleEnded
 from ...images.catalog import Image
 from ...images.layers import Layers
 from ...link import helper_messages as messages
-from ...link.checkpoint_messages import EXPAND_TREE, SHARE_LAYER, ExpandTree, ShareLayer
+from ...link.checkpoint_messages import EXPAND_TREE, ExpandTree
 from ...link.conventions import SECRETS
 from ...link.layer_names import layer_name
 from ...link.state_paths import capsule_folder, layer_folder
@@ -67,11 +67,7 @@ class Snapshots(NamedTuple):
             if checkpoint:
                 folder = await self._expand(capsule, checkpoint, helper, stack, fields)
             async with contextlib.nullcontext() if checkpoint else capsule.frozen():
-                if checkpoint or record.disks:
-                    await helper.call(messages.WRITE_LAYER, fields)
-                else:
-                    shared = ShareLayer(**fields, capsule=record.key, has_checkpoints=record.has_checkpoints)
-                    await helper.call(SHARE_LAYER, shared)
+                await helper.call(messages.WRITE_LAYER, fields)
                 if also:
                     await also(folder)
         return msgspec.structs.replace(

@@ -116,7 +116,7 @@ class HelperSession:
                 add(ops.FIND_IMAGE_USER, lambda request: layers.find_user(request, prefix))
                 add(ops.MAKE_RUNTIME_LAYER, lambda request: layers.make_runtime_layer(request, prefix))
                 add(ops.RESTORE_FOLDERS, lambda request: layers.restore_folders(request, prefix))
-                add(ops.HASH_LAYER, lambda request: layers.measure(request, prefix))
+                add(ops.HASH_LAYER, layers.measure)
                 add(ops.PUBLISH, layers.publish)
             case "package_lists":
                 from .as_root import package_lists

@@ -3,14 +3,15 @@
 Runs in the init, which takes the ids of the command's user for the spawn itself.
 """
 
-import contextlib
 import errno
+import json
 import os
 import resource
 
 from ...link.events import SpawnReport, SpawnStep
 from ...link.failures import Failure, errno_name, explain, printable
 from ...link.init_messages import Spawn, Ulimits
+from ...linux.descriptors import closing
 from ...linux.process import CLONE_NEWCGROUP, unshare
 from ...linux.spawn import posix_spawn
 from ..accounts import Account
@@ -100,22 +101,31 @@ class Spawner:
         request.reply()
 
     def _start_limited(self, launch: Launch, streams: tuple[int, ...] | str) -> int:
-        """Start a process that inherits the soft limits. It gets the hard ones after, as we could not raise ours."""
-        own = {number: resource.getrlimit(number) for number in self._ulimits}
-        # The init has used CPU time already, and would be signalled for it.
-        inherited = own.keys() - {resource.RLIMIT_CPU}
-        try:
-            for number in inherited:
-                resource.setrlimit(number, (self._ulimits[number][0], own[number][1]))
-            pid = launch.start(streams)
-        finally:
-            for number in inherited:
-                resource.setrlimit(number, own[number])
-        for number, (soft, hard) in self._ulimits.items():
-            # The process may have raised its soft limit, changed its ids or ended by now.
-            with contextlib.suppress(OSError, ValueError):
-                resource.prlimit(pid, number, (resource.prlimit(pid, number)[0] if number in inherited else soft, hard))
-        return pid
+        """Start a process from a fork that has taken the limits, since we could not raise ours again.
+
+        The fork ends at once, which makes the process our child.
+        """
+        reading, writing = os.pipe()
+        with closing(reading):
+            with closing(writing):
+                if (fork := os.fork()) == 0:
+                    try:
+                        for number, limits in self._ulimits.items():
+                            resource.setrlimit(number, limits)
+                        os.write(writing, b"%d" % launch.start(streams))
+                    except SpawnError as error:
+                        os.write(writing, json.dumps(error.report).encode())
+                    finally:
+                        os._exit(0)
+            os.waitpid(fork, 0)
+            outcome = json.loads(os.read(reading, 65536).decode() or "null")
+        if isinstance(outcome, int):
+            return outcome
+        failure = SpawnError(
+            "program", "cannot start it within its ulimits: ", OSError(errno.EINVAL, "they are too low")
+        )
+        failure.report = outcome or failure.report
+        raise failure
 
     def spawn(self, launch: Launch, streams: tuple[int, ...] | str, *, for_packages: bool) -> int:
         """Start a process as its user, first in line for the OOM killer, and return its pid."""

@@ -9,7 +9,7 @@ import errno
 import fcntl
 import os
 import stat
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 from capsule_client.trees.holes import copy_runs
 
@@ -24,16 +24,13 @@ from ..common.stacks import Folder, Layer, Node, lower_layer, open_stack
 
 FICLONE = 0x40049409
 Path = tuple[str, ...]
-# Returns the path of a copy of a file that never changes, and so can be linked to.
-type Share = Callable[[Node], str] | None
 
 
 class Copier:
     """Copies entries into the folder `top`, with their owners, times, attributes and hard links."""
 
-    def __init__(self, top: int, dropped_attributes: str | None, omitted: set[Path], share: Share = None) -> None:
+    def __init__(self, top: int, dropped_attributes: str | None, omitted: set[Path]) -> None:
         """`dropped_attributes` is a prefix of attributes to leave out. Folders in `omitted` are left out if empty."""
-        self._share = share
         self._top = top
         self._dropped = dropped_attributes
         self._omitted = omitted
@@ -88,9 +85,6 @@ class Copier:
             if node.layer.stored:
                 os.link(name, name, src_dir_fd=node.parent, dst_dir_fd=parent, follow_symlinks=False)
                 return
-            if self._share and stat.S_ISREG(found.st_mode):
-                os.link(self._share(node), name, dst_dir_fd=parent)
-                return
             if found.st_nlink > 1 and (first := self._copies.get((found.st_dev, found.st_ino))):
                 os.link(first, name, src_dir_fd=self._top, dst_dir_fd=parent, follow_symlinks=False)
                 return
@@ -139,13 +133,13 @@ class Copier:
         os.utime(target, ns=(found.st_atime_ns, found.st_mtime_ns))
 
 
-def copy_changes(fields: WriteLayer, prefix: str, share: Share = None) -> None:
+def copy_changes(fields: WriteLayer, prefix: str) -> None:
     """Write one layer that stands for a capsule's upper layers and for the stored layers in `merged`."""
     scratch = layer_folder(fields["scratch"])
     merged = tuple(f"{layer_folder(name)}/" for name in fields["merged"])
     os.mkdir(scratch)
     for part in fields["parts"]:
-        layers = [(Layer(changed=True, stored=part["upper"].startswith(f"{LAYERS}/")), part["upper"])]
+        layers = [(Layer(changed=True), part["upper"])]
         layers += [lower_layer(path, changed=path.startswith(merged)) for path in part["lower"]]
         with contextlib.ExitStack() as stack:
             folder = open_stack(layers, prefix, stack)
@@ -156,7 +150,7 @@ def copy_changes(fields: WriteLayer, prefix: str, share: Share = None) -> None:
                 stack.callback(os.close, top)
                 depth = len(split(part["target"]))
                 omitted = {split(path)[depth:] for path in fields["omitted"] if path.startswith(part["target"])}
-                Copier(top, prefix, omitted, share).write_changes(folder, folder.unchanged(), top, ())
+                Copier(top, prefix, omitted).write_changes(folder, folder.unchanged(), top, ())
                 os.utime(top, (0, 0))
 
 

@@ -133,7 +133,7 @@ def make_runtime_layer(request: Request[MakeRuntimeLayer, str], prefix: str) -> 
         request.reply(_write_over(plan, top, request.fields, BASE_FOLDERS))
 
 
-def _hash_folder(fd: int, digest: hashlib._Hash, inodes: dict[int, int], note: str) -> int:
+def _hash_folder(fd: int, digest: hashlib._Hash, inodes: dict[int, int]) -> int:
     """Add a tree's entries, attributes and content to a hash, and return the size of its data."""
     size = 0
     for name in sorted(os.listdir(fd)):
@@ -145,29 +145,22 @@ def _hash_folder(fd: int, digest: hashlib._Hash, inodes: dict[int, int], note: s
         digest.update(ascii((name, found.st_mode, found.st_uid, found.st_gid, times, link, target)).encode())
         if kind in (stat.S_IFREG, stat.S_IFDIR):
             with closing(os.open(name, os.O_RDONLY | os.O_NOFOLLOW, dir_fd=fd)) as child:
-                attributes = {key: os.getxattr(child, key) for key in sorted(os.listxattr(child))}
-                noted = attributes.pop(note, None)
-                digest.update(ascii(attributes).encode())
+                digest.update(ascii([(key, os.getxattr(child, key)) for key in sorted(os.listxattr(child))]).encode())
                 if kind == stat.S_IFDIR:
-                    size += _hash_folder(child, digest, inodes, note)
+                    size += _hash_folder(child, digest, inodes)
                 else:
-                    digest.update(noted := noted or _hash_file(child, found, note))
-                    size += int.from_bytes(noted[:8])
+                    size += _hash_file(child, found, digest)
     digest.update(b"end")
     return size
 
 
-def _hash_file(fd: int, found: os.stat_result, note: str) -> bytes:
-    """Return a file's size without its holes, and its hash. A shared file keeps both, in the attribute `note`."""
+def _hash_file(fd: int, found: os.stat_result, digest: hashlib._Hash) -> int:
+    """Add a file's content to a hash, and return its size without its holes."""
     runs = list(data_runs(fd, found))
-    digest = hashlib.sha256(ascii((found.st_size, runs)).encode())
+    digest.update(ascii((found.st_size, runs)).encode())
     for offset, length in blocks_of(runs):
         digest.update(os.pread(fd, length, offset))
-    noted = sum(end - start for start, end in runs).to_bytes(8) + digest.digest()
-    if found.st_nlink > 1:
-        with contextlib.suppress(OSError):
-            os.setxattr(fd, note, noted)
-    return noted
+    return sum(end - start for start, end in runs)
 
 
 def _sync() -> None:
@@ -176,7 +169,7 @@ def _sync() -> None:
         check(libc.syncfs(fd), "syncfs")
 
 
-def measure(request: Request[OnScratch, tuple[str, int]], prefix: str) -> None:
+def measure(request: Request[OnScratch, tuple[str, int]]) -> None:
     """Hash a layer while the disk is synced, and reply with its digest and size."""
     scratch = layer_folder(request.fields["scratch"])
     digest = hashlib.sha256()
@@ -185,7 +178,7 @@ def measure(request: Request[OnScratch, tuple[str, int]], prefix: str) -> None:
         closing(os.open(scratch, FOLDER)) as fd,
     ):
         syncing = pool.submit(_sync)
-        size = _hash_folder(fd, digest, {}, f"{prefix}hash")
+        size = _hash_folder(fd, digest, {})
         syncing.result()
     request.reply((f"sha256:{digest.hexdigest()}", size))
 

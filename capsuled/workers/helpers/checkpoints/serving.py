@@ -15,7 +15,6 @@ from ....linux.descriptors import closing
 from ....linux.libc import check, libc
 from ....linux.paths import FOLDER
 from ...serving import Handlers, Request
-from ..as_root.copying import copy_changes
 from ..as_root.diffing import Found, page_of
 from ..common import durability
 from ..common.changes import Walk, open_part, split
@@ -40,7 +39,6 @@ class StoreRequests:
         handlers.add(ops.COMPARE_TREES, self._compare)
         handlers.add(ops.SWEEP_STORE, self._sweep)
         handlers.add(ops.FLUSH_STORE, self._flush)
-        handlers.add(ops.SHARE_LAYER, self._share_layer)
 
     @contextlib.contextmanager
     def _open(self, capsule: str) -> Iterator[tuple[Store, int]]:
@@ -115,12 +113,4 @@ class StoreRequests:
         for folder in (capsule_folder(request.fields["capsule"]), "."):
             with closing(os.open(folder, FOLDER)) as fd:
                 check(libc.syncfs(fd), "syncfs")
-        request.reply()
-
-    def _share_layer(self, request: Request[ops.ShareLayer, None]) -> None:
-        with self._open(request.fields["capsule"]) as (store, _):
-            copy_changes(request.fields, self._prefix, store.path_of_copy)
-            store.save_index(is_whole=not request.fields["has_checkpoints"])
-            if not request.fields["has_checkpoints"]:
-                store.sweep([])
         request.reply()

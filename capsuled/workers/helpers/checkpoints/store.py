@@ -1,6 +1,6 @@
 """A capsule's store: a copy of each version of a file, and a listing of each version of a folder.
 
-Nothing in it changes, so checkpoints share all that is equal, and layers can link to the copies. A listing is named
+Nothing in it changes, so checkpoints share all that is equal. A listing is named
 by a hash that starts with `d`, and a copy by a random name. An index says which live file still equals which copy.
 Capsules outlive upgrades, so the listings' format is stored data.
 """
@@ -109,9 +109,6 @@ class Store:
         self.note(found, id)
         return id
 
-    def path_of_copy(self, node: Node) -> str:
-        return f"{self._folder}/{self.known(node.stat) or self.add_copy(node)}"
-
     def add_listing(self, folder: FolderRecord) -> str:
         text = json.dumps(folder, sort_keys=True).encode()
         id = f"d{hashlib.sha256(self._boot + text).hexdigest()[:32]}"
@@ -128,12 +125,12 @@ class Store:
         partial.write_bytes(data)
         partial.rename(f"{self._folder}/{name}")
 
-    def save_index(self, *, is_whole: bool = True) -> None:
-        """Store what this pass has found. Unless it `is_whole`, what it has not seen is kept too."""
+    def save_index(self) -> None:
+        """Store what this pass has found."""
         # A write within the same tick of the clock would leave the ctime as it is.
         if 0 <= (ahead := self._latest - time.clock_gettime_ns(CLOCK_REALTIME_COARSE)) < 10**8:
             time.sleep(ahead / 1e9 + time.clock_getres(CLOCK_REALTIME_COARSE))
-        self._before = self._now if is_whole else self._before | self._now
+        self._before = self._now
         for key in self._doubtful:
             del self._before[key]
         self._write(self._index.name, marshal.dumps(self._before))
