@@ -259,7 +259,8 @@ class Cgroups:
         return [Cgroup({name: str(path)}) for name, top in tops for path in Path(top).glob("*/*/")]
 
     def close(self) -> None:
+        """Remove all that are empty. A start that failed may have left one, if its init was still dying."""
         for top in self.top.folders.values():
-            for folder in (*Path(top).glob("*/"), Path(top)):
+            for folder in (*Path(top).glob("*/*/"), *Path(top).glob("*/"), Path(top)):
                 with contextlib.suppress(OSError):
                     os.rmdir(folder)

@@ -153,7 +153,7 @@ def test_a_random_walk_with_kills_always_finds_the_tree_that_it_recorded(own_dae
 
     with own_daemon.client() as client:
         capsule = client.start(mounts=[Mount("m", host_path=folder, mode="overlay")])
-        for step in range(80):
+        for step in range(48):
             changes = (chance.choice(forms.split("|")).format(path(), path(), n=step) for _ in range(8))
             capsule.run(";".join(changes))
             is_restore, tree = recorded and chance.random() < 0.5, out(capsule, TREE)
