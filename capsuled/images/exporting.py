@@ -1,18 +1,15 @@
 """Sending an image as an archive that podman and Docker load."""
 
 import contextlib
-import os
 from collections.abc import Awaitable, Callable
-
-import trio
 
 from capsule_client.wire.errors import Unsupported
 from capsule_client.wire.times import format_date
 
 from ..link import build_messages as messages
-from ..linux.descriptors import closing
-from ..linux.pipes import LARGE_PIPE, enlarge
+from ..linux.pipes import LARGE_PIPE
 from ..linux.platform import ARCHITECTURE
+from ..sandbox.streaming import stream_from
 from .catalog import Image
 from .importing import Importer
 from .names import is_reference, long_form
@@ -35,11 +32,4 @@ async def export(importer: Importer, image: Image, send: Callable[[bytes], Await
         for layer in image.layers:
             importer.layers.keep(layer, stack)
         async with importer.launcher.helper() as helper:
-            reading, writing = os.pipe()
-            enlarge(reading)
-            with closing(writing):
-                pending = helper.channel.request(messages.EXPORT, fields, fds=[writing])
-            async with trio.lowlevel.FdStream(reading) as pipe:
-                while piece := await pipe.receive_some(LARGE_PIPE):
-                    await send(piece)
-            await pending.get()
+            await stream_from(helper, messages.EXPORT, fields, send, LARGE_PIPE)

@@ -1,7 +1,6 @@
 """Listing a capsule's changes, and carrying those of an overlay between it and its host folder."""
 
 import contextlib
-import os
 import posixpath
 from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any, NamedTuple
@@ -11,7 +10,6 @@ import trio
 
 from capsule_client.wire import changes as wire
 from capsule_client.wire.base import Page
-from capsule_client.wire.descriptors import closing
 from capsule_client.wire.errors import Conflict, InvalidParams, NotFound, RpcError
 
 from ...base.caller import Caller
@@ -19,6 +17,7 @@ from ...link import overlay_messages as messages
 from ...link.conventions import SECRETS
 from ...link.state_paths import mount_folder
 from ...sandbox.launcher import Launcher
+from ...sandbox.streaming import stream_from
 from ...store.trash import Trash
 from ..capsule import Capsule
 from ..files.mounting import Mounter, require_rights
@@ -124,13 +123,7 @@ class Review(NamedTuple):
             mounted = find_overlay(capsule, call.mount_name)
             require_rights(caller, mounted)
             fields = await self._select(capsule, mounted, call)
-            reading, writing = os.pipe()
-            with closing(writing):
-                pending = helper.channel.request(messages.WRITE_PATCH, fields, fds=[writing])
-            async with trio.lowlevel.FdStream(reading) as pipe:
-                while piece := await pipe.receive_some(PATCH_PIECE):
-                    await send(piece)
-            await pending.get()
+            await stream_from(helper, messages.WRITE_PATCH, fields, send, PATCH_PIECE)
 
     async def has_unapplied(self, capsule: Capsule, mounted: Mounted) -> bool:
         """Say whether an overlay has changes."""

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from typing import Any
 
 DEEPEST = 32
 _REFERENCE = re.compile(r"\$(?:(\$)|([A-Za-z_]\w*)|\{([A-Za-z_]\w*)(\}|:?[-+?])|(\{))", re.ASCII)
@@ -44,3 +45,12 @@ def interpolate(text: str, variables: Mapping[str, str], unset: set[str]) -> str
         elif is_set:
             parts.append(variables[name])
     return "".join([*parts, text[position:]])
+
+
+def literal(value: Any) -> Any:
+    """Double each dollar sign within a value, so that none is taken for a variable."""
+    if isinstance(value, dict):
+        return {key: literal(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [literal(item) for item in value]
+    return value.replace("$", "$$") if isinstance(value, str) else value

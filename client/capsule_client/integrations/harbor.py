@@ -13,6 +13,7 @@ from harbor.models.trial.config import ResourceMode
 
 from ..client import AsyncClient
 from ..compose import AsyncStack, Project, load_project
+from ..compose.interpolation import literal
 from .common import MOST_INLINE, builtin_errors, combined, execute
 
 MAIN = "main"
@@ -25,15 +26,6 @@ MOST_OUTPUT = 256 * 1024 * 1024
 def _allowed(policy: NetworkPolicy) -> list[str] | None:
     """Return a policy's allowlist, or None for every public address."""
     return None if policy.network_mode == NetworkMode.PUBLIC else [f"{host}:*" for host in policy.allowed_hosts]
-
-
-def _literal(value: Any) -> Any:
-    """Keep compose from taking a dollar sign in a value of Harbor's for a variable."""
-    if isinstance(value, dict):
-        return {key: _literal(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_literal(item) for item in value]
-    return value.replace("$", "$$") if isinstance(value, str) else value
 
 
 class CapsuleEnvironment(BaseEnvironment):  # type: ignore[misc]
@@ -92,10 +84,10 @@ class CapsuleEnvironment(BaseEnvironment):  # type: ignore[misc]
         ):
             own |= {f"ENV_{name}_PATH": inside, f"HOST_{name}_PATH": outside.resolve()}
         return load_project(
-            {"services": {MAIN: _literal(first)}},
+            {"services": {MAIN: literal(first)}},
             *[path for path in [folder / COMPOSE_FILE] if path.exists()],
             *self.extra_docker_compose_paths,
-            {"services": {MAIN: _literal(last)}},
+            {"services": {MAIN: literal(last)}},
             name=self.environment_name,
             folder=folder,
             variables={

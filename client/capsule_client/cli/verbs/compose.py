@@ -12,6 +12,7 @@ import yaml
 
 from ...blocking import Client
 from ...compose import Project, Stack, load_project
+from ...compose.interpolation import literal
 from ...compose.support import check_support
 from ...wire.capsules import CapsuleSummary
 from ...wire.errors import CapsuleError, NotFound
@@ -182,15 +183,6 @@ def _build(client: Client, a: Arguments) -> None:
     stack.build(a.services, no_cache=a.no_cache, arguments=dict(a.build_arg))
 
 
-def _escaped(value: Any) -> Any:
-    """Double each dollar sign, so that the result can be read again."""
-    if isinstance(value, dict):
-        return {key: _escaped(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_escaped(item) for item in value]
-    return value.replace("$", "$$") if isinstance(value, str) else value
-
-
 def _config(client: Client, a: Arguments) -> None:
     project = _project(a)
     check_support(project, list(project.services))
@@ -202,9 +194,9 @@ def _config(client: Client, a: Arguments) -> None:
         )
         sys.stdout.writelines(f"{name}\n" for name in names)
     elif a.format == "json" and not a.quiet:
-        print_json(_escaped(project.model))
+        print_json(literal(project.model))
     elif not a.quiet:
-        yaml.safe_dump(_escaped(project.model), sys.stdout, sort_keys=False, allow_unicode=True)
+        yaml.safe_dump(literal(project.model), sys.stdout, sort_keys=False, allow_unicode=True)
 
 
 def _declare_up(up: Parser) -> None:
