@@ -16,6 +16,7 @@ from ..capsules.admission import Admission
 from ..capsules.bring_up import BringUp
 from ..capsules.capsule import CapsuleParts
 from ..capsules.checkpoints import Checkpoints
+from ..capsules.copies.chains import Chains
 from ..capsules.copies.checkpoint_book import CheckpointBook
 from ..capsules.copies.review import Review
 from ..capsules.copies.snapshots import Snapshots
@@ -123,7 +124,9 @@ def assemble(config: Config, layout: Layout, tasks: Tasks, socket_path: str) -> 
     registry.subscribe(lifetimes.on_transition)
 
     review = Review(launcher, mounter, trash)
-    snapshots = Snapshots(launcher, mounter, layers, disk)
+    chains = Chains(layers)
+    registry.subscribe(chains.on_transition)
+    snapshots = Snapshots(launcher, mounter, layers, chains, disk)
     operation_parts = OperationParts(ids, mounter, review, secrets, networks, images.host_layer)
     admission = Admission(entry_table, quotas, operation_parts)
     supervisor = Supervisor(tasks, admission)
@@ -137,7 +140,7 @@ def assemble(config: Config, layout: Layout, tasks: Tasks, socket_path: str) -> 
     checkpoints = Checkpoints(book, starter, review)
     forker = Forker(starter, snapshots, book)
     cache = BuildCache(database, layers, config.build_cache_bytes)
-    disk_usage = DiskUsage(launcher, disk, registry, images, volumes, copies, cache)
+    disk_usage = DiskUsage(launcher, disk, registry, images, volumes, [copies, cache, chains])
     builder = Builder(starter, Puller(images, importer, cache, disk_usage.within_share), cache, {})
 
     parts = Parts(

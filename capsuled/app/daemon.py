@@ -108,7 +108,8 @@ async def serve_daemon(config: Config, layout: Layout, path: str, idle_seconds: 
 async def _tidy(parts: Parts, trash: Trash) -> None:
     """Before exiting, destroy the spare sandboxes and empty the trash. The next daemon does what time runs out for."""
     with trio.move_on_after(TIDY_SECONDS):
-        parts.disk_usage.copies.forget()
+        parts.review.mounter.overlays.copies.forget()
+        parts.snapshots.chains.forget()
         await parts.spares.close()
         # Connections that are open may delete more meanwhile.
         while (clearing := parts.factory.clearing()) or not trash.is_empty:

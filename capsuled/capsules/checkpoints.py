@@ -20,13 +20,11 @@ from ..link import checkpoint_messages as messages
 from ..link import init_messages
 from ..link.helper_messages import Overlay
 from ..link.state_paths import (
-    capsule_folder,
+    UPPERS,
     layer_folder,
-    manifest_file,
     mount_folder,
     overlay_folders,
     stored_files,
-    upper_folder,
     volume_folder,
 )
 from ..sandbox.factory import boot_id
@@ -34,28 +32,13 @@ from .bring_up import Volatile
 from .capsule import Capsule
 from .copies.checkpoint_book import Checkpoint, CheckpointBook, Memory
 from .copies.review import Review
+from .copies.trees import inside, paths_of, store_of, tree_of
 from .files.mounting import require_rights
 from .operations.secrets import value_to_mount
 from .record import CapsuleRecord, Mounted, Restoring
 from .renewal import renew
 from .resuming import check_resumable, require_variables, resume
 from .start import Starter
-
-
-def _inside(record: CapsuleRecord, path: str) -> str:
-    return posixpath.relpath(path, capsule_folder(record.key))
-
-
-def _tree_of(record: CapsuleRecord, overlays: list[Mounted]) -> messages.RecordTree:
-    """Describe what holds the changes to a capsule's root and to these overlays."""
-    folders = [mount_folder(record.key, each.key) for each in overlays]
-    paths = [upper_folder(record.key), *(overlay_folders(each)[0] for each in folders), *map(manifest_file, folders)]
-    whole = [folder for folder, each in zip(folders, overlays, strict=True) if each.has_own_copy]
-    return {**_store_of(record), "paths": [_inside(record, path) for path in paths], "whole": whole}
-
-
-def _store_of(record: CapsuleRecord) -> messages.OnStore:
-    return {"capsule": record.key, "disks": record.disks}
 
 
 def _as_part(record: CapsuleRecord, mounted: Mounted) -> Overlay:
@@ -78,7 +61,7 @@ class Checkpoints(NamedTuple):
         self.starter.disk.check_share(record.owner)
         for mounted in record.overlays:
             await capsule.files.migrate(mounted)
-        fields = _tree_of(record, record.overlays)
+        fields = tree_of(record)
         async with self.review.launcher.helper() as helper, capsule.frozen():
             return (await helper.call(messages.RECORD_TREE, fields)).value
 
@@ -124,7 +107,7 @@ class Checkpoints(NamedTuple):
 
     async def _sweep(self, capsule: Capsule) -> None:
         roots = [each.root for each in self.book.all(capsule)]
-        await self.review.launcher.ask(messages.SWEEP_STORE, {**_store_of(capsule.record), "roots": roots})
+        await self.review.launcher.ask(messages.SWEEP_STORE, {**store_of(capsule.record), "roots": roots})
 
     async def _put_files_back(self, capsule: Capsule, checkpoint: Checkpoint) -> None:
         """Restore the files of a capsule that has no process. Until that is done, its record says so."""
@@ -132,8 +115,8 @@ class Checkpoints(NamedTuple):
         record.restoring = record.restoring or Restoring(checkpoint.name, list(record.secrets))
         record.restoring.name = checkpoint.name
         capsule.save()
-        overlays = list(filter(checkpoint.covers, record.overlays))
-        fields: messages.RestoreTree = {**_tree_of(record, overlays), "root": checkpoint.root}
+        covered = [UPPERS, *paths_of(record, list(filter(checkpoint.covers, record.overlays)))]
+        fields: messages.RestoreTree = {**tree_of(record), "root": checkpoint.root, "covered": covered}
         await self.review.launcher.ask(messages.RESTORE_TREE, fields)
         record.users, record.packages = list(checkpoint.users), list(checkpoint.packages)
 
@@ -204,9 +187,9 @@ class Checkpoints(NamedTuple):
             overlays = [each for each in record.mounts if all(side.covers(each) for side in sides)]
             parts = self.review.mounter.describe_root(record) + [_as_part(record, each) for each in overlays]
             fields: messages.CompareTrees = {
-                **_store_of(record),
+                **store_of(record),
                 "roots": (sides[0].root, sides[1].root if call.until else (await self._record(capsule))["root"]),
-                "parts": [part | {"upper": _inside(record, part["upper"])} for part in parts],
+                "parts": [part | {"upper": inside(record, part["upper"])} for part in parts],
                 "within": posixpath.normpath(posixpath.join(record.directory, call.path)),
                 "after": after,
                 "limit": call.limit,

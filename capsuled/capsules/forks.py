@@ -15,12 +15,13 @@ from ..base.caller import Caller
 from ..base.repeats import fingerprint_of, new_id
 from ..images.catalog import Image
 from ..link.helper_messages import COPY_OVERLAY
-from ..link.state_paths import capsule_folder, layer_folder, mount_folder
+from ..link.state_paths import layer_folder, mount_folder
 from ..sandbox.launcher import Helper
 from .bring_up import Volatile, read_volatile
 from .capsule import Capsule
 from .copies.checkpoint_book import Checkpoint, CheckpointBook
 from .copies.snapshots import Snapshots
+from .copies.trees import inside
 from .files.mounting import require_rights
 from .record import CapsuleRecord, Mounted
 from .resuming import require_variables
@@ -97,7 +98,7 @@ class Forker(NamedTuple):
 
         async def copy_overlays(folder: str) -> None:
             for mounted in filter(lambda each: each.is_overlay, mounts):
-                source = mount_folder(record.key, mounted.key).replace(capsule_folder(record.key), folder)
+                source = f"{folder}/{inside(record, mount_folder(record.key, mounted.key))}"
                 await _copy_overlay(helper, record, mounted, source, f"{overlays}/{mounted.key}")
 
         image = await self.snapshots.capture(parent, helper, stack, copy_overlays, checkpoint)

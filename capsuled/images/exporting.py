@@ -7,13 +7,26 @@ from capsule_client.wire.errors import Unsupported
 from capsule_client.wire.times import format_date
 
 from ..link import build_messages as messages
+from ..link.helper_messages import WRITE_LAYER, Overlay
+from ..link.state_paths import layer_folder
 from ..linux.pipes import LARGE_PIPE
 from ..linux.platform import ARCHITECTURE
+from ..sandbox.factory import ROOT_PART
+from ..sandbox.launcher import Helper
 from ..sandbox.streaming import stream_from
 from .catalog import Image
 from .importing import Importer
 from .names import is_reference, long_form
 from .oci_config import to_oci
+
+
+async def _merge_snapshots(helper: Helper, image: Image, scratch: str) -> str:
+    """Write one layer in the place of all that capsules have added to an image."""
+    lower = [f"{layer_folder(name)}/{ROOT_PART}" for name in image.layers]
+    part: Overlay = {"name": ROOT_PART, "target": "/", "upper": f"{layer_folder(scratch)}/none", "lower": lower}
+    merged = image.layers[: image.depth]
+    await helper.call(WRITE_LAYER, {"scratch": scratch, "disks": [], "parts": [part], "merged": merged, "omitted": []})
+    return scratch
 
 
 async def export(importer: Importer, image: Image, send: Callable[[bytes], Awaitable[None]]) -> None:
@@ -32,4 +45,8 @@ async def export(importer: Importer, image: Image, send: Callable[[bytes], Await
         for layer in image.layers:
             importer.layers.keep(layer, stack)
         async with importer.launcher.helper() as helper:
+            if image.depth > 1:
+                # A lower snapshot's layer may have a file that was deleted so as not to be passed on.
+                merged = await _merge_snapshots(helper, image, importer.layers.scratch(stack))
+                fields["layers"][: image.depth] = [merged]
             await stream_from(helper, messages.EXPORT, fields, send, LARGE_PIPE)

@@ -2,7 +2,7 @@
 
 from typing import TypedDict
 
-from .helper_messages import OnDisks, Overlay
+from .helper_messages import OnDisks, Overlay, WriteLayer
 from .ops import Op
 from .overlay_messages import ChangesPage
 
@@ -22,15 +22,40 @@ class RecordTree(OnStore):
 
 
 class RestoreTree(RecordTree):
-    """The recorded tree to which to bring those paths."""
+    """A recorded tree, and those of the paths to bring back to it."""
 
     root: str
+    covered: list[str]
+
+
+class CaptureTree(RecordTree):
+    """A layer to write of a capsule's root: as it is, or as it is in the recorded tree `root`."""
+
+    layer: WriteLayer
+    root: str | None
+    # Where the layer's parts look for their upper folders, from the state folder. A recorded tree is laid out there.
+    folder: str
+    # Scratch layers that describe a capture: the one to make, and that of the capture which the layer is to lie on.
+    notes: str
+    since: str | None
+    # A tree of which no new layer is needed.
+    unless: str | None
+
+
+class Captured(TypedDict):
+    """The tree that a new layer completes, and about the bytes that were written for it."""
+
+    tree: str
+    weight: int
+    # If not, it lies on no earlier capture.
+    is_delta: bool
 
 
 class ExpandTree(OnStore):
-    """A recorded tree to lay out for reading, and where, from the state folder."""
+    """Paths of a recorded tree to lay out for reading, and where, from the state folder."""
 
     root: str
+    paths: list[str]
     target: str
 
 
@@ -59,6 +84,7 @@ class Recorded(TypedDict):
 
 RECORD_TREE = Op[RecordTree, Recorded]("checkpoints.record")
 RESTORE_TREE = Op[RestoreTree, None]("checkpoints.restore")
+CAPTURE_TREE = Op[CaptureTree, Captured | None]("checkpoints.capture")
 EXPAND_TREE = Op[ExpandTree, None]("checkpoints.expand")
 COMPARE_TREES = Op[CompareTrees, ChangesPage]("checkpoints.compare")
 SWEEP_STORE = Op[SweepStore, None]("checkpoints.sweep")

@@ -9,6 +9,8 @@ PULLS = "pulls"
 STAGE = "stage"
 # Held by the launcher and its helpers for as long as any of them lives.
 LAUNCHER_LOCK = "launcher.lock"
+# Within a capsule's folder, the upper layers of its root.
+UPPERS = "files"
 
 
 def capsule_folder(key: str) -> str:
@@ -17,12 +19,12 @@ def capsule_folder(key: str) -> str:
 
 def upper_folder(key: str, part: str = "") -> str:
     """Return where a capsule's changes to one overlay of its root lie, or to all of them."""
-    return f"{capsule_folder(key)}/files/{part}".rstrip("/")
+    return f"{capsule_folder(key)}/{UPPERS}/{part}".rstrip("/")
 
 
 def part_folders(folder: str, part: str) -> tuple[str, str]:
     """Return the upper and the work folder of one overlay of a root, given the capsule's folder."""
-    return f"{folder}/files/{part}", f"{folder}/work/{part}"
+    return f"{folder}/{UPPERS}/{part}", f"{folder}/work/{part}"
 
 
 def overlay_folders(folder: str) -> tuple[str, str]:

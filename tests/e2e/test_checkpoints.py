@@ -17,7 +17,7 @@ TREE = (
 
 
 def stored_files(daemon):
-    return len(list(daemon.state.glob("capsules/*/checkpoints/f*")))
+    return len(list(daemon.state.glob("capsules/*/checkpoints/[fh]*")))
 
 
 def test_all_of_a_capsule_goes_back_and_the_rest_stays(any_client, scratch):
@@ -173,6 +173,63 @@ def test_a_random_walk_with_kills_always_finds_the_tree_that_it_recorded(own_dae
         eventually(lambda: not stored_files(own_daemon))
 
 
+# Each file's path, kind, mode and content, and the paths that are links to one file.
+FILES = (
+    "find . -mindepth 1 -printf '%p %y %m %l\\n' | sort; find . -type f | sort | xargs -r grep '';"
+    "for f in $(find . -type f -links +1 | sort); do find . -samefile $f | sort | xargs; done"
+)
+
+
+def test_later_snapshots_and_forks_equal_the_capsule_whatever_it_went_through(any_client):
+    chance, recorded = random.Random(2), {}
+    forms = "echo {n} >>{0}|mkdir -p {0}|mkdir -p {0}|rm -rf {0}|mv -T {0} {1}|mv {0} {1}|ln -s {1} {0}|chmod 750 {0}"
+    forms += "|echo {n} >new{n}; ln new{n} {0}/l{n}"
+
+    def path():
+        return "/".join(chance.choices("abc", k=chance.randint(1, 3)))
+
+    first = any_client.start()
+    first.run("mkdir -p {a,b}/{a,b}; echo image | tee {a,b}/c {a,b}/{a,b}/{a,b}", check=True)
+    first.snapshot("base")
+    capsule = any_client.start(image="base")
+    recorded[capsule.checkpoint("start").name] = out(capsule, FILES)
+    for step in range(24):
+        if chance.random() < 0.3:
+            capsule.restore(name := chance.choice(list(recorded)))
+            assert out(capsule, FILES) == recorded[name], step
+        capsule.run(";".join(chance.choice(forms.split("|")).format(path(), path(), n=f"{step}.{n}") for n in range(4)))
+        files, kind = out(capsule, FILES), chance.choice(["snapshot", "snapshot", "fork", "checkpoint"])
+        if kind == "snapshot":
+            copy = any_client.start(image=capsule.snapshot(f"step-{step}").name)
+        elif kind == "fork":
+            (copy,) = capsule.fork()
+        else:
+            recorded[capsule.checkpoint(f"c{step}").name] = files
+            (copy,) = capsule.fork(checkpoint=(name := chance.choice(list(recorded))))
+            files = recorded[name]
+        assert out(copy, FILES) == files, (step, kind)
+        copy.delete()
+
+
+def test_later_snapshots_and_forks_store_only_the_change(daemon, client, capsule):
+    def copies():
+        return len(list(daemon.state.glob("layers/*/root/workspace/large")))
+
+    capsule.run("head -c 1000000 /dev/urandom >large")
+    for number in range(12):
+        capsule.write_file(f"small-{number}", "x")
+        capsule.snapshot(f"later-{number}")
+        capsule.checkpoint(f"c{number}")
+    for copy in (*capsule.fork(), *capsule.fork(checkpoint="c3"), client.start(image="later-11")):
+        assert out(copy, "stat -c '%h %s' large") == "1 1000000\n"
+        assert copies() == 1
+        copy.delete()
+    capsule.delete()
+    for number in range(12):
+        client.delete_image(f"later-{number}")
+    eventually(lambda: not copies())
+
+
 def test_a_restore_undoes_a_filled_disk(client, feature):
     feature("diskLimit")
     capsule = client.start(limits=Limits(disk_bytes=2**25))
@@ -199,4 +256,4 @@ def test_comparing_with_the_present_keeps_no_old_copies(daemon, capsule):
     for number in range(5):
         capsule.write_file("f", str(number))
         assert [each.change for each in capsule.diff(since="empty")] == ["added"]
-    assert stored_files(daemon) == 1
+    assert stored_files(daemon) == 0

@@ -1,12 +1,12 @@
 """What a capsule, or all that a user owns, takes on disk."""
 
 from collections.abc import Awaitable, Sequence
+from typing import Protocol
 
 import trio
 
 from capsule_client.wire.daemon import DiskShares
 
-from ...images.build_cache import BuildCache
 from ...images.catalog import Image, Images
 from ...link.helper_messages import Group, Unit
 from ...link.state_paths import capsule_folder, layer_folder, volume_folder
@@ -15,7 +15,6 @@ from ...sandbox.measuring import measure
 from ...store.disk_space import Disk
 from ...store.volumes import Volumes
 from ..capsule import Capsule
-from ..files.stored_copies import StoredCopies
 from ..registry import Registry
 from ..stats import host_pids
 
@@ -26,6 +25,13 @@ def folders_of(capsule: Capsule) -> list[str]:
     return [capsule_folder(capsule.record.key), capsule.queue.output_folder, *volumes]
 
 
+class Cache(Protocol):
+    """Layers that are kept only for speed."""
+
+    def kept_for(self, owner: int) -> list[str]: ...
+    def forget(self, owner: int | None) -> object: ...
+
+
 class DiskUsage:
     def __init__(
         self,
@@ -34,11 +40,9 @@ class DiskUsage:
         registry: Registry,
         images: Images,
         volumes: Volumes,
-        copies: StoredCopies,
-        cache: BuildCache,
+        caches: list[Cache],
     ) -> None:
-        self.copies = copies
-        self._cache = cache
+        self._caches = caches
         self.launcher = launcher
         self.disk = disk
         self._registry = registry
@@ -47,12 +51,13 @@ class DiskUsage:
         # New images are measured in turn, so that each counts those before it.
         self._admitting = trio.Lock()
 
+    def _cached(self, owner: int) -> set[str]:
+        return {name for cache in self._caches for name in cache.kept_for(owner)}
+
     def _belongings(self, owner: int, more_layers: Sequence[str]) -> Group:
         capsules = list(self._registry.after(owner, 0))
         images = [*self._images.all(owner), *(capsule.record.base for capsule in capsules)]
-        layers = {*more_layers, *self.copies.kept_for(owner), *self._cache.kept_for(owner)}.union(
-            *(each.record.stored_copies for each in capsules)
-        )
+        layers = self._cached(owner).union(more_layers, *(each.record.stored_copies for each in capsules))
         folders = {layer_folder(name) for name in layers.union(*(image.layers for image in images))}
         folders |= {volume_folder(volume.key) for volume in self._volumes.all(owner)}
         pids = [pid for capsule in capsules for pid in host_pids(capsule.sandbox)]
@@ -60,8 +65,8 @@ class DiskUsage:
 
     def make_room(self, owner: int | None = None) -> None:
         """Drop what is kept only for speed, of one user or of all."""
-        self.copies.forget(owner)
-        self._cache.forget(owner)
+        for cache in self._caches:
+            cache.forget(owner)
 
     async def of_owner(self, owner: int, unit: Unit, more_layers: Sequence[str] = ()) -> int:
         """Measure all of a user's capsules, images and volumes."""
@@ -72,7 +77,7 @@ class DiskUsage:
         capsules = list(self._registry.after(owner, 0))
         named = {name for image in self._images.all(owner) for name in image.layers}
         used = {name for each in capsules for name in (*each.record.base.layers, *each.record.stored_copies)} - named
-        cached = {*self.copies.kept_for(owner), *self._cache.kept_for(owner)} - named - used
+        cached = self._cached(owner) - named - used
         groups = (
             [*(folder for each in capsules for folder in folders_of(each)[:2]), *map(layer_folder, used)],
             list(map(layer_folder, named)),

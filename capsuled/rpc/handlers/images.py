@@ -116,6 +116,7 @@ async def delete_image(context: Context, call: wire.DeleteImage) -> None:
         if (capsule.record.base.id, capsule.record.base.owner) == (image.id, image.owner):
             raise Conflict(f"capsule {capsule.record.id} uses the image {call.name!r}; end it first")
     context.parts.spares.forget_users_of(image.layers)
+    context.parts.snapshots.chains.forget_users_of(image.layers[:1])
     await context.parts.images.delete(image)
 
 

@@ -1,7 +1,7 @@
 """Copying a capsule's changes into a layer, or into a fork's upper layer. Runs with the launcher's privileges.
 
-A layer never holds a redirect, so that layers can be merged: a renamed folder is written out whole, as
-links to the stored files that it has.
+A layer never holds a redirect, so that layers can be merged: a renamed folder is written out whole. No file is a link
+to another layer's, since that would show in its count of links, at which `gzip` balks.
 """
 
 import contextlib
@@ -23,6 +23,7 @@ from ..common.changes import split
 from ..common.stacks import Folder, Layer, Node, lower_layer, open_stack
 
 FICLONE = 0x40049409
+ENTRY_BYTES = 4096
 Path = tuple[str, ...]
 
 
@@ -33,9 +34,11 @@ class Copier:
         """`dropped_attributes` is a prefix of attributes to leave out. Folders in `omitted` are left out if empty."""
         self._top = top
         self._dropped = dropped_attributes
-        self._omitted = omitted
+        self.omitted = omitted
         self._copies: dict[tuple[int, int], str] = {}
         self._reflinks = True
+        # About the bytes that it has written.
+        self.weight = 0
 
     def write_changes(self, new: Folder, old: Folder, target: int, path: Path) -> None:
         """Write into `target` the layer that, put on top of `old`, gives `new`."""
@@ -43,49 +46,51 @@ class Copier:
         if not continues and old.levels:
             os.setxattr(target, f"{new.prefix}opaque", b"y")
         for name in new.names(changed_only=continues):
-            node = new.get(name)
-            if node is None:
-                if continues and old.get(name):
-                    os.mknod(name, stat.S_IFCHR, 0, dir_fd=target)
-            elif not node.is_folder:
-                self._copy(node, target, path)
-            else:
-                with contextlib.ExitStack() as stack:
-                    inner = new.enter(name, stack)
-                    was = (old if continues else Folder([], new.prefix)).enter(name, stack)
-                    # The place where something was mounted is no change.
-                    if (*path, name) not in self._omitted or was.levels or inner.names():
-                        with self._folder(node, target) as fd:
-                            self.write_changes(inner, was, fd, (*path, name))
+            self.write_entry(new, old if continues else Folder([], new.prefix), name, target, path)
+
+    def write_entry(self, new: Folder, old: Folder, name: str, target: int, path: Path) -> None:
+        """Do that for one name."""
+        node = new.get(name)
+        if node is None:
+            if old.get(name):
+                os.mknod(name, stat.S_IFCHR, 0, dir_fd=target)
+        elif not node.is_folder:
+            self.copy(node, target, path)
+        else:
+            with contextlib.ExitStack() as stack:
+                inner, was = new.enter(name, stack), old.enter(name, stack)
+                # The place where something was mounted is no change.
+                if (*path, name) not in self.omitted or was.levels or inner.names():
+                    with self.folder(node, target) as fd:
+                        self.write_changes(inner, was, fd, (*path, name))
 
     def copy_verbatim(self, source: int, target: int, path: Path) -> None:
         """Copy all that a folder holds as it is, whiteouts included."""
         for name in os.listdir(source):
             node = Node(Layer(changed=True), source, name, os.lstat(name, dir_fd=source))
             if node.is_folder:
-                with self._folder(node, target) as fd, closing(os.open(name, FOLDER, dir_fd=source)) as inner:
+                with self.folder(node, target) as fd, closing(os.open(name, FOLDER, dir_fd=source)) as inner:
                     self.copy_verbatim(inner, fd, (*path, name))
             else:
-                self._copy(node, target, path)
+                self.copy(node, target, path)
 
     @contextlib.contextmanager
-    def _folder(self, node: Node, parent: int) -> Iterator[int]:
+    def folder(self, node: Node, parent: int) -> Iterator[int]:
         """Make a folder for the block to fill, and then give it the attributes of `node`."""
+        self.weight += ENTRY_BYTES
         os.mkdir(node.name, 0o700, dir_fd=parent)
         with closing(os.open(node.name, FOLDER, dir_fd=parent)) as fd, closing(node.open()) as source:
             yield fd
             self._copy_attributes(source, fd, node.stat)
 
-    def _copy(self, node: Node, parent: int, path: Path) -> None:
-        """Copy an entry that is not a folder, as a hard link where that is possible."""
+    def copy(self, node: Node, parent: int, path: Path) -> None:
+        """Copy an entry that is not a folder, or link to the copy of another of its links."""
         found = node.stat
         name = node.name
-        with contextlib.suppress(OSError):
+        self.weight += ENTRY_BYTES + found.st_blocks * 512
+        if found.st_nlink > 1 and (first := self._copies.get((found.st_dev, found.st_ino))):
             # Where a file has too many links, or too long a path, a copy will do.
-            if node.layer.stored:
-                os.link(name, name, src_dir_fd=node.parent, dst_dir_fd=parent, follow_symlinks=False)
-                return
-            if found.st_nlink > 1 and (first := self._copies.get((found.st_dev, found.st_ino))):
+            with contextlib.suppress(OSError):
                 os.link(first, name, src_dir_fd=self._top, dst_dir_fd=parent, follow_symlinks=False)
                 return
         if found.st_nlink > 1:
@@ -133,25 +138,32 @@ class Copier:
         os.utime(target, ns=(found.st_atime_ns, found.st_mtime_ns))
 
 
-def copy_changes(fields: WriteLayer, prefix: str) -> None:
-    """Write one layer that stands for a capsule's upper layers and for the stored layers in `merged`."""
+def parts_to_write(fields: WriteLayer, prefix: str) -> Iterator[tuple[str, Folder, Copier, int]]:
+    """Make a layer, and yield for each overlay of a root: its name and files, a copier, and the folder to fill."""
     scratch = layer_folder(fields["scratch"])
     merged = tuple(f"{layer_folder(name)}/" for name in fields["merged"])
     os.mkdir(scratch)
     for part in fields["parts"]:
         layers = [(Layer(changed=True), part["upper"])]
         layers += [lower_layer(path, changed=path.startswith(merged)) for path in part["lower"]]
-        with contextlib.ExitStack() as stack:
-            folder = open_stack(layers, prefix, stack)
-            if folder.names(changed_only=True):
-                target = f"{scratch}/{part['name']}"
-                os.mkdir(target)
-                top = os.open(target, FOLDER)
-                stack.callback(os.close, top)
-                depth = len(split(part["target"]))
-                omitted = {split(path)[depth:] for path in fields["omitted"] if path.startswith(part["target"])}
-                Copier(top, prefix, omitted).write_changes(folder, folder.unchanged(), top, ())
-                os.utime(top, (0, 0))
+        depth = len(split(part["target"]))
+        omitted = {split(path)[depth:] for path in fields["omitted"] if path.startswith(part["target"])}
+        os.mkdir(target := f"{scratch}/{part['name']}")
+        with contextlib.ExitStack() as stack, closing(os.open(target, FOLDER)) as top:
+            yield part["name"], open_stack(layers, prefix, stack), Copier(top, prefix, omitted), top
+        if os.listdir(target):
+            os.utime(target, (0, 0))
+        else:
+            os.rmdir(target)
+
+
+def copy_changes(fields: WriteLayer, prefix: str) -> int:
+    """Write one layer that stands for a capsule's upper layers and for those in `merged`, and return its weight."""
+    weight = 0
+    for _, folder, copier, top in parts_to_write(fields, prefix):
+        copier.write_changes(folder, folder.unchanged(), top, ())
+        weight += copier.weight
+    return weight
 
 
 def write_layer(request: Request[WriteLayer, None], prefix: str) -> None:

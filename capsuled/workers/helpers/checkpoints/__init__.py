@@ -1,1 +1,1 @@
-"""Recording a capsule's files and bringing them back. Runs with the launcher's privileges."""
+"""Recording a capsule's files, bringing them back, and making layers of them. Runs with the launcher's privileges."""

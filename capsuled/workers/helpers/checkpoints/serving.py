@@ -1,7 +1,6 @@
 """The requests about a capsule's store."""
 
 import contextlib
-import errno
 import itertools
 import os
 from collections.abc import Iterator
@@ -10,24 +9,24 @@ from capsule_client.trees.removal import remove_tree
 
 from ....link import checkpoint_messages as ops
 from ....link.overlay_messages import ChangesPage
-from ....link.state_paths import capsule_folder
+from ....link.state_paths import UPPERS, capsule_folder, layer_folder
 from ....linux.descriptors import closing
 from ....linux.libc import check, libc
 from ....linux.paths import FOLDER
 from ...serving import Handlers, Request
+from ..as_root.copying import copy_changes
 from ..as_root.diffing import Found, page_of
 from ..common import durability
 from ..common.changes import Walk, open_part, split
-from .store import FolderRecord, Store
-from .trees import Restorer, entries_at, record
+from .capturing import would_part_links, write_delta
+from .listings import Listing
+from .restoring import Restorer, expand
+from .store import Store
+from .surveying import Survey
 
 
-def _expand(store: Store, root: str, target: str) -> None:
-    entries = store.listing(root).entries
-    for path in entries:
-        os.makedirs(os.path.dirname(f"{target}/{path}"), exist_ok=True)
-    with closing(os.open(target, FOLDER)) as top:
-        Restorer(store, top, links=True).restore(top, {}, entries)
+def _tree_file(notes: str) -> str:
+    return f"{layer_folder(notes)}/tree"
 
 
 class StoreRequests:
@@ -35,6 +34,7 @@ class StoreRequests:
         self._prefix = prefix
         handlers.add(ops.RECORD_TREE, self._record)
         handlers.add(ops.RESTORE_TREE, self._restore)
+        handlers.add(ops.CAPTURE_TREE, self._capture)
         handlers.add(ops.EXPAND_TREE, self._expand)
         handlers.add(ops.COMPARE_TREES, self._compare)
         handlers.add(ops.SWEEP_STORE, self._sweep)
@@ -43,19 +43,16 @@ class StoreRequests:
     @contextlib.contextmanager
     def _open(self, capsule: str) -> Iterator[tuple[Store, int]]:
         """Provide a capsule's store, and its open folder."""
-        with (
-            closing(os.open(capsule_folder(capsule), FOLDER)) as top,
-            contextlib.closing(Store(capsule, self._prefix)) as store,
-        ):
-            yield store, top
+        with closing(os.open(capsule_folder(capsule), FOLDER)) as top, contextlib.ExitStack() as stack:
+            yield Store(capsule, self._prefix, stack), top
 
     def _record(self, request: Request[ops.RecordTree, ops.Recorded]) -> None:
         for folder in request.fields["whole"]:
             durability.require_whole(folder)
         with self._open(request.fields["capsule"]) as (store, top):
-            entries = record(store, top, entries_at(top, request.fields["paths"]))
-            root = store.add_listing(FolderRecord(0, 0, 0, 0, {}, entries))
-            store.save_index()
+            root = (survey := Survey(store)).take(top, request.fields["paths"])
+            store.keep(top, root)
+            survey.save()
             request.reply({"root": root, "size": store.copied_bytes})
 
     def _restore(self, request: Request[ops.RestoreTree, None]) -> None:
@@ -64,25 +61,38 @@ class StoreRequests:
             for folder in fields["whole"]:
                 durability.mark_new(folder)
                 stack.callback(durability.flush_later, folder)
-            wanted = {path: id for path, id in store.listing(fields["root"]).entries.items() if path in fields["paths"]}
-
-            def go_through(*, only_removes: bool = False) -> None:
-                Restorer(store, top, only_removes=only_removes).restore(top, entries_at(top, fields["paths"]), wanted)
-
-            try:
-                go_through()
-            except OSError as error:
-                if error.errno not in (errno.ENOSPC, errno.EDQUOT):
-                    raise
-                # What has filled the disk may be among the files that are yet to go.
-                go_through(only_removes=True)
-                go_through()
-            store.save_index()
+            present = (survey := Survey(store)).take(top, fields["paths"])
+            Restorer(store, top, fields["root"], survey.note).restore(present, fields["covered"])
+            survey.save()
         request.reply()
 
+    def _capture(self, request: Request[ops.CaptureTree, ops.Captured | None]) -> None:
+        fields = request.fields
+        with self._open(fields["capsule"]) as (store, top):
+            listings = store.listings
+            if not (root := fields["root"]):
+                root = (survey := Survey(store)).take(top, fields["paths"])
+                survey.save()
+            new = listings.entries(root)[UPPERS]
+            if new == fields["unless"]:
+                request.reply(None)
+                return
+            old = listings.load_tree(_tree_file(fields["since"])) if fields["since"] else None
+            if old and would_part_links(listings, new, old):
+                old = None
+            if fields["root"]:
+                earlier = listings.add(Listing(0, 0, 0, 0, {}, {UPPERS: old} if old else {}))
+                expand(store, fields["folder"], root, earlier, [UPPERS])
+            layer = fields["layer"]
+            weight = write_delta(listings, layer, self._prefix, new, old) if old else copy_changes(layer, self._prefix)
+            os.mkdir(layer_folder(fields["notes"]))
+            listings.save_tree(new, _tree_file(fields["notes"]))
+        request.reply({"tree": new, "weight": weight, "is_delta": bool(old)})
+
     def _expand(self, request: Request[ops.ExpandTree, None]) -> None:
-        with self._open(request.fields["capsule"]) as (store, _):
-            _expand(store, request.fields["root"], request.fields["target"])
+        fields = request.fields
+        with self._open(fields["capsule"]) as (store, _):
+            expand(store, fields["target"], fields["root"], None, fields["paths"])
         request.reply()
 
     def _compare(self, request: Request[ops.CompareTrees, ChangesPage]) -> None:
@@ -94,8 +104,9 @@ class StoreRequests:
             with contextlib.suppress(FileNotFoundError):
                 remove_tree(scratch)
             stack.callback(remove_tree, scratch)
+            # What is equal in both is left out of both.
             for side, root in enumerate(fields["roots"]):
-                _expand(store, root, f"{scratch}/{side}")
+                expand(store, f"{scratch}/{side}", root, fields["roots"][1 - side])
             for part in fields["parts"]:
                 uppers = (f"{scratch}/{side}/{part['upper']}" for side in range(2))
                 old, new = (open_part(part | {"upper": upper}, self._prefix, stack) for upper in uppers)

@@ -34,8 +34,6 @@ class Layer(NamedTuple):
 
     # Whether it holds changes, or what they are compared with.
     changed: bool
-    # Whether it never changes and lies in the state folder, so that its files can be linked to.
-    stored: bool = False
     # Whether it is one of the host's system folders, of which only what everyone may read counts.
     system: bool = False
     name: str = ""
@@ -43,8 +41,7 @@ class Layer(NamedTuple):
 
 def lower_layer(path: str, *, changed: bool = False) -> tuple[Layer, str]:
     """Describe a lower layer by its path. One that leads out of the store is a system folder of the host's."""
-    system = "/../" in path
-    return Layer(changed, stored=not system, system=system), path
+    return Layer(changed, system="/../" in path), path
 
 
 class Node(NamedTuple):

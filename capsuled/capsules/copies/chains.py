@@ -1,0 +1,87 @@
+"""Each capsule's latest captures, which are kept so that the next one need only hold what has changed."""
+
+from typing import NamedTuple
+
+from ...images.layers import Layers
+from ..capsule import Capsule
+from ..lifecycle import WITHOUT_FILES, Transition
+
+MOST_LINKS = 8
+
+
+class Link(NamedTuple):
+    """One layer of a capture. With those beneath it, it stands for one tree of the capsule's."""
+
+    layer: str
+    # A scratch layer with that tree's listings.
+    notes: str
+    tree: str
+    weight: int
+    # A fork's layer is neither hashed nor synced, and so lacks these.
+    digest: str = ""
+    size: int = 0
+
+
+class Chain(NamedTuple):
+    """A capture's layers, bottom first."""
+
+    owner: int
+    # What else they depend on: the layers beneath the capsule, and its mount points.
+    conditions: tuple[str, ...]
+    links: list[Link]
+
+    @property
+    def layers(self) -> list[str]:
+        return [name for link in self.links for name in (link.layer, link.notes)]
+
+
+def to_build_on(links: list[Link]) -> list[Link]:
+    """Choose the links beneath the next one, which then also holds what the others did.
+
+    Once a chain is full, its top goes, and each link that is no heavier than those above it. So a change is written
+    again only a few times.
+    """
+    if len(links) < MOST_LINKS:
+        return links
+    *kept, top = links
+    above = top.weight
+    while kept and kept[-1].weight <= above:
+        above += kept.pop().weight
+    return kept
+
+
+class Chains:
+    def __init__(self, layers: Layers) -> None:
+        self._layers = layers
+        # By a capsule's key, and whether it is that of its last snapshot, or of its last capture of any kind.
+        self._chains: dict[tuple[str, bool], Chain] = {}
+
+    def find(self, capsule: Capsule, conditions: tuple[str, ...], *, is_snapshot: bool) -> Chain:
+        chain = self._chains.get((capsule.record.key, is_snapshot))
+        return chain if chain and chain.conditions == conditions else Chain(capsule.record.owner, conditions, [])
+
+    def put(self, capsule: Capsule, chain: Chain, *, is_snapshot: bool) -> None:
+        if capsule.record.has_files:
+            for key in {(capsule.record.key, False), (capsule.record.key, is_snapshot)}:
+                self._layers.acquire(chain.layers)
+                self._drop([key])
+                self._chains[key] = chain
+
+    def _drop(self, keys: list[tuple[str, bool]]) -> None:
+        for key in keys:
+            if chain := self._chains.pop(key, None):
+                self._layers.release(chain.layers)
+
+    def on_transition(self, capsule: Capsule, transition: Transition) -> None:
+        if transition.enters(WITHOUT_FILES):
+            self._drop([(capsule.record.key, False), (capsule.record.key, True)])
+
+    def forget_users_of(self, layers: list[str]) -> None:
+        """Drop the chains that end in one of these layers, so that deleting an image frees its room."""
+        self._drop([key for key, chain in self._chains.items() if chain.links[-1].layer in layers])
+
+    def forget(self, owner: int | None = None) -> None:
+        self._drop([key for key, chain in self._chains.items() if owner in (None, chain.owner)])
+
+    def kept_for(self, owner: int) -> list[str]:
+        return [name for chain in self._chains.values() if chain.owner == owner for name in chain.layers]
