@@ -21,6 +21,7 @@ from ..network.site import Site
 from ..sandbox.sandbox import Sandbox
 from ..store.tables import CapsuleTable
 from .files.access import FileAccess
+from .files.host_following import HostFollower
 from .files.mounting import Mounter
 from .lifecycle import OVER, SETTING_UP, Lifecycle, Transition
 from .queue.queue import Queue, QueueParts
@@ -99,6 +100,9 @@ class Capsule:
         sandbox.masking = record.masking
         sandbox.freezer.time = record.frozen
         sandbox.on_death = functools.partial(self._lose, sandbox)
+        factory = self._parts.mounter.factory
+        if record.base.on_host and factory.host_parts:
+            sandbox.follower = HostFollower(factory, record, sandbox, self.frozen)
         tasks, ids, services, _ = self._parts.networks
         names = tuple(filter(None, (record.name, record.options.hostname)))
         rows = ids.rows(record.base.daemon_uid)

@@ -126,7 +126,7 @@ class Process(Entry):
 
     def begin(self, sandbox: Sandbox) -> None:
         self._sandbox = sandbox
-        if not (self.spawned or sandbox.freezer.is_frozen):
+        if not (self.spawned or sandbox.freezer.is_frozen or (sandbox.follower and sandbox.follower.is_behind())):
             self._spawn(sandbox)
 
     def _spawn(self, sandbox: Sandbox) -> None:
@@ -144,11 +144,17 @@ class Process(Entry):
             self.record.oom_kills_before = kills
             self.save()
 
-    async def _spawn_once_thawed(self, sandbox: Sandbox) -> None:
-        """Wait until the capsule is not frozen, and then spawn, unless the command has been stopped meanwhile."""
+    async def _await_thaw(self, sandbox: Sandbox) -> None:
         sandbox.freezer.waiting.add(self.changed)
         await self.changed.until(lambda: self.stopping or not sandbox.freezer.is_frozen)
         sandbox.freezer.waiting.discard(self.changed)
+
+    async def _spawn_when_possible(self, sandbox: Sandbox) -> None:
+        """Spawn once the capsule is up to date and not frozen, unless the command has been stopped meanwhile."""
+        await self._await_thaw(sandbox)
+        if sandbox.follower and not self.stopping:
+            await sandbox.follower.catch_up()
+            await self._await_thaw(sandbox)
         if self.stopping:
             self.conclude(*self.stopping)
         else:
@@ -217,7 +223,7 @@ class Process(Entry):
         sandbox = self._sandbox
         assert sandbox is not None
         if not (self.spawned or self.record.end_reason):
-            await self._spawn_once_thawed(sandbox)
+            await self._spawn_when_possible(sandbox)
         if not self.spawned:
             return
         await self._await_exit(sandbox)

@@ -1,8 +1,5 @@
 """The built-in `host` image, kept in step with the host's packages."""
 
-import contextlib
-import os
-
 import trio
 
 from ..link import helper_messages
@@ -15,12 +12,6 @@ from .sources import read_package_sources
 
 PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 VARIABLES = {"PATH": PATH, "LANG": "C.UTF-8"}
-PACKAGE_DATABASES = (
-    "/var/lib/dpkg/status",
-    "/var/lib/rpm/rpmdb.sqlite",
-    "/lib/apk/db/installed",
-    "/var/lib/pacman/local",
-)
 
 
 class HostLayer:
@@ -29,28 +20,20 @@ class HostLayer:
     def __init__(self, factory: Factory, layers: Layers) -> None:
         self._factory = factory
         self._layers = layers
-        self._watched = [path for path in (*PACKAGE_DATABASES, "/etc/ld.so.cache") if os.path.exists(path)]
         self._building = trio.Lock()
         self._built_at: list[int] | None = None
         self.name: str | None = None
         self.package_sources: list[str] = []
 
-    def _version(self) -> list[int]:
-        times = []
-        for path in self._watched:
-            with contextlib.suppress(OSError):
-                times.append(os.stat(path).st_ctime_ns)
-        return times
-
     def if_current(self) -> str | None:
         """Return the layer's name, unless the host's packages have changed since it was built."""
-        return self.name if self._built_at == self._version() else None
+        return self.name if self._built_at == self._factory.system.package_times() else None
 
     async def current(self) -> str:
         """Return the layer's name, building it first if need be."""
         if self.name is None or not self.if_current():
             async with self._building:
-                version = self._version()
+                version = self._factory.system.package_times()
                 if self.name is None or self._built_at != version:
                     with self._layers.held():
                         name = await self._build()
@@ -61,6 +44,8 @@ class HostLayer:
         return self.name
 
     async def _build(self) -> str:
+        # This sets the watches up meanwhile.
+        self._factory.system.version()
         async with self._factory.launcher.helper() as helper:
             fields: helper_messages.BuildHostLayer = {
                 "boot": boot_id(),

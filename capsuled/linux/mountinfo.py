@@ -1,4 +1,4 @@
-"""Reading this process's mount table."""
+"""Reading a process's mount table."""
 
 import os
 import re
@@ -23,8 +23,8 @@ def _unescape(field: bytes) -> str:
     return os.fsdecode(field)
 
 
-def mount_table() -> list[MountEntry]:
-    with open("/proc/self/mountinfo", "rb") as file:
+def mount_table(pid: int | str = "self") -> list[MountEntry]:
+    with open(f"/proc/{pid}/mountinfo", "rb") as file:
         rows = [[_unescape(field) for field in line.rstrip(b"\n").split(b" ")] for line in file]
     return [MountEntry(int(row[0]), int(row[1]), row[3], row[4], row[-3], row[-1].split(",")) for row in rows]
 

@@ -30,6 +30,7 @@ from .channel import LinkClosed, socket_pair
 from .ids import Ids
 from .launcher import Launcher, refusal
 from .sandbox import Sandbox, link_path, open_makers_namespace, reconnect
+from .system_watch import SystemWatch
 
 ROOT_PART = "root"
 HOST_FOLDERS = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32")
@@ -95,6 +96,7 @@ class Factory:
         self._host_binds = [(path, path) for path in paths if path not in overlaid]
         namespace = open_makers_namespace(layout.path(CAPSULES)) if ids.rootless else None
         self.launcher = Launcher(tasks, ids, layout.root, self.host_parts, namespace)
+        self.system = SystemWatch(tasks, self.launcher, host_folders() if self.host_parts else [])
         self._sandboxes: weakref.WeakSet[Sandbox] = weakref.WeakSet()
         self.host_memory: int = psutil.virtual_memory().total
 
@@ -162,6 +164,7 @@ class Factory:
             raise error if error.kind == "startFailed" else refusal(str(error)) from None
 
     async def _open(self, key: str, spec: SandboxSpec) -> Sandbox:
+        version = self.system.version() if spec.rootfs.on_host else None
         with contextlib.ExitStack() as always, contextlib.ExitStack() as on_failure:
             cgroup = self.cgroups.create(spec.owner, new_key(), spec.limits)
             on_failure.callback(cgroup.remove)
@@ -173,6 +176,7 @@ class Factory:
             pid, pidfd = await self.launcher.fork(START_INIT, {"plan": self._plan(key, spec, cgroup)}, fds)
             on_failure.pop_all()
         sandbox = Sandbox(self._tasks, ours, pid, pidfd, cgroup)
+        sandbox.system_version = version
         self._sandboxes.add(sandbox)
         try:
             await sandbox.greeted.wait()

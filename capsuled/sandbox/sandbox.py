@@ -33,6 +33,13 @@ class Listener(Protocol):
         """Handle the end of the command. None means that the init is gone, and the command with it."""
 
 
+class Follower(Protocol):
+    """Keeps a sandbox in step with the host's system folders."""
+
+    def is_behind(self) -> bool: ...
+    async def catch_up(self) -> None: ...
+
+
 class Sandbox:
     def __init__(self, tasks: Tasks, link: socket.socket, pid: int, pidfd: int, cgroup: Cgroup) -> None:
         self.pid = pid
@@ -58,6 +65,9 @@ class Sandbox:
         # Whether commands' output passes through the init, to have secrets masked.
         self.masking = False
         self.on_death: Callable[[], None] = lambda: None
+        # The version of the host's system folders that it shows, and how to bring it up to date.
+        self.system_version: object = None
+        self.follower: Follower | None = None
 
     def _dispatch(self, event: events.AnyEvent, fds: list[int]) -> None:
         if isinstance(event, events.Ended | events.Started) and (listener := self.listeners.get(event.id)):

@@ -125,7 +125,7 @@ def test_each_request_to_the_launcher_has_a_handler(link):
 
 
 def test_each_request_to_a_helper_has_a_handler():
-    session = HelperSession(HOST_ROOT)
+    session = HelperSession(HOST_ROOT, set())
     names = sorted(
         declared(helper_messages) + declared(overlay_messages) + declared(build_messages) + [BECOME_GATEWAY.name]
     )
@@ -137,7 +137,7 @@ def test_each_request_to_a_helper_has_a_handler():
 
 def test_a_helper_serves_no_file_call_before_it_has_entered_a_capsule(pair, link, tmp_path):
     fields = {"user": "0", "deny_root": False, "path": str(tmp_path / "new")}
-    Request(link, fields, b"", [], helper_messages.MKDIR.name, 1).serve(HelperSession(HOST_ROOT).handle)
+    Request(link, fields, b"", [], helper_messages.MKDIR.name, 1).serve(HelperSession(HOST_ROOT, set()).handle)
     assert receive(pair[0])[0]["error"]["kind"] == "unsupported"
     assert not (tmp_path / "new").exists()
 

@@ -13,6 +13,7 @@ from ...link import build_messages as build_ops
 from ...link import helper_messages as ops
 from ...link import network_messages as network_ops
 from ...link import overlay_messages as overlay_ops
+from ...link import system_messages as system_ops
 from ...linux.process import die_with_parent
 from ..disks import enter_disk
 from ..identity import Identities
@@ -35,7 +36,8 @@ def _become_gateway(request: Request[network_ops.BecomeGateway, None]) -> None:
 class HelperSession:
     """One helper's handlers, which hold all that it remembers between requests."""
 
-    def __init__(self, privilege: Privilege) -> None:
+    def __init__(self, privilege: Privilege, mapped_parts: set[str]) -> None:
+        self._mapped_parts = mapped_parts
         self.handlers = Handlers()
         self._privilege = privilege
         prefix = privilege.overlay_prefix
@@ -136,6 +138,11 @@ class HelperSession:
                 reader = sources.SourceReader()
                 add(ops.OPEN_SOURCE, reader.open)
                 add(ops.COPY_LAYER, reader.copy_layer)
+            case "system_folders":
+                from .as_root import system_folders
+
+                add(system_ops.WATCH_FOLDERS, system_folders.watch)
+                add(system_ops.REMOUNT_PARTS, lambda request: system_folders.remount(request, self._mapped_parts))
             case "unpacking":
                 from .as_capsule import unpacking
 
@@ -184,13 +191,13 @@ def capsule_handlers(identities: Identities) -> Handlers:
     return handlers
 
 
-def serve_helper(fd: int, privilege: Privilege) -> NoReturn:
+def serve_helper(fd: int, privilege: Privilege, mapped_parts: set[str]) -> NoReturn:
     """Serve requests until the daemon closes the link, and then exit."""
     try:
         die_with_parent()
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         link = Link(fd)
-        session = HelperSession(privilege)
+        session = HelperSession(privilege, mapped_parts)
         while request := link.receive():
             request.serve(session.handle)
     except BaseException:

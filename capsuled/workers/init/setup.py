@@ -18,13 +18,13 @@ from ...link.state_paths import LAYERS, STAGE, part_folders
 from ...linux import mounts, process
 from ...linux.descriptors import close_all, closing
 from ...linux.idmap import IdMap
-from ...linux.mounts import MS_NODEV, MS_NOEXEC, MS_NOSUID, MS_RDONLY, mount
+from ...linux.mounts import MS_NODEV, MS_NOEXEC, MS_NOSUID, mount
 from ...linux.network import raise_loopback
 from ...linux.paths import openat2, write_setting
 from ...linux.seccomp import load_filter
 from ..disks import enter_disk
 from ..identity import COMMAND_CAPABILITIES, Identities
-from ..overlay import make_upper, mount_overlay
+from ..overlay import guard_host_folders, make_upper, mount_overlay
 from ..privilege import Privilege
 from ..sealing import forbid_imports
 from ..serving import Link
@@ -34,9 +34,8 @@ from .server import Init
 # The share of its user's inotify instances and watches that one capsule of a rootless daemon may take.
 INOTIFY_SHARE = 0.5
 NAMESPACES = process.CLONE_NEWUSER | process.CLONE_NEWNS | process.CLONE_NEWNET | process.CLONE_NEWIPC
-CAP_SYS_ADMIN = 21
 # NET_ADMIN, SYS_PTRACE and SYS_ADMIN: to make namespaces, to read their marks and to attach mounts.
-INIT_CAPABILITIES = COMMAND_CAPABILITIES | {12, 19, CAP_SYS_ADMIN}
+INIT_CAPABILITIES = COMMAND_CAPABILITIES | {12, 19, process.CAP_SYS_ADMIN}
 
 
 class Inheritance(NamedTuple):
@@ -102,7 +101,7 @@ def _mount_root(plan: SandboxPlan, ids: IdMap, inherited: Inheritance) -> None:
     os.chdir(LAYERS)
     root = f"../{STAGE}/root"
     folder = f"../{plan['folder']}"
-    _guard_host_folders([part["lower"][-1] for part in plan["parts"] if part["name"] in inherited.mapped_parts])
+    guard_host_folders(plan["parts"], inherited.mapped_parts)
     for part in plan["parts"]:
         upper, work = part_folders(folder, part["name"])
         make_upper(upper, work, ids.outside(0), ids.outside(0))
@@ -116,18 +115,6 @@ def _mount_root(plan: SandboxPlan, ids: IdMap, inherited: Inheritance) -> None:
     with closing(_open_mount_point(root, "/proc")) as point:
         kernel_files.mount_proc(root, point, inherited.masked_paths)
     os.chdir(f"../{STAGE}")
-
-
-def _guard_host_folders(paths: list[str]) -> None:
-    """Cover each id-mapped host folder with a read-only overlay that refuses its private files.
-
-    Through the mapping, the capsule's root could read every file of the host's root. But an overlay also checks each
-    access against the rights of whoever mounted it, and these are mounted with no right to private files.
-    """
-    if paths:
-        with process.using_only(CAP_SYS_ADMIN):
-            for path in paths:
-                mount("overlay", path, "overlay", MS_RDONLY, f"lowerdir={path}:../{STAGE}/dev/mqueue")
 
 
 def _cover(root: str, listing: str) -> None:

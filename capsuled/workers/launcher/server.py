@@ -107,7 +107,7 @@ class ForkServer:
         if pid == 0:
             process.close_all_but(request.fds[0], self._lock)
             self._title.set("capsuled-helper")
-            serve_helper(request.fds[0], self._privilege)
+            serve_helper(request.fds[0], self._privilege, self._inheritance.mapped_parts)
         with closing(pidfd_open(pid)) as pidfd:
             request.reply(pid, fds=[pidfd])
 
