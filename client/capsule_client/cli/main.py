@@ -12,12 +12,15 @@ from .._exit_status import OWN_FAILURE
 from ..blocking import Client
 from ..wire.errors import CapsuleError
 from ..wire.framing import keep_large_buffers
+from .imports import postpone_imports
 from .output import complain, explain
 from .parser import Parser
 from .verbs import VERBS, load_verb
 
 __all__ = ["VERBS", "load_verb", "main"]
 
+# People wait for these. Others use libraries and tables that count on what an import does.
+LAZY_VERBS = ("exec", "run", "shell", "here", "start", "ls", "rm", "cp", "diff", "apply", "build", "compose")
 EXAMPLES = """
 examples:
   capsule here -- pytest
@@ -66,6 +69,8 @@ def _unknown_verb(name: str) -> str:
 
 
 def _run_verb(host: str | None, name: str, argv: Sequence[str]) -> int:
+    if name not in LAZY_VERBS:
+        postpone_imports(False)
     verb, parser = load_verb(name)
     with Client(host) as client:
         return verb.act(client, parser.parse_all(argv)) or 0
