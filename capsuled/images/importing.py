@@ -73,14 +73,14 @@ def _check(found: messages.SourceContents) -> SourceImage:
     try:
         source = msgspec.convert(found, SourceImage)
     except msgspec.ValidationError as error:
-        raise InvalidParams(f"cannot import `source`: its config is malformed ({error})") from None
+        raise InvalidParams(f"cannot import the source: its config is malformed ({error})") from None
     if len(set(source.diff_ids)) > MOST_LAYERS:
-        raise InvalidParams(f"cannot import `source`: it has more than {MOST_LAYERS} layers")
+        raise InvalidParams(f"cannot import the source: it has more than {MOST_LAYERS} layers")
     settings = source.settings
     if "\0" in "".join(
         [*(settings.env or []), *(settings.volumes or ()), settings.working_dir or "", settings.user or ""]
     ):
-        raise InvalidParams("cannot import `source`: its config has a NUL character")
+        raise InvalidParams("cannot import the source: its config has a NUL character")
     return source
 
 

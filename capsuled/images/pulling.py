@@ -45,7 +45,7 @@ class Puller(NamedTuple):
                 try:
                     image = await self.within_share(caller.uid, self.importer.run(caller, call, stack, progress))
                 except (InvalidParams, Unsupported) as error:
-                    cause = str(error).removeprefix("cannot import `source`: ")
+                    cause = str(error).removeprefix("cannot import the source: ")
                     lack = f"no image {call.name!r} is here, and it" if if_missing else f"the image {call.name!r}"
                     raise NotFound(f"{lack} could not be pulled: {cause}") from None
                 return await self.images.put(caller.uid, call.name, image)

@@ -61,6 +61,18 @@ def test_commits_travel_both_ways(any_client, repository, own_copy, tidying):
     assert not box.review_changes("m").has_work
 
 
+@pytest.mark.parametrize(("pattern", "path"), [("b", "b"), ("src/", "src/c")])
+def test_a_commit_that_deletes_a_hidden_file_does_not_reach_the_host(client, repository, pattern, path):
+    box = start(client, repository, hide=[pattern])
+    first = out(box, "git rev-parse --short=12 HEAD; echo work >a; git commit -qam work").strip()
+    with pytest.raises(Conflict, match=f"has deleted {path}, which is only hidden.*git reset {first}"):
+        box.apply_changes("m")
+    assert on_host(repository, "git log -1 --format=%s") == "second\n"
+    out(box, f"git reset -q {first} -- {path}; git commit -q --amend --no-edit")
+    box.apply_changes("m")
+    assert on_host(repository, "git show --format=%s --name-only").split() == ["work", "a"] and is_sound(repository)
+
+
 @pytest.mark.parametrize("version", [2, 4])
 def test_a_refreshed_index_is_no_change_and_a_staged_file_is(client, repository, version):
     on_host(repository, f"git update-index --index-version {version}")

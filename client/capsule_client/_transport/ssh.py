@@ -53,7 +53,7 @@ def connect(address: str, *, stay: bool) -> socket.socket:
         if not answer:
             errors.seek(0)
             raise ConnectionFailed(
-                f"cannot reach a daemon at {address}: {errors.read().decode(errors='replace').strip()}"
+                f"cannot reach a daemon at {address}: {' '.join(errors.read().decode(errors='replace').splitlines())}"
             )
         on_failure.pop_all()
     return ours

@@ -1,5 +1,6 @@
 """An environment for Harbor: `harbor run --env capsule_client.integrations.harbor:CapsuleEnvironment`."""
 
+from ..wire.errors import Unsupported
 import os
 import posixpath
 from pathlib import Path
@@ -32,6 +33,7 @@ class CapsuleEnvironment(BaseEnvironment):  # type: ignore[misc]
     """Runs a task's image, Dockerfile or compose file as a stack of capsules. The agent's service is `main`."""
 
     _stack: AsyncStack | None = None
+    _failure: Unsupported | None = None
 
     @staticmethod
     def type() -> str:
@@ -100,6 +102,9 @@ class CapsuleEnvironment(BaseEnvironment):  # type: ignore[misc]
     @property
     def stack(self) -> AsyncStack:
         """The task's services, once it has been started."""
+        if self._failure:
+            # Harbor goes on to fetch the logs, and shows the error of that last.
+            raise self._failure
         if self._stack is None:
             raise RuntimeError("the environment has not been started")
         return self._stack
@@ -109,7 +114,12 @@ class CapsuleEnvironment(BaseEnvironment):  # type: ignore[misc]
         labels = {"harbor.session": self.session_id}
         project = self._project(force_build)
         self._stack = AsyncStack(AsyncClient(), project, copy=True, allow=_allowed(self.network_policy), labels=labels)
-        await self._stack.up(wait=True, build="always")
+        self._failure = None
+        try:
+            await self._stack.up(wait=True, build="always")
+        except Unsupported as error:
+            self._failure = error
+            raise
         await self._upload_environment_dir_after_start()
         await self.ensure_dirs([*LOG_FOLDERS.values(), *self._mount_targets(writable_only=True)])
 

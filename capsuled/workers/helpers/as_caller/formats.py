@@ -46,7 +46,7 @@ Opener = Callable[[str], tuple[IO[bytes], int]]
 
 def bad(message: str) -> Failure:
     """Return the failure for a source that cannot be imported."""
-    return Failure(f"cannot import `source`: {message}", "invalid")
+    return Failure(f"cannot import the source: {message}", "invalid")
 
 
 class Blob(NamedTuple):

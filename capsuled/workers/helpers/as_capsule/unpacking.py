@@ -33,7 +33,7 @@ KEPT_ATTRIBUTES = ("security.capability", "system.posix_acl_access", "system.pos
 
 def _damaged(why: object) -> Failure:
     """Return the failure for a tar that cannot be read."""
-    return Failure(f"cannot import `source`: it is not a whole tar archive ({why})", "invalid")
+    return Failure(f"cannot import the source: it is not a whole tar archive ({why})", "invalid")
 
 
 def _absolute(name: str) -> str:

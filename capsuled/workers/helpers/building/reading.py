@@ -74,7 +74,9 @@ class TreeReader:
                 ignored = _read_inside(f"{name}.dockerignore")
         if text is None:
             raise Failure(
-                f"{fields['path']} has no Dockerfile; name one with `dockerfile`", "notFound", field="dockerfile"
+                f"{fields['path']} has no Dockerfile; name one with `dockerfile`, or the CLI's -f",
+                "notFound",
+                field="dockerfile",
             )
         ignored = _read_inside(".dockerignore") if ignored is None else ignored
         self._selector = Selector(_lines(ignored or b""), is_image=False, skipped=state)
