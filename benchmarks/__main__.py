@@ -14,6 +14,7 @@ from . import (  # noqa: F401 - importing registers the benchmarks
     networks,
     operations,
     projects,
+    real_work,
     scale,
     stacks,
     wide,

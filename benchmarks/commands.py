@@ -3,9 +3,11 @@
 import concurrent.futures
 import statistics
 import subprocess
+import sys
 import time
 from pathlib import Path
 
+from .builds import base_root
 from .harness import BIN, Row, benchmark, call, in_turns, medians, on_warm_memory, p99, seconds
 from .peers import FLOOR, PEERS, TRUE, open_peers
 
@@ -29,7 +31,7 @@ def round_trip(bench):
         peer = PEERS[name]
         kind = f"{'isolates' if peer.isolates else 'no sandbox'}, {'keeps state' if peer.keeps_state else 'no state'}"
         label = f"{name} ({kind}; p99 {p99(samples[name]) * 1000:.3g} ms)"
-        yield Row("Round trip", ours, label, bench.round_trips[name], most=1 / 3 if peer.isolates else None)
+        yield Row("Round trip", ours, label, bench.round_trips[name], most=peer.most if peer.isolates else None)
 
 
 @benchmark
@@ -76,6 +78,28 @@ def start(bench):
             total.get("bubblewrap"),
             most=2.5,
         )
+
+
+@benchmark
+def lives(bench):
+    """Whole lives beside kern's, with the same files as the root of both."""
+    archive = base_root(bench)
+    bench.client.import_image("lives", archive)
+
+    def whole_life():
+        capsule = bench.client.start(image="lives")
+        capsule.run([TRUE], check=True)
+        capsule.delete()
+
+    with open_peers(bench, "kern box", root=archive.removesuffix(".tar")) as peers:
+        total = dict.fromkeys([OURS, *peers], 0.0)
+        for _ in range(5):
+            for name, work in {OURS: whole_life, **peers}.items():
+                total[name] += sum(seconds(work) for _ in range(100)) / 500
+                bench.settle()
+    yield Row(
+        "Start, command and delete, back to back, on an image", total[OURS], "kern box", total.get("kern box"), most=0.5
+    )
 
 
 def _count_for(duration, work):
@@ -160,18 +184,18 @@ def terminal(bench):
     capsule.run("cd /tmp; export A=1; f() { :; }", shell="main")
     works = {OURS: lambda: capsule.run("f", shell="main", check=True), "bash": lambda: call("bash", "-c", ":")}
     found = medians(works, 20, each=10)
-    yield Row("A command in a named shell", found[OURS], "`bash -c`", found["bash"], most=4)
+    yield Row("A command in a named shell", found[OURS], "`bash -c`", found["bash"], most=1.5)
 
 
 @benchmark
 def cli(bench):
     capsule = bench.client.start()
+    works = {
+        OURS: lambda: bench.cli("exec", capsule.id, "--", "true"),
+        "python": lambda: call(sys.executable, "-c", "pass"),
+    }
     with open_peers(bench, "podman exec") as peers:
-        found = medians({OURS: lambda: bench.cli("exec", capsule.id, "--", "true"), **peers}, 30)
-    yield Row(
-        "`capsule exec … -- true`, the whole process",
-        found[OURS],
-        "podman exec",
-        found.get("podman exec"),
-        most=0.5,
-    )
+        found = medians(works | peers, 30)
+    work = "`capsule exec … -- true`, the whole process"
+    yield Row(work, found[OURS], "`python -c pass`", found["python"], most=3)
+    yield Row(work, found[OURS], "podman exec", found.get("podman exec"), most=0.5)

@@ -1,6 +1,7 @@
 """The other ways to run `/bin/true`. Each has the host's `/usr` beneath an otherwise empty root."""
 
 import contextlib
+import functools
 import json
 import os
 import shutil
@@ -24,6 +25,8 @@ class Peer(NamedTuple):
     open: object
     isolates: bool
     keeps_state: bool
+    # The share of its time that a round trip may take, if it isolates.
+    most: float = 1 / 3
 
 
 def program(name):
@@ -96,6 +99,34 @@ def crun(bench):
             yield lambda: call(*base, "exec", name, TRUE)
         finally:
             call(*base, "delete", "--force", name)
+
+
+@contextlib.contextmanager
+def _kern(bench, root=None):
+    """Yield a way to call kern, and a box's options. It finds no cgroups, since it would write outside its own."""
+    argv0, folder = program("kern"), bench.scratch()
+    places = {name: str(folder) for name in ("HOME", "XDG_RUNTIME_DIR", "XDG_DATA_HOME", "XDG_CACHE_HOME")}
+    options = ["--rootfs", root] if root else ["--rootfs", empty_root(bench), "-v", "/usr:/usr:ro"]
+    with private_mounts():
+        mounts.mount("none", "/sys/fs/cgroup", "tmpfs", mounts.MS_RDONLY)
+        yield functools.partial(call, argv0, env={"PATH": os.defpath, **places}), options
+
+
+@contextlib.contextmanager
+def kern_box(bench, root=None):
+    with _kern(bench, root) as (kern, options):
+        yield lambda: kern("box", "peer", "--rm", *options, "--", TRUE)
+
+
+@contextlib.contextmanager
+def kern_exec(bench):
+    quiet = {"capture_output": False, "stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+    with _kern(bench) as (kern, options):
+        kern("box", "peer", "-d", *options, "--", "/bin/sleep", "infinity", **quiet)
+        try:
+            yield lambda: kern("exec", "peer", "--", TRUE)
+        finally:
+            kern("stop", "peer")
 
 
 def podman_argv(folder):
@@ -203,17 +234,22 @@ PEERS = {
     "sandlock": Peer(sandlock, isolates=True, keeps_state=False),
     "crun exec": Peer(crun, isolates=True, keeps_state=True),
     "podman exec": Peer(podman, isolates=True, keeps_state=True),
+    "kern exec": Peer(kern_exec, isolates=True, keeps_state=True, most=0.5),
+}
+# This one is timed only for whole lives.
+OTHERS = {
+    "kern box": Peer(kern_box, isolates=True, keeps_state=False),
 }
 
 
 @contextlib.contextmanager
-def open_peers(bench, *names):
+def open_peers(bench, *names, **options):
     """The works of those that can run here. The others are reported."""
     with contextlib.ExitStack() as stack:
         works = {}
         for name in names or PEERS:
             try:
-                works[name] = stack.enter_context(PEERS[name].open(bench))
+                works[name] = stack.enter_context((PEERS | OTHERS)[name].open(bench, **options))
             except Missing as why:
                 print(f"| {name} | missing: {why} | | | |", flush=True)
         yield works

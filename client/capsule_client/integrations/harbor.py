@@ -1,6 +1,5 @@
 """An environment for Harbor: `harbor run --env capsule_client.integrations.harbor:CapsuleEnvironment`."""
 
-from ..wire.errors import Unsupported
 import os
 import posixpath
 from pathlib import Path
@@ -15,6 +14,7 @@ from harbor.models.trial.config import ResourceMode
 from ..client import AsyncClient
 from ..compose import AsyncStack, Project, load_project
 from ..compose.interpolation import literal
+from ..wire.errors import Unsupported
 from .common import MOST_INLINE, builtin_errors, combined, execute
 
 MAIN = "main"
