@@ -27,7 +27,7 @@ from ..images.finishing import Finisher
 from ..link import build_messages as messages
 from ..link import init_messages
 from ..link.conventions import PROVIDED
-from ..link.helper_messages import WriteLayer
+from ..link.layer_messages import WriteLayer
 from ..linux.descriptors import close_all, closing
 from ..linux.pipes import enlarge
 from ..sandbox.launcher import Helper

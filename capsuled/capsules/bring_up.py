@@ -11,7 +11,7 @@ from ..images.host import HostLayer
 from ..images.layers import Layers
 from ..link import init_messages
 from ..link.conventions import HOSTNAME
-from ..link.helper_messages import MAKE_TMPFS, MakeTmpfs
+from ..link.mount_messages import MAKE_TMPFS, MakeTmpfs
 from ..linux.descriptors import closing
 from ..network.capsule_network import needs_outlet
 from ..sandbox.factory import Factory

@@ -18,7 +18,7 @@ from ..base.caller import Caller
 from ..base.repeats import new_id
 from ..link import checkpoint_messages as messages
 from ..link import init_messages
-from ..link.helper_messages import Overlay
+from ..link.layer_messages import Overlay
 from ..link.state_paths import (
     UPPERS,
     layer_folder,

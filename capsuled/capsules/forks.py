@@ -14,7 +14,7 @@ from capsule_client.wire.images import Fork
 from ..base.caller import Caller
 from ..base.repeats import fingerprint_of, new_id
 from ..images.catalog import Image
-from ..link.helper_messages import COPY_OVERLAY
+from ..link.layer_messages import COPY_OVERLAY
 from ..link.state_paths import layer_folder, mount_folder
 from ..sandbox.launcher import Helper
 from .bring_up import Volatile, read_volatile

@@ -7,7 +7,7 @@ from capsule_client.wire.errors import Unsupported
 from capsule_client.wire.times import format_date
 
 from ..link import build_messages as messages
-from ..link.helper_messages import WRITE_LAYER, Overlay
+from ..link.layer_messages import WRITE_LAYER, Overlay
 from ..link.state_paths import layer_folder
 from ..linux.pipes import LARGE_PIPE
 from ..linux.platform import ARCHITECTURE

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from capsule_client.wire.images import ImageSettings
 
-from ..link import helper_messages as messages
+from ..link import layer_messages as messages
 from ..sandbox.ids import Ids
 from ..sandbox.launcher import Helper
 from ..store.layout import new_key

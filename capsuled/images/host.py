@@ -2,7 +2,7 @@
 
 import trio
 
-from ..link import helper_messages
+from ..link import layer_messages
 from ..link.conventions import HOST_UID
 from ..link.state_paths import layer_folder
 from ..sandbox.factory import HOST_FOLDERS, Factory, boot_id, host_folders
@@ -47,7 +47,7 @@ class HostLayer:
         # This sets the watches up meanwhile.
         self._factory.system.version()
         async with self._factory.launcher.helper() as helper:
-            fields: helper_messages.BuildHostLayer = {
+            fields: layer_messages.BuildHostLayer = {
                 "boot": boot_id(),
                 "folders": host_folders(),
                 "candidates": HOST_FOLDERS,
@@ -55,6 +55,6 @@ class HostLayer:
                 "ids": self._factory.ids.rows(HOST_UID),
                 "scratch": layer_folder(f"new-{new_key()}"),
             }
-            name = (await helper.call(helper_messages.BUILD_HOST_LAYER, fields)).value
+            name = (await helper.call(layer_messages.BUILD_HOST_LAYER, fields)).value
             self.package_sources = await read_package_sources(helper, [name])
         return name

@@ -12,7 +12,7 @@ from capsule_client.wire.errors import InvalidParams, RpcError
 from capsule_client.wire.images import ImportImage, ImportProgress
 
 from ..base.caller import Caller
-from ..link import helper_messages as messages
+from ..link import layer_messages as messages
 from ..link.layer_names import layer_name
 from ..link.ops import IdRows
 from ..link.state_paths import PULLS

@@ -10,7 +10,8 @@ from capsule_client.wire.errors import InvalidParams, Unsupported
 from capsule_client.wire.images import LOCAL_KINDS, LOGIN_VARIABLES, ImportImage
 
 from ..base.caller import Caller
-from ..link.helper_messages import CallerIds, OpenSource
+from ..link.helper_messages import CallerIds
+from ..link.layer_messages import OpenSource
 
 SKOPEO_REMEDY = "install the system package skopeo"
 LOOPBACK_REGISTRY = re.compile(r"docker://(localhost|127(\.[0-9]+){3}|\[::1\])(:[0-9]+)?/")

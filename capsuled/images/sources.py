@@ -3,7 +3,7 @@
 import contextlib
 import re
 
-from ..link.helper_messages import READ_PACKAGE_LISTS
+from ..link.layer_messages import READ_PACKAGE_LISTS
 from ..network.allowlist import Destination, parse_authority
 from ..sandbox.launcher import Helper
 

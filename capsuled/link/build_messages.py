@@ -2,7 +2,8 @@
 
 from typing import Any, TypedDict
 
-from .helper_messages import CallerIds, OnLayers, OnScratch, WriteLayer
+from .helper_messages import CallerIds
+from .layer_messages import OnLayers, OnScratch, WriteLayer
 from .ops import IdRows, Op
 
 

@@ -2,7 +2,8 @@
 
 from typing import TypedDict
 
-from .helper_messages import OnDisks, Overlay, WriteLayer
+from .helper_messages import OnDisks
+from .layer_messages import Overlay, WriteLayer
 from .ops import Op
 from .overlay_messages import ChangesPage
 

@@ -2,7 +2,8 @@
 
 from typing import Literal, TypedDict
 
-from .helper_messages import CallerIds, OnDisks, Overlay
+from .helper_messages import CallerIds, OnDisks
+from .layer_messages import Overlay
 from .ops import Op
 
 ChangeKind = Literal["added", "modified", "deleted"]

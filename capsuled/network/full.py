@@ -3,7 +3,7 @@
 import os
 import shutil
 
-from ..link import helper_messages
+from ..link import mount_messages
 from ..sandbox.launcher import Launcher
 from .site import Site
 
@@ -20,10 +20,10 @@ def find_full_programs() -> dict[str, str] | None:
 async def start_pasta(launcher: Launcher, site: Site) -> None:
     sandbox = site.sandbox
     async with launcher.helper() as helper:
-        fields: helper_messages.StartPasta = {
+        fields: mount_messages.StartPasta = {
             "pid": sandbox.pid,
             "ids": site.ids,
             "cgroups": sandbox.cgroup.joining_files(to_outlive_us=True),
             "programs": find_full_programs() or {},
         }
-        await helper.call(helper_messages.START_PASTA, fields, fds=[sandbox.live_pidfd()])
+        await helper.call(mount_messages.START_PASTA, fields, fds=[sandbox.live_pidfd()])

@@ -93,10 +93,13 @@ class AsyncClient(ImageMethods):
         return AsyncCommand(self._session, id)
 
     async def capsules(
-        self, status: CapsuleStatus | None = None, labels: Mapping[str, str | None] | None = None
+        self, status: CapsuleStatus | None = None, labels: Mapping[str, str | None] | None = None, *, own: bool = False
     ) -> list[CapsuleSummary]:
-        """List capsules, oldest first: all, or those with this status and these labels. None is any value."""
-        return await collect(self._session, ListCapsules(status, dict(labels or {})))
+        """List capsules, oldest first: all, or those with this status and these labels. None is any value.
+
+        Root sees every user's, unless it asks for its `own`.
+        """
+        return await collect(self._session, ListCapsules(status, dict(labels or {}), own=own))
 
     async def events(self, after: int | None = None, *, follow: bool = True) -> AsyncGenerator[Event]:
         """Yield what happens to capsules and commands, after an event's `cursor` or from now on. 0 is the oldest.

@@ -12,7 +12,18 @@ import msgspec
 import pytest
 
 from capsule_client.wire.results import CleanedChild
-from capsuled.link import build_messages, helper_messages, init_messages, launcher_messages, overlay_messages
+from capsuled.link import (
+    build_messages,
+    checkpoint_messages,
+    file_messages,
+    helper_messages,
+    init_messages,
+    launcher_messages,
+    layer_messages,
+    mount_messages,
+    overlay_messages,
+    system_messages,
+)
 from capsuled.link import events as sent
 from capsuled.link.failures import Failure
 from capsuled.link.network_messages import BECOME_GATEWAY
@@ -126,9 +137,9 @@ def test_each_request_to_the_launcher_has_a_handler(link):
 
 def test_each_request_to_a_helper_has_a_handler():
     session = HelperSession(HOST_ROOT, set())
-    names = sorted(
-        declared(helper_messages) + declared(overlay_messages) + declared(build_messages) + [BECOME_GATEWAY.name]
-    )
+    modules = build_messages, checkpoint_messages, file_messages, helper_messages, layer_messages, mount_messages
+    names = [name for module in (*modules, overlay_messages, system_messages) for name in declared(module)]
+    names = sorted([*names, BECOME_GATEWAY.name])
     for name in names:
         session.load_group(name.partition(".")[0])
     inside = capsule_handlers(Identities(IdMap([(0, 0, 1)])))
@@ -137,7 +148,7 @@ def test_each_request_to_a_helper_has_a_handler():
 
 def test_a_helper_serves_no_file_call_before_it_has_entered_a_capsule(pair, link, tmp_path):
     fields = {"user": "0", "deny_root": False, "path": str(tmp_path / "new")}
-    Request(link, fields, b"", [], helper_messages.MKDIR.name, 1).serve(HelperSession(HOST_ROOT, set()).handle)
+    Request(link, fields, b"", [], file_messages.MKDIR.name, 1).serve(HelperSession(HOST_ROOT, set()).handle)
     assert receive(pair[0])[0]["error"]["kind"] == "unsupported"
     assert not (tmp_path / "new").exists()
 

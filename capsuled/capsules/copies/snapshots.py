@@ -11,7 +11,7 @@ from capsule_client.wire.errors import CapsuleEnded
 
 from ...images.catalog import Image
 from ...images.layers import Layers
-from ...link import helper_messages as messages
+from ...link import layer_messages as messages
 from ...link.checkpoint_messages import CAPTURE_TREE, EXPAND_TREE, CaptureTree, ExpandTree
 from ...link.conventions import SECRETS
 from ...link.layer_names import layer_name

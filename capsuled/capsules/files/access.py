@@ -9,7 +9,7 @@ from capsule_client.wire.errors import CapsuleEnded, RpcError
 from capsule_client.wire.settings import Limits
 
 from ...base.concurrency import Tasks
-from ...link import helper_messages
+from ...link import file_messages
 from ...link.ops import Op
 from ...sandbox.channel import CapsuleGone, LinkClosed, Response
 from ...sandbox.launcher import Helper
@@ -98,8 +98,8 @@ class FileAccess:
             ids = self._factory.ids.rows(self._record.base.daemon_uid)
             # In a paused capsule's cgroup the helper would stand still too.
             cgroups = [] if self._record.is_paused else sandbox.cgroup.joining_files()
-            fields: helper_messages.Enter = {"ids": ids, "cgroups": cgroups}
-            await helper.call(helper_messages.ENTER, fields, fds=[sandbox.live_pidfd()])
+            fields: file_messages.Enter = {"ids": ids, "cgroups": cgroups}
+            await helper.call(file_messages.ENTER, fields, fds=[sandbox.live_pidfd()])
         except BaseException:
             await helper.aclose()
             raise

@@ -13,9 +13,9 @@ from capsule_client.wire.errors import Denied, InvalidParams
 from capsule_client.wire.settings import Mount
 
 from ...base.caller import Caller
-from ...link import helper_messages, init_messages
+from ...link import init_messages, mount_messages
 from ...link.conventions import AS_HOST_ROOT
-from ...link.helper_messages import Overlay
+from ...link.layer_messages import Overlay
 from ...link.state_paths import layer_folder, mount_folder, overlay_folders, stored_files, upper_folder, volume_folder
 from ...linux.descriptors import close_all
 from ...sandbox.channel import Pending
@@ -113,19 +113,19 @@ class Mounter(NamedTuple):
         model = (list(record.layers), mounted.target) if mounted.mount.populate else None
 
         async def make(folder: str) -> None:
-            fields: helper_messages.MakeVolume = {
+            fields: mount_messages.MakeVolume = {
                 "volume": folder,
                 "ids": ids,
                 "account": record.account,
                 "model": model,
             }
-            await helper.call(helper_messages.MAKE_VOLUME, fields)
+            await helper.call(mount_messages.MAKE_VOLUME, fields)
 
         return (await self.volumes.ensure(mounted.caller.uid, name, make)).key
 
     async def _build(self, helper: Helper, record: CapsuleRecord, mounted: Mounted) -> int:
         mount, ids = mounted.mount, self.factory.ids
-        fields: helper_messages.BuildMount = {
+        fields: mount_messages.BuildMount = {
             "stored": _stored_source(record, mounted),
             "path": mount.host_path,
             "mode": "readWrite" if mounted.has_own_copy else mount.mode or "readOnly",
@@ -138,7 +138,7 @@ class Mounter(NamedTuple):
             "ids": ids.rows(record.base.daemon_uid),
             "account": record.account,
         }
-        return (await helper.call(helper_messages.BUILD_MOUNT, fields)).fds[0]
+        return (await helper.call(mount_messages.BUILD_MOUNT, fields)).fds[0]
 
     async def build(self, record: CapsuleRecord, mounted: Mounted) -> int:
         """Build a detached mount, and return its descriptor. This changes nothing in the capsule."""

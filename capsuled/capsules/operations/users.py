@@ -4,7 +4,7 @@ from capsule_client.wire import operations
 from capsule_client.wire.errors import Conflict, Denied, InvalidParams, RpcError
 
 from ...commands.output.storage import STDERR
-from ...link import helper_messages, init_messages
+from ...link import file_messages, init_messages
 from ..capsule import Capsule
 from .base import Operation
 
@@ -13,14 +13,14 @@ NO_SUDO = b"the image has no sudo; the rule takes effect once that package is in
 
 async def add_user(capsule: Capsule, name: str, sudo_as: list[str], *, may_exist: bool) -> bool:
     """Add a user, or set whom it may act as, and say whether the capsule has sudo."""
-    fields: helper_messages.NewUser = {
+    fields: file_messages.NewUser = {
         "name": name,
         "sudo_as": sudo_as,
         "may_exist": may_exist,
         "deny_root": not capsule.record.policy.allow_elevated,
         "reserved": capsule.record.account[0],
     }
-    is_new, has_sudo = (await capsule.files.call(helper_messages.ADD_USER, fields)).value
+    is_new, has_sudo = (await capsule.files.call(file_messages.ADD_USER, fields)).value
     if (is_new or may_exist) and name not in capsule.record.users:
         capsule.record.users.append(name)
         capsule.save()
@@ -56,7 +56,7 @@ class RemoveUserOperation(Operation[operations.RemoveUser]):
         capsule = self.capsule
         name = self.call.username
         try:
-            uid = (await capsule.files.call(helper_messages.FIND_UID, {"name": name})).value
+            uid = (await capsule.files.call(file_messages.FIND_UID, {"name": name})).value
         except RpcError:
             if not self.recovered:
                 raise
@@ -65,6 +65,6 @@ class RemoveUserOperation(Operation[operations.RemoveUser]):
                 raise Conflict("root and the default user cannot be removed")
             self.commit()
             await capsule.live_sandbox().channel.call(init_messages.EVICT, {"user": name})
-            await capsule.files.call(helper_messages.REMOVE_USER, {"name": name})
+            await capsule.files.call(file_messages.REMOVE_USER, {"name": name})
         capsule.record.users = [user for user in capsule.record.users if user != name]
         capsule.save()

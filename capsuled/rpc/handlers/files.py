@@ -13,7 +13,7 @@ from capsule_client.wire.errors import InvalidParams
 from capsule_client.wire.times import format_date
 
 from ...capsules.capsule import Capsule
-from ...link import helper_messages as messages
+from ...link import file_messages as messages
 from ...link.ops import Op
 from ...sandbox.channel import CapsuleGone, Response
 from ..context import Context

@@ -10,7 +10,10 @@ import sys
 from typing import Any, NoReturn
 
 from ...link import build_messages as build_ops
+from ...link import file_messages as file_ops
 from ...link import helper_messages as ops
+from ...link import layer_messages as layer_ops
+from ...link import mount_messages as mount_ops
 from ...link import network_messages as network_ops
 from ...link import overlay_messages as overlay_ops
 from ...link import system_messages as system_ops
@@ -42,13 +45,13 @@ class HelperSession:
         self._privilege = privilege
         prefix = privilege.overlay_prefix
         add = self.handlers.add
-        add(ops.ENTER, self._enter)
-        add(ops.MAKE_VOLUME, lambda request: mounting.make_volume(request, prefix))
-        add(ops.MAKE_TMPFS, mounting.make_tmpfs)
-        add(ops.BUILD_MOUNT, lambda request: mounting.build(request, privilege))
+        add(file_ops.ENTER, self._enter)
+        add(mount_ops.MAKE_VOLUME, lambda request: mounting.make_volume(request, prefix))
+        add(mount_ops.MAKE_TMPFS, mounting.make_tmpfs)
+        add(mount_ops.BUILD_MOUNT, lambda request: mounting.build(request, privilege))
         add(overlay_ops.DIFF, lambda request: diffing.diff(request, prefix))
-        add(ops.WRITE_LAYER, lambda request: copying.write_layer(request, prefix))
-        add(ops.COPY_OVERLAY, copying.copy_overlay)
+        add(layer_ops.WRITE_LAYER, lambda request: copying.write_layer(request, prefix))
+        add(layer_ops.COPY_OVERLAY, copying.copy_overlay)
         add(ops.DELETE_FOLDERS, removal.remove)
         add(network_ops.BECOME_GATEWAY, _become_gateway)
         session = syncing.Syncing(prefix)
@@ -110,24 +113,24 @@ class HelperSession:
             case "host_layer":
                 from .as_root import host_layer
 
-                add(ops.BUILD_HOST_LAYER, host_layer.build)
+                add(layer_ops.BUILD_HOST_LAYER, host_layer.build)
             case "layers":
                 from .as_root import layers
 
-                add(ops.MARK_FOLDERS, lambda request: layers.mark_folders(request, prefix))
-                add(ops.FIND_IMAGE_USER, lambda request: layers.find_user(request, prefix))
-                add(ops.MAKE_RUNTIME_LAYER, lambda request: layers.make_runtime_layer(request, prefix))
-                add(ops.RESTORE_FOLDERS, lambda request: layers.restore_folders(request, prefix))
-                add(ops.HASH_LAYER, layers.measure)
-                add(ops.PUBLISH, layers.publish)
+                add(layer_ops.MARK_FOLDERS, lambda request: layers.mark_folders(request, prefix))
+                add(layer_ops.FIND_IMAGE_USER, lambda request: layers.find_user(request, prefix))
+                add(layer_ops.MAKE_RUNTIME_LAYER, lambda request: layers.make_runtime_layer(request, prefix))
+                add(layer_ops.RESTORE_FOLDERS, lambda request: layers.restore_folders(request, prefix))
+                add(layer_ops.HASH_LAYER, layers.measure)
+                add(layer_ops.PUBLISH, layers.publish)
             case "package_lists":
                 from .as_root import package_lists
 
-                add(ops.READ_PACKAGE_LISTS, lambda request: package_lists.read(request, prefix))
+                add(layer_ops.READ_PACKAGE_LISTS, lambda request: package_lists.read(request, prefix))
             case "pasta":
                 from .as_capsule import pasta
 
-                add(ops.START_PASTA, lambda request: pasta.start(request, self._privilege))
+                add(mount_ops.START_PASTA, lambda request: pasta.start(request, self._privilege))
             case "patching":
                 from .overlays import patching
 
@@ -136,8 +139,8 @@ class HelperSession:
                 from .as_caller import sources
 
                 reader = sources.SourceReader()
-                add(ops.OPEN_SOURCE, reader.open)
-                add(ops.COPY_LAYER, reader.copy_layer)
+                add(layer_ops.OPEN_SOURCE, reader.open)
+                add(layer_ops.COPY_LAYER, reader.copy_layer)
             case "system_folders":
                 from .as_root import system_folders
 
@@ -146,7 +149,7 @@ class HelperSession:
             case "unpacking":
                 from .as_capsule import unpacking
 
-                add(ops.UNPACK_LAYER, unpacking.unpack)
+                add(layer_ops.UNPACK_LAYER, unpacking.unpack)
             case "usage":
                 from .as_root import usage
 
@@ -157,7 +160,7 @@ class HelperSession:
 
                 wiring.Wirer(self.handlers)
 
-    def _enter(self, request: Request[ops.Enter, None]) -> None:
+    def _enter(self, request: Request[file_ops.Enter, None]) -> None:
         """Move into a capsule. Its handlers are added only then, so none can ever run on the host's files."""
         # Nothing can be imported afterwards.
         from .as_capsule import users  # noqa: F401
@@ -173,21 +176,21 @@ def capsule_handlers(identities: Identities) -> Handlers:
     handlers = Handlers()
     add = handlers.add
     as_user = entering.AsUser(identities)
-    add(ops.READ, as_user(file_calls.read))
-    add(ops.WRITE, as_user(file_calls.write))
-    add(ops.STAT, as_user(file_calls.status))
-    add(ops.LIST, as_user(file_calls.FolderLister().list_page))
-    add(ops.MKDIR, as_user(file_calls.mkdir))
-    add(ops.REMOVE, as_user(file_calls.remove))
-    add(ops.MOVE, as_user(file_calls.move))
-    add(ops.SYMLINK, as_user(file_calls.symlink))
-    add(ops.UPLOAD, as_user(file_calls.upload))
-    add(ops.DOWNLOAD, as_user(file_calls.download))
-    add(ops.WRITE_STREAM, as_user(file_calls.write_stream))
+    add(file_ops.READ, as_user(file_calls.read))
+    add(file_ops.WRITE, as_user(file_calls.write))
+    add(file_ops.STAT, as_user(file_calls.status))
+    add(file_ops.LIST, as_user(file_calls.FolderLister().list_page))
+    add(file_ops.MKDIR, as_user(file_calls.mkdir))
+    add(file_ops.REMOVE, as_user(file_calls.remove))
+    add(file_ops.MOVE, as_user(file_calls.move))
+    add(file_ops.SYMLINK, as_user(file_calls.symlink))
+    add(file_ops.UPLOAD, as_user(file_calls.upload))
+    add(file_ops.DOWNLOAD, as_user(file_calls.download))
+    add(file_ops.WRITE_STREAM, as_user(file_calls.write_stream))
     add(build_ops.PLACE, lambda request: placing.place(request, identities.ids))
-    add(ops.ADD_USER, users.add)
-    add(ops.FIND_UID, lambda request: users.find(request, identities))
-    add(ops.REMOVE_USER, users.remove)
+    add(file_ops.ADD_USER, users.add)
+    add(file_ops.FIND_UID, lambda request: users.find(request, identities))
+    add(file_ops.REMOVE_USER, users.remove)
     return handlers
 
 

@@ -6,12 +6,11 @@ from typing import Literal, Self
 
 import anyio
 
-from .._transport.paging import collect
 from .._transport.requests import new_id
 from ..capsule import AsyncCapsule
 from ..client import AsyncClient
 from ..options import StartOptions
-from ..wire.capsules import CapsuleSummary, ListCapsules
+from ..wire.capsules import CapsuleSummary
 from ..wire.errors import CapsuleError, Conflict, NotFound, RpcError
 from ..wire.network import Address
 from .loading import Project
@@ -85,7 +84,7 @@ class AsyncStack:
 
     async def ps(self) -> dict[str, CapsuleSummary]:
         """Return each service's capsule, whether that is running or has ended."""
-        found = await collect(self.client._session, ListCapsules(labels={PROJECT_LABEL: self.name}, own=True))
+        found = await self.client.capsules(labels={PROJECT_LABEL: self.name}, own=True)
         # A fork has its parent's labels, but no name.
         return {each.labels.get(SERVICE_LABEL, ""): each for each in found if each.name}
 

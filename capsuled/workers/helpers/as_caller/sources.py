@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from typing import IO, Any
 
 from ....link.failures import Failure, explain
-from ....link.helper_messages import CopyLayer, OpenSource, SourceContents
+from ....link.layer_messages import CopyLayer, OpenSource, SourceContents
 from ....linux.idmap import NOBODY
 from ....linux.process import close_all_but, die_with_parent
 from ...serving import Link, Request

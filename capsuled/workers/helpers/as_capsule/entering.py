@@ -6,7 +6,7 @@ It stays outside the capsule's PID namespace, where no command can see or signal
 import os
 
 from ....link.failures import Failure
-from ....link.helper_messages import Enter, FileCall
+from ....link.file_messages import Enter, FileCall
 from ....linux import process
 from ....linux.idmap import IdMap
 from ....linux.paths import write_setting

@@ -15,7 +15,7 @@ from capsule_client.trees.sender import Sender
 
 from ....link.conventions import SECRETS
 from ....link.failures import printable
-from ....link.helper_messages import (
+from ....link.file_messages import (
     FileCall,
     FileFacts,
     FolderPage,

@@ -13,7 +13,7 @@ from typing import NoReturn
 
 from ....link.conventions import RESOLVER
 from ....link.failures import Failure
-from ....link.helper_messages import StartPasta
+from ....link.mount_messages import StartPasta
 from ....linux import mounts, process
 from ....linux.descriptors import memfd_create, pidfd_open, pidfd_send_signal
 from ....linux.idmap import IdMap

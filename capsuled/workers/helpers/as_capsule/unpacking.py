@@ -13,7 +13,7 @@ from typing import Self
 from capsule_client.trees.removal import remove_tree
 
 from ....link.failures import FULL, Failure, printable
-from ....link.helper_messages import UNLISTED, UnpackLayer
+from ....link.layer_messages import UNLISTED, UnpackLayer
 from ....link.state_paths import layer_folder
 from ....linux import process
 from ....linux.descriptors import closing

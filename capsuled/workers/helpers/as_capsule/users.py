@@ -9,7 +9,7 @@ import shutil
 import stat
 
 from ....link.failures import Failure
-from ....link.helper_messages import NamedUser, NewUser
+from ....link.file_messages import NamedUser, NewUser
 from ....linux.account_files import Rows, number
 from ...accounts import read_rows
 from ...identity import Identities

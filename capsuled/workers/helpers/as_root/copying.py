@@ -13,7 +13,7 @@ from collections.abc import Iterator
 
 from capsule_client.trees.holes import copy_runs
 
-from ....link.helper_messages import CopyOverlay, WriteLayer
+from ....link.layer_messages import CopyOverlay, WriteLayer
 from ....link.state_paths import LAYERS, layer_folder, manifest_file, overlay_folders
 from ....linux.descriptors import closing
 from ....linux.paths import FOLDER

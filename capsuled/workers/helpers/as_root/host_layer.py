@@ -10,7 +10,7 @@ import stat
 from collections.abc import Iterator, Sequence
 
 from ....link.conventions import HOST_UID, HOST_USER, TRUST_VARIABLES
-from ....link.helper_messages import BuildHostLayer
+from ....link.layer_messages import BuildHostLayer
 from ....link.layer_names import layer_name
 from ....link.state_paths import layer_folder
 from ....linux.account_files import number

@@ -12,7 +12,7 @@ from collections.abc import Container
 from capsule_client.trees.holes import blocks_of, data_runs
 
 from ....link.failures import Failure
-from ....link.helper_messages import (
+from ....link.layer_messages import (
     UNLISTED,
     FindImageUser,
     MakeRuntimeLayer,

@@ -10,7 +10,7 @@ import stat
 
 from ....link.conventions import AS_HOST_ROOT
 from ....link.failures import Failure
-from ....link.helper_messages import BuildMount, MakeTmpfs, MakeVolume
+from ....link.mount_messages import BuildMount, MakeTmpfs, MakeVolume
 from ....link.state_paths import STAGE, VOLUMES, overlay_folders
 from ....linux import mounts
 from ....linux.descriptors import closing

@@ -3,7 +3,7 @@
 import contextlib
 import re
 
-from ....link.helper_messages import OnLayers
+from ....link.layer_messages import OnLayers
 from ...serving import Request
 from .lookup import locate, open_image, read_file
 

@@ -5,7 +5,7 @@ import os
 import stat
 
 from ....link.build_messages import FindMissing
-from ....link.helper_messages import OnScratch, WriteLayer
+from ....link.layer_messages import OnScratch, WriteLayer
 from ....link.state_paths import layer_folder
 from ....linux.descriptors import closing
 from ....linux.paths import FOLDER, openat2

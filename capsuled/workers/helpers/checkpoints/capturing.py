@@ -4,7 +4,7 @@ import contextlib
 import os
 import stat
 
-from ....link.helper_messages import WriteLayer
+from ....link.layer_messages import WriteLayer
 from ..as_root.copying import Copier, Path, parts_to_write
 from ..common.stacks import Folder
 from .listings import Difference, Listings, has_links, is_listing

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from capsule_client.trees.holes import same_content
 
-from ....link.helper_messages import Overlay
+from ....link.layer_messages import Overlay
 from ....link.overlay_messages import ChangeKind
 from ....linux.descriptors import closing
 from .stacks import Folder, Layer, Node, lower_layer, open_stack

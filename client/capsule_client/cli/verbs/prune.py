@@ -2,10 +2,8 @@
 
 import contextlib
 
-from ..._transport.io import drive
-from ..._transport.paging import collect
 from ...blocking import Client
-from ...wire.capsules import CapsuleSummary, ListCapsules
+from ...wire.capsules import CapsuleSummary
 from ...wire.errors import CapsuleEnded
 from ..output import complain, for_each
 from ..parser import Arguments, Parser, Verb
@@ -29,7 +27,7 @@ def _why_kept(client: Client, found: CapsuleSummary) -> str | None:
 
 
 def _prune(client: Client, arguments: Arguments) -> int:
-    listed = drive(collect(client.inner._session, ListCapsules(labels=dict(arguments.label), own=True)))
+    listed = client.capsules(labels=dict(arguments.label), own=True)
     ended = {each.id: each for each in listed if each.date_ended}
 
     def remove(id: str) -> None:

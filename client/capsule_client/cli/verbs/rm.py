@@ -1,9 +1,6 @@
 """`capsule rm`: end capsules and remove all that they left."""
 
-from ..._transport.io import drive
-from ..._transport.paging import collect
 from ...blocking import Client
-from ...wire.capsules import ListCapsules
 from ...wire.errors import Conflict
 from .. import overlays, subject
 from ..output import complain, for_each
@@ -37,8 +34,7 @@ def _rm(client: Client, arguments: Arguments) -> int:
     if arguments.label:
         if arguments.capsule:
             arguments.parser.error("give either capsules or labels")
-        call = ListCapsules(labels=dict(arguments.label), own=True)
-        arguments.capsule = [each.id for each in drive(collect(client.inner._session, call))]
+        arguments.capsule = [each.id for each in client.capsules(labels=dict(arguments.label), own=True)]
     elif not arguments.capsule:
         _remove_the_projects(client, arguments)
     return for_each(arguments.capsule, lambda name: client.capsule(name).delete())
