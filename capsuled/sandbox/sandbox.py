@@ -33,7 +33,7 @@ class Listener(Protocol):
         """Handle the end of the command. None means that the init is gone, and the command with it."""
 
 
-class Follower(Protocol):
+class Updater(Protocol):
     """Keeps a sandbox in step with the host's system folders."""
 
     def is_behind(self) -> bool: ...
@@ -67,7 +67,7 @@ class Sandbox:
         self.on_death: Callable[[], None] = lambda: None
         # The version of the host's system folders that it shows, and how to bring it up to date.
         self.system_version: object = None
-        self.follower: Follower | None = None
+        self.follower: Updater | None = None
 
     def _dispatch(self, event: events.AnyEvent, fds: list[int]) -> None:
         if isinstance(event, events.Ended | events.Started) and (listener := self.listeners.get(event.id)):

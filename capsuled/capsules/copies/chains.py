@@ -9,7 +9,7 @@ from ..lifecycle import WITHOUT_FILES, Transition
 MOST_LINKS = 8
 
 
-class Link(NamedTuple):
+class ChainLink(NamedTuple):
     """One layer of a capture. With those beneath it, it stands for one tree of the capsule's."""
 
     layer: str
@@ -28,14 +28,14 @@ class Chain(NamedTuple):
     owner: int
     # What else they depend on: the layers beneath the capsule, and its mount points.
     conditions: tuple[str, ...]
-    links: list[Link]
+    links: list[ChainLink]
 
     @property
     def layers(self) -> list[str]:
         return [name for link in self.links for name in (link.layer, link.notes)]
 
 
-def to_build_on(links: list[Link]) -> list[Link]:
+def to_build_on(links: list[ChainLink]) -> list[ChainLink]:
     """Choose the links beneath the next one, which then also holds what the others did.
 
     Once a chain is full, its top goes, and each link that is no heavier than those above it. So a change is written

@@ -21,7 +21,7 @@ from ...store.disk_space import Disk
 from ..capsule import Capsule
 from ..files.mounting import Mounter
 from ..record import CapsuleRecord
-from .chains import Chain, Chains, Link, to_build_on
+from .chains import Chain, ChainLink, Chains, to_build_on
 from .checkpoint_book import Checkpoint
 from .trees import inside, paths_of, store_of, tree_of
 
@@ -113,7 +113,7 @@ class Snapshots(NamedTuple):
         }
         if (made := (await helper.call(CAPTURE_TREE, fields)).value) is None:
             return chain
-        link = Link(scratch, notes, made["tree"], made["weight"])
+        link = ChainLink(scratch, notes, made["tree"], made["weight"])
         return chain._replace(links=[*kept, link] if made["is_delta"] else [link])
 
     async def capture(

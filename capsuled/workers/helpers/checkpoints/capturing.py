@@ -7,7 +7,7 @@ import stat
 from ....link.layer_messages import WriteLayer
 from ..as_root.copying import Copier, Path, parts_to_write
 from ..common.stacks import Folder
-from .listings import Difference, Listings, has_links, is_listing
+from .listings import Listings, Mismatch, has_links, is_listing
 
 
 def would_part_links(listings: Listings, new: str, old: str) -> bool:
@@ -31,7 +31,7 @@ class DeltaWriter:
             else:
                 self._replace(folder, each, target, path)
 
-    def _replace(self, folder: Folder, each: Difference, target: int, path: Path) -> None:
+    def _replace(self, folder: Folder, each: Mismatch, target: int, path: Path) -> None:
         """Write an entry that the earlier capture has in another version. A restore can bring back the image's own."""
         node, inner_path = folder.get(each.name), (*path, each.name)
         if node is None:
@@ -51,7 +51,7 @@ class DeltaWriter:
                         os.setxattr(fd, f"{folder.prefix}opaque", b"y")
                         self._copier.write_changes(inner, Folder([], folder.prefix), fd, inner_path)
 
-    def _has_entries(self, each: Difference) -> bool:
+    def _has_entries(self, each: Mismatch) -> bool:
         return bool(self._listings.entries(each.new) or self._listings.entries(each.old))
 
 

@@ -18,7 +18,7 @@ from ..common.durability import this_boot
 WHITEOUT = "w"
 
 
-class Listing(NamedTuple):
+class FolderRecord(NamedTuple):
     """A folder's attributes, and the id of each entry."""
 
     mode: int
@@ -36,7 +36,7 @@ class Listing(NamedTuple):
         return {key: value for key, value in self.attributes.items() if key.endswith(names)}
 
 
-class Difference(NamedTuple):
+class Mismatch(NamedTuple):
     """A name that has another id, or none, in one of two listings."""
 
     name: str
@@ -66,27 +66,27 @@ class Listings:
         self._folder = folder
         # What an earlier boot wrote may be torn, so its names are never used again.
         self._boot = this_boot()
-        self._parsed: dict[str, Listing] = {}
+        self._parsed: dict[str, FolderRecord] = {}
         self.texts: dict[str, bytes] = {}
 
-    def add(self, listing: Listing) -> str:
+    def add(self, listing: FolderRecord) -> str:
         text = json.dumps(listing, sort_keys=True).encode()
         id = f"d{stringzilla.sha256(self._boot + text).hex()[:32]}"
         self.texts[id] = text
         return id
 
-    def get(self, id: str) -> Listing:
+    def get(self, id: str) -> FolderRecord:
         if id not in self._parsed:
             if id not in self.texts:
                 with open(f"{self._folder}/{id}", "rb") as file:
                     self.texts[id] = zlib.decompress(file.read())
-            self._parsed[id] = Listing(*json.loads(self.texts[id]))
+            self._parsed[id] = FolderRecord(*json.loads(self.texts[id]))
         return self._parsed[id]
 
     def entries(self, id: str | None) -> dict[str, str]:
         return self.get(id).entries if id else {}
 
-    def differences(self, new: str | None, old: str | None) -> Iterator[Difference]:
+    def differences(self, new: str | None, old: str | None) -> Iterator[Mismatch]:
         """Compare two folders' own entries. None stands for an empty folder."""
         if new == old:
             return
@@ -94,7 +94,7 @@ class Listings:
         for name in ours | theirs:
             if (one := ours.get(name)) != (other := theirs.get(name)):
                 is_within = is_listing(one) and is_listing(other) and self.get(one).marks == self.get(other).marks
-                yield Difference(name, one, other, is_within)
+                yield Mismatch(name, one, other, is_within)
 
     def walk(self, new: str, old: str | None = None, path: str = "") -> Iterator[tuple[str, str]]:
         """Yield the path and id of all that is in the tree `new`, and not at the same place in `old`."""

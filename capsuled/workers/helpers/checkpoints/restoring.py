@@ -10,12 +10,12 @@ from capsule_client.trees.removal import remove_tree
 
 from ....linux.descriptors import closing
 from ....linux.paths import FOLDER
-from .listings import Difference, Listing, has_links, is_listing
+from .listings import FolderRecord, Mismatch, has_links, is_listing
 from .store import Store
 from .surveying import read_attributes
 
 
-def _set_attributes(fd: int, wanted: Listing) -> None:
+def _set_attributes(fd: int, wanted: FolderRecord) -> None:
     found, attributes = os.fstat(fd), read_attributes(fd)
     facts = stat.S_IMODE(found.st_mode), found.st_uid, found.st_gid, found.st_mtime_ns, attributes
     if facts != wanted[:5]:
@@ -28,7 +28,7 @@ def _set_attributes(fd: int, wanted: Listing) -> None:
         os.utime(fd, ns=(wanted.modified_ns, wanted.modified_ns))
 
 
-def _build(store: Store, fd: int, differences: Iterable[Difference], place: Callable[[str, int, str], None]) -> None:
+def _build(store: Store, fd: int, differences: Iterable[Mismatch], place: Callable[[str, int, str], None]) -> None:
     """Make the new side of each difference. `place` makes a file, given its id, folder and name."""
     for each in differences:
         if is_listing(each.new):
@@ -78,7 +78,7 @@ class Restorer:
         self._remove(self._top, differences)
         _build(self._store, self._top, differences, self._place)
 
-    def _remove(self, fd: int, differences: Iterable[Difference]) -> None:
+    def _remove(self, fd: int, differences: Iterable[Mismatch]) -> None:
         for each in differences:
             if each.is_within:
                 with closing(os.open(each.name, FOLDER, dir_fd=fd)) as inner:

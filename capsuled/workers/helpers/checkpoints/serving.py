@@ -19,10 +19,10 @@ from ..as_root.diffing import Found, page_of
 from ..common import durability
 from ..common.changes import Walk, open_part, split
 from .capturing import would_part_links, write_delta
-from .listings import Listing
+from .listings import FolderRecord
 from .restoring import Restorer, expand
 from .store import Store
-from .surveying import Survey
+from .surveying import TreeSurvey
 
 
 def _tree_file(notes: str) -> str:
@@ -50,7 +50,7 @@ class StoreRequests:
         for folder in request.fields["whole"]:
             durability.require_whole(folder)
         with self._open(request.fields["capsule"]) as (store, top):
-            root = (survey := Survey(store)).take(top, request.fields["paths"])
+            root = (survey := TreeSurvey(store)).take(top, request.fields["paths"])
             store.keep(top, root)
             survey.save()
             request.reply({"root": root, "size": store.copied_bytes})
@@ -61,7 +61,7 @@ class StoreRequests:
             for folder in fields["whole"]:
                 durability.mark_new(folder)
                 stack.callback(durability.flush_later, folder)
-            present = (survey := Survey(store)).take(top, fields["paths"])
+            present = (survey := TreeSurvey(store)).take(top, fields["paths"])
             Restorer(store, top, fields["root"], survey.note).restore(present, fields["covered"])
             survey.save()
         request.reply()
@@ -71,7 +71,7 @@ class StoreRequests:
         with self._open(fields["capsule"]) as (store, top):
             listings = store.listings
             if not (root := fields["root"]):
-                root = (survey := Survey(store)).take(top, fields["paths"])
+                root = (survey := TreeSurvey(store)).take(top, fields["paths"])
                 survey.save()
             new = listings.entries(root)[UPPERS]
             if new == fields["unless"]:
@@ -81,7 +81,7 @@ class StoreRequests:
             if old and would_part_links(listings, new, old):
                 old = None
             if fields["root"]:
-                earlier = listings.add(Listing(0, 0, 0, 0, {}, {UPPERS: old} if old else {}))
+                earlier = listings.add(FolderRecord(0, 0, 0, 0, {}, {UPPERS: old} if old else {}))
                 expand(store, fields["folder"], root, earlier, [UPPERS])
             layer = fields["layer"]
             weight = write_delta(listings, layer, self._prefix, new, old) if old else copy_changes(layer, self._prefix)

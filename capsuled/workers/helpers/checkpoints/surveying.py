@@ -21,7 +21,7 @@ from ....linux.descriptors import closing
 from ....linux.libc import libc
 from ....linux.paths import FOLDER
 from ..common.stacks import is_whiteout
-from .listings import WHITEOUT, Listing
+from .listings import WHITEOUT, FolderRecord
 from .store import Store
 
 CLOCK_REALTIME_COARSE = 5
@@ -74,7 +74,7 @@ def _will_show_writes(parent: int, name: str, found: os.stat_result) -> bool:
     return True
 
 
-class Survey:
+class TreeSurvey:
     """One pass over a capsule's files, which must stand still until it is saved."""
 
     def __init__(self, store: Store) -> None:
@@ -101,7 +101,7 @@ class Survey:
                 else:
                     entries[path] = self._version(top, path, found, {})
                     self.note(found, entries[path])
-        return self._listings.add(Listing(0, 0, 0, 0, {}, entries))
+        return self._listings.add(FolderRecord(0, 0, 0, 0, {}, entries))
 
     def _folder(self, parent: int, name: str, depth: int) -> str:
         if depth > DEEPEST:
@@ -138,7 +138,7 @@ class Survey:
         found, stats = os.fstat(fd), {name: os.lstat(name, dir_fd=fd) for name in files}
         ids = {name: self._version(fd, name, each, known) for name, each in stats.items()}
         facts = stat.S_IMODE(found.st_mode), found.st_uid, found.st_gid, found.st_mtime_ns, read_attributes(fd)
-        id = self._listings.add(Listing(*facts, ids | folders))
+        id = self._listings.add(FolderRecord(*facts, ids | folders))
         inodes = _pack(each.st_ino for each in stats.values())
         times = _pack(0 if ids[name] in self._doubtful else each.st_ctime_ns for name, each in stats.items())
         ctime = found.st_ctime_ns if self._is_fine(found) else 0
