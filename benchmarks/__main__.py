@@ -9,6 +9,7 @@ from . import (  # noqa: F401 - importing registers the benchmarks
     checkpoints,
     commands,
     docker_api,
+    growth,
     images,
     integrations,
     networks,

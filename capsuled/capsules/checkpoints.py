@@ -194,7 +194,7 @@ class Checkpoints(NamedTuple):
                 "after": after,
                 "limit": call.limit,
             }
-            page = (await self.review.launcher.ask(messages.COMPARE_TREES, fields)).value
-            if not call.until:
+            page = msgspec.convert((await self.review.launcher.ask(messages.COMPARE_TREES, fields)).value, Page[Change])
+            if not (call.until or page.next):
                 await self._sweep(capsule)
-            return msgspec.convert(page, Page[Change])
+            return page

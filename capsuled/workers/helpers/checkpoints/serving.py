@@ -24,9 +24,24 @@ from .restoring import Restorer, expand
 from .store import Store
 from .surveying import TreeSurvey
 
+UNFINISHED = "unfinished"
+
 
 def _tree_file(notes: str) -> str:
     return f"{layer_folder(notes)}/tree"
+
+
+def _compared(capsule: str) -> str:
+    """Return where two trees are laid out, from a comparison's first page to its last."""
+    return f"{capsule_folder(capsule)}/compared"
+
+
+def _remove(compared: str) -> None:
+    with contextlib.suppress(FileNotFoundError):
+        for name in os.listdir(compared):
+            # So that no comparison finds a half of it.
+            os.rename(f"{compared}/{name}", f"{compared}/{UNFINISHED}")
+        remove_tree(compared)
 
 
 class StoreRequests:
@@ -98,24 +113,28 @@ class StoreRequests:
     def _compare(self, request: Request[ops.CompareTrees, ChangesPage]) -> None:
         fields = request.fields
         walk = Walk(split(fields["within"]), split(os.fsdecode(bytes.fromhex(fields["after"]))))
-        scratch = f"{capsule_folder(fields['capsule'])}/compared"
+        compared = _compared(fields["capsule"])
+        scratch = f"{compared}/{'-'.join(fields['roots'])}"
         found: list[Found] = []
         with self._open(fields["capsule"]) as (store, _), contextlib.ExitStack() as stack:
-            with contextlib.suppress(FileNotFoundError):
-                remove_tree(scratch)
-            stack.callback(remove_tree, scratch)
-            # What is equal in both is left out of both.
-            for side, root in enumerate(fields["roots"]):
-                expand(store, f"{scratch}/{side}", root, fields["roots"][1 - side])
+            if not os.path.isdir(scratch):
+                _remove(compared)
+                # What is equal in both is left out of both.
+                for side, root in enumerate(fields["roots"]):
+                    expand(store, f"{compared}/{UNFINISHED}/{side}", root, fields["roots"][1 - side])
+                os.rename(f"{compared}/{UNFINISHED}", scratch)
             for part in fields["parts"]:
                 uppers = (f"{scratch}/{side}/{part['upper']}" for side in range(2))
                 old, new = (open_part(part | {"upper": upper}, self._prefix, stack) for upper in uppers)
                 changes = itertools.islice(walk.changes(new, old, split(part["target"])), fields["limit"] + 1)
                 found += ((each.path, each.kind, False) for each in changes)
+        if len(found) <= fields["limit"]:
+            _remove(compared)
         request.reply(page_of(sorted(found), fields["limit"]))
 
     def _sweep(self, request: Request[ops.SweepStore, None]) -> None:
         with self._open(request.fields["capsule"]) as (store, _):
+            _remove(_compared(request.fields["capsule"]))
             store.sweep(request.fields["roots"])
         request.reply()
 
