@@ -98,6 +98,17 @@ class Registry:
         if name and (owner, name) in self._by_key:
             raise Conflict(f"a live capsule is already named {name!r}; end it or choose another name")
 
+    def rename(self, capsule: Capsule, name: str) -> None:
+        record = capsule.record
+        if name == record.name:
+            return
+        self.check_name(record.owner, name)
+        if capsule.number in self.live:
+            self._by_key.pop((record.owner, record.name or ""), None)
+            self._by_key[record.owner, name] = capsule
+        record.name = name
+        capsule.save()
+
     def find(self, caller: Caller, key: str) -> Capsule:
         """Find a capsule by its id, by its name (the live one, else the newest), or by the start of its id."""
         if capsule := self._by_key.get((caller.uid, key)):

@@ -43,6 +43,10 @@ def summary(capsule: Capsule) -> CapsuleSummary:
     )
 
 
+def without_commands(capsule: Capsule) -> CapsuleProcess:
+    return CapsuleProcess(**msgspec.structs.asdict(summary(capsule)), commands=[])
+
+
 def with_commands(capsule: Capsule, table: EntryTable) -> CapsuleProcess:
     """Describe a capsule with the newest entries of its queue."""
     queue = capsule.queue

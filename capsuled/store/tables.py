@@ -30,7 +30,10 @@ class CapsuleTable:
         return next(self._numbers)
 
     def put(self, number: int, owner: int, id: str, name: str | None, ended: int | None, record: bytes | None) -> None:
-        statement = "INSERT INTO capsules VALUES (?, ?, ?, ?, ?5, ?6) ON CONFLICT DO UPDATE SET ended = ?5, record = ?6"
+        statement = (
+            "INSERT INTO capsules VALUES (?, ?, ?, ?4, ?5, ?6)"
+            " ON CONFLICT DO UPDATE SET name = ?4, ended = ?5, record = ?6"
+        )
         self._database.write(statement, number, owner, id, name, ended, record)
 
     def get(self, number: int) -> Row | None:

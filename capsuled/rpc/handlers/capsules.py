@@ -25,7 +25,15 @@ async def start_capsule(context: Context, call: wire.Start) -> wire.CapsuleProce
 
 @method()
 async def get(context: Context, call: wire.Get) -> wire.CapsuleProcess:
-    return context.show(context.capsule(call.capsule_id))
+    capsule = context.capsule(call.capsule_id)
+    return context.show(capsule) if call.with_commands else views.without_commands(capsule)
+
+
+@method()
+async def rename(context: Context, call: wire.Rename) -> wire.CapsuleProcess:
+    capsule = context.capsule(call.capsule_id)
+    context.parts.registry.rename(capsule, call.name)
+    return context.show(capsule)
 
 
 def _has_label(capsule: Capsule, key: str, value: str | None) -> bool:

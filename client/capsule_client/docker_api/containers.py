@@ -55,14 +55,14 @@ async def list_containers(engine: Engine, request: HttpRequest) -> None:
     limit = max(0, int(request.text("limit", "0")))
     is_all = request.flag("all") or limit or filters.keys() & {"status", "exited"}
     found = [each for each in await engine.containers() if (is_all or each.is_running) and _matches(each, filters)]
-    networks = await engine.client.networks()
+    networks = await engine.networks()
     await request.answer(200, [describing.in_list(each, networks) for each in found[::-1][: limit or None]])
 
 
 @route("GET", "/containers/*/json")
 async def inspect(engine: Engine, request: HttpRequest, key: str) -> None:
     container = await engine.find(key)
-    networks = await engine.client.networks() if container.capsule.network.join else []
+    networks = await engine.networks() if container.capsule.network.join else []
     await request.answer(200, describing.in_full(container, networks))
 
 
@@ -146,7 +146,7 @@ async def wait(engine: Engine, request: HttpRequest, key: str) -> None:
     container, condition = await engine.find(key), request.text("condition", "not-running")
     status = container.service.exit_status or 0
     last = ["deleted"] if condition == "removed" else ["ended", "deleted"]
-    async with request.streaming(), contextlib.aclosing(engine.client.events(cursor)) as events:
+    async with request.streaming(), contextlib.aclosing(engine.capsule_events(cursor)) as events:
         if container.is_running or condition != "not-running":
             async for event in events:
                 if event.capsule_id == container.id:
@@ -185,7 +185,7 @@ async def remove_when_ended(engine: Engine) -> None:
                 await remove(engine, found, with_volumes=True)
 
     cursor = (await engine.client.call(FollowEvents())).cursor
-    async with anyio.create_task_group() as group, contextlib.aclosing(engine.client.events(cursor)) as events:
+    async with anyio.create_task_group() as group, contextlib.aclosing(engine.capsule_events(cursor)) as events:
         for container in await engine.containers():
             group.start_soon(consider, container.id)
         async for event in events:

@@ -111,7 +111,7 @@ def attachments(config: Tree) -> dict[str, list[str]]:
 
 async def network_of(engine: Engine, wanted: dict[str, list[str]]) -> Network:
     """Return the setting for a container on these networks. Unless all are internal, it has a way out."""
-    known = await engine.client.networks() if wanted.keys() - set(BUILT_IN) else []
+    known = await engine.networks() if wanted.keys() - set(BUILT_IN) else []
     join, is_open = [], not wanted.keys().isdisjoint(["bridge", "default"])
     for key in (each for each in wanted if each not in BUILT_IN):
         found = find_network(known, key)

@@ -2,20 +2,25 @@
 
 import collections
 import contextlib
+import os
 import re
 import uuid
-from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import msgspec
 
 from .._transport.paging import collect
 from ..client import AsyncClient
-from ..wire.capsules import CapsuleSummary, ListCapsules
+from ..wire.capsules import CapsuleSummary, Get, ListCapsules
 from ..wire.commands import Run
 from ..wire.errors import InvalidParams, NotFound
-from ..wire.events import FollowEvents
+from ..wire.events import Event, FollowEvents
+from ..wire.images import ImageInfo
+from ..wire.network import NetworkInfo
+from ..wire.results import RunResult
 from ..wire.services import ServiceStatus
+from ..wire.storage import VolumeInfo
 from .http import ApiError
 
 # The label that holds the request by which a container was made.
@@ -79,13 +84,22 @@ def _as_container(found: CapsuleSummary) -> Container | None:
     return None
 
 
+class Exec(NamedTuple):
+    """A command that has been asked for, and not started."""
+
+    call: Run
+    channels: list[str]
+    detach_keys: bytes
+
+
 class Engine:
     """A client, and the little that matters only while requests are under way."""
 
     def __init__(self, client: AsyncClient) -> None:
         self.client = client
-        # The execs that have been made, and not started, by id, each with the streams to pass on.
-        self.execs: dict[str, tuple[Run, list[str]]] = {}
+        self.execs: dict[str, Exec] = {}
+        # By exec: its result, from its end until that is first asked for. The daemon has it too.
+        self.results: dict[str, RunResult] = {}
         # By container: how many requests need it not to be removed by itself yet.
         self.users: collections.Counter[str] = collections.Counter()
 
@@ -94,7 +108,7 @@ class Engine:
         as_ids = [short_uuid(key)] if re.fullmatch(r"[0-9a-f]{9,64}", key) else []
         for each in as_ids if len(key) == 64 else [key, *as_ids]:
             with contextlib.suppress(NotFound, InvalidParams):
-                return _as_container(await self.client.capsule(each).get())
+                return _as_container(await self.client.call(Get(each, with_commands=False)))
         return None
 
     async def find(self, key: str) -> Container:
@@ -110,6 +124,28 @@ class Engine:
     async def containers(self) -> list[Container]:
         found = await collect(self.client._session, ListCapsules(labels={CONFIG_LABEL: None}, own=True))
         return list(filter(None, map(_as_container, found)))
+
+    def _own[T: (ImageInfo, NetworkInfo, VolumeInfo)](self, found: list[T]) -> list[T]:
+        """Leave out what other users have, which the daemon lists for root."""
+        is_root = os.geteuid() == 0 and not self.client._session.dialer.is_remote
+        return [each for each in found if each.owner == 0] if is_root else found
+
+    async def images(self) -> list[ImageInfo]:
+        return self._own(await self.client.images())
+
+    async def networks(self) -> list[NetworkInfo]:
+        return self._own(await self.client.networks())
+
+    async def volumes(self) -> list[VolumeInfo]:
+        return self._own(await self.client.volumes())
+
+    async def capsule_events(self, cursor: int) -> AsyncGenerator[Event]:
+        """Yield the events of capsules after a cursor. Those of commands would cost each exec two more requests."""
+        while True:
+            found = await self.client.call(FollowEvents(cursor, with_commands=False))
+            cursor = found.cursor
+            for event in found.items:
+                yield event
 
     async def until(self, id: str, condition: Callable[[Container], object]) -> Container | None:
         """Wait until a container meets a condition, and return it, or None if it is removed first."""

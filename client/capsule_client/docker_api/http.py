@@ -51,6 +51,34 @@ class Peer:
         await self.stream.send(b"".join(self.state.send(event) or b"" for event in events))
 
 
+class RawStream:
+    """A connection that has left HTTP behind. Iterating over it gives the client's input."""
+
+    def __init__(self, stream: SocketStream, early_input: bytes) -> None:
+        self._stream = stream
+        self._early_input = early_input
+        self._is_head_read = False
+
+    async def send(self, data: bytes) -> None:
+        # docker-py loses what it reads together with the answer's head, so nothing follows until that has been taken.
+        pause = 0.0
+        while not self._is_head_read and self._unread_bytes():
+            await anyio.sleep(pause)
+            pause = min(0.1, 2 * pause + 0.0002)
+        self._is_head_read = True
+        await self._stream.send(data)
+
+    def _unread_bytes(self) -> int:
+        fd = self._stream.extra(SocketAttribute.raw_socket).fileno()
+        return int.from_bytes(fcntl.ioctl(fd, termios.TIOCOUTQ, bytes(4)), sys.byteorder)
+
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        yield self._early_input
+        with contextlib.suppress(*GONE):
+            async for data in self._stream:
+                yield data
+
+
 class HttpRequest:
     def __init__(self, peer: Peer, head: h11.Request) -> None:
         self._peer = peer
@@ -138,8 +166,8 @@ class HttpRequest:
             while piece := file.read(PIECE_BYTES):
                 await self.write(piece)
 
-    async def hijack(self, kind: str) -> tuple[SocketStream, bytes]:
-        """Leave HTTP behind, and return the connection with any input that has come already."""
+    async def hijack(self, kind: str) -> RawStream:
+        """Answer with a head alone, and return the connection."""
         async for _ in self.pieces():
             pass
         self.is_answered = True
@@ -147,9 +175,4 @@ class HttpRequest:
         start = "101 UPGRADED\r\nConnection: Upgrade\r\nUpgrade: tcp" if is_upgrade else "200 OK"
         stream = self._peer.stream
         await stream.send(f"HTTP/1.1 {start}\r\nContent-Type: {kind}\r\n\r\n".encode())
-        # docker-py loses what it reads together with the head, so nothing follows until that has been taken.
-        fd, pause = stream.extra(SocketAttribute.raw_socket).fileno(), 0.0
-        while int.from_bytes(fcntl.ioctl(fd, termios.TIOCOUTQ, bytes(4)), sys.byteorder):
-            await anyio.sleep(pause)
-            pause = min(0.1, 2 * pause + 0.0002)
-        return stream, self._peer.state.trailing_data[0]
+        return RawStream(stream, self._peer.state.trailing_data[0])

@@ -28,7 +28,7 @@ UNNAMED = "built-"
 
 async def _by_digest(engine: Engine) -> dict[str, list[ImageInfo]]:
     found: dict[str, list[ImageInfo]] = {}
-    for image in await engine.client.images():
+    for image in await engine.images():
         found.setdefault(image.digest, []).append(image)
     return found
 

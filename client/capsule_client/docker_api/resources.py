@@ -38,7 +38,7 @@ def _network(network: NetworkInfo) -> Tree:
 
 
 async def _networks(engine: Engine) -> list[NetworkInfo]:
-    return [*ALWAYS_THERE, *await engine.client.networks()]
+    return [*ALWAYS_THERE, *await engine.networks()]
 
 
 @route("GET", "/networks/?")
@@ -97,7 +97,7 @@ def _volume(volume: VolumeInfo) -> Tree:
 
 @route("GET", "/volumes")
 async def list_volumes(engine: Engine, request: HttpRequest) -> None:
-    filters, found = request.filters("name", "label"), map(_volume, await engine.client.volumes())
+    filters, found = request.filters("name", "label"), map(_volume, await engine.volumes())
     await request.answer(200, {"Volumes": [each for each in found if _is_chosen(each, filters)], "Warnings": []})
 
 
@@ -112,7 +112,7 @@ async def create_volume(engine: Engine, request: HttpRequest) -> None:
 
 @route("GET DELETE", "/volumes/*")
 async def volume(engine: Engine, request: HttpRequest, name: str) -> None:
-    found = next((each for each in await engine.client.volumes() if each.name == name), None)
+    found = next((each for each in await engine.volumes() if each.name == name), None)
     if found is None and not request.flag("force"):
         raise ApiError(404, f"get {name}: no such volume")
     if found and request.method == "GET":

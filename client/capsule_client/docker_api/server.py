@@ -15,13 +15,13 @@ from anyio.abc import SocketAttribute, SocketListener, SocketStream
 
 from ..client import AsyncClient
 from ..exceptions import ConnectionFailed
-from ..wire.errors import CapsuleError, RpcError
-from . import archives, images, resources, streams, system  # noqa: F401 - importing them fills the table of routes
+from ..wire.errors import CapsuleError, InvalidParams, RpcError
+from . import archives, execs, images, resources, streams, system  # noqa: F401 - importing them fills the table of routes
 from .containers import remove_when_ended
 from .engine import ROUTES, Engine
 from .http import GONE, ApiError, HttpRequest, Peer
 
-STATUSES = {"invalidParams": 400, "unsupported": 400, "startFailed": 400, "fileError": 400, "denied": 403}
+STATUSES = {"unsupported": 400, "startFailed": 400, "fileError": 400, "denied": 403}
 STATUSES |= {"notFound": 404, "conflict": 409, "capsuleEnded": 409}
 # What a request of the wrong shape causes.
 MISTAKES = (KeyError, TypeError, ValueError, AttributeError, msgspec.DecodeError, re.PatternError)
@@ -38,8 +38,10 @@ async def _dispatch(engine: Engine, request: HttpRequest) -> None:
 def _refusal(error: BaseException) -> tuple[int, str]:
     while isinstance(error, BaseExceptionGroup):
         error = error.exceptions[0]
-    if isinstance(error, ApiError | RpcError):
-        return error.status if isinstance(error, ApiError) else STATUSES.get(error.kind or "", 500), str(error)
+    if isinstance(error, ApiError):
+        return error.status, str(error)
+    if isinstance(error, RpcError):
+        return 400 if isinstance(error, InvalidParams) else STATUSES.get(error.kind or "", 500), str(error)
     if isinstance(error, MISTAKES):
         return 400, f"the request is not valid: {error!r}"
     if not isinstance(error, (CapsuleError, OSError, h11.RemoteProtocolError, *GONE)):

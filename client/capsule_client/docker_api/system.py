@@ -36,7 +36,7 @@ async def info(engine: Engine, request: HttpRequest) -> None:
         "ContainersRunning": states.count("running"),
         "ContainersPaused": states.count("paused"),
         "ContainersStopped": states.count("exited") + states.count("created"),
-        "Images": len(await engine.client.images()),
+        "Images": len(await engine.images()),
         "Driver": "overlay",
         "Name": os.uname().nodename,
         "ServerVersion": daemon.version,

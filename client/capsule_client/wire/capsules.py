@@ -179,6 +179,16 @@ class Get(OnCapsule[CapsuleProcess]):
     """Answer a capsule as it is now."""
 
     method = "capsuleRuns.get"
+    with_commands: bool = True
+    """Whether to fill `commands`, which takes most of the time once the queue is long."""
+
+
+class Rename(OnCapsule[CapsuleProcess]):
+    """Give a capsule another name. On a private network it answers to the old one until it is resumed."""
+
+    method = "capsuleRuns.rename"
+    name: Name
+    """The new name. None of its owner's other live capsules may have it."""
 
 
 class ListCapsules(Listing[CapsuleSummary]):

@@ -40,3 +40,5 @@ class FollowEvents(Call[Events]):
     """A cursor, or 0 for the oldest event that is kept. With none, the answer has only the present cursor."""
     wait_ms: Milliseconds | None = None
     """Answer after this many milliseconds even if there is no event. By default, wait for one."""
+    with_commands: bool = True
+    """Whether to include `commandQueued` and `commandEnded`."""
