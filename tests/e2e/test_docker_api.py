@@ -1,8 +1,10 @@
 """Docker's API, through Docker's own Python client."""
 
+import configparser
 import contextlib
 import gc
 import io
+import os
 import socket
 import stat
 import subprocess
@@ -12,9 +14,11 @@ import tarfile
 import docker
 import pytest
 from docker.errors import APIError, BuildError, ImageNotFound, NotFound
+from docker.types import Mount
 
 from archives import base_image, link, member, tar
-from support import BIN, eventually
+from capsule_client import Mount as CapsuleMount
+from support import BIN, ROOT, eventually, need
 
 # The client leaves its raw sockets to the garbage collector.
 pytestmark = pytest.mark.filterwarnings("ignore::ResourceWarning", "ignore::pytest.PytestUnraisableExceptionWarning")
@@ -44,6 +48,17 @@ def serving(daemon, path):
 def add_base(client, scratch):
     (scratch / "base.tar").write_bytes(base_image())
     client.import_image("base", scratch / "base.tar")
+
+
+def fetch(port, path):
+    with socket.create_connection((port["HostIp"], int(port["HostPort"]))) as connection:
+        connection.sendall(f"GET {path} HTTP/1.0\r\n\r\n".encode())
+        return connection.makefile("rb").read()
+
+
+def is_listening(path):
+    with socket.socket(socket.AF_UNIX) as probe:
+        return probe.connect_ex(str(path)) == 0
 
 
 @pytest.fixture
@@ -94,6 +109,130 @@ def test_exec_with_input_and_a_terminal(engine):
     assert raw.readall() == b"\1\0\0\0\0\0\0\a300000\n"
 
 
+def test_an_exec_is_refused_with_dockers_statuses(engine):
+    box = engine.containers.run("base", IDLE, environment=["A=b"], detach=True)
+    assert box.exec_run("sh -c 'echo $A'", environment=["A"]).output == b"b\n"
+    assert box.exec_run("true", workdir="/absent").exit_code == 126
+    for id in ("0" * 64, "no-digits"):
+        with pytest.raises(NotFound, match="No such exec"):
+            engine.api.exec_inspect(id)
+    late = engine.api.exec_create(box.id, "true")
+    box.kill()
+    with pytest.raises(APIError, match="409"):
+        engine.api.exec_start(late)
+
+
+def test_detach_keys_leave_the_process_running(engine):
+    box = engine.containers.run(
+        "base", "sh -c 'stty raw; touch /f; exec cat >/f'", detach=True, stdin_open=True, tty=True
+    )
+    eventually(lambda: box.exec_run("test -e /f").exit_code == 0)
+    with pytest.raises(APIError, match=r"400.*detach keys"):
+        box.attach_socket(params={"stdin": 1, "stream": 1, "detachKeys": "ctrl-1"})
+    raw = box.attach_socket(params={"stdin": 1, "stream": 1, "detachKeys": "ctrl-x,q"})
+    raw._sock.sendall(b"a\x18b\x18")
+    eventually(lambda: box.exec_run("cat /f").output == b"a\x18b")
+    raw._sock.sendall(b"q")
+    assert (raw.readall(), box.exec_run("cat /f").output) == (b"", b"a\x18b")
+
+    id = engine.api.exec_create(box.id, "cat", stdin=True, tty=True)
+    raw = engine.api.exec_start(id, tty=True, socket=True)
+    raw._sock.sendall(b"\x10\x11")
+    assert (raw.readall(), engine.api.exec_inspect(id)["Running"]) == (b"", True)
+
+
+def test_containers_are_renamed_and_listed_by_age(engine):
+    old, new = (engine.containers.create("base", IDLE, name=name) for name in ("old", "new"))
+    assert engine.containers.list(all=True, filters={"before": "new"}) == [old]
+    assert engine.containers.list(all=True, filters={"since": "old"}) == [new]
+    old.start()
+    old.kill()
+    with pytest.raises(APIError, match=r"409.*already in use"):
+        new.rename("old")
+    old.rename("older")
+    new.rename("old")
+    assert [engine.containers.get(name) for name in ("older", "old")] == [old, new]
+    with pytest.raises(NotFound):
+        engine.containers.get("new")
+
+
+def test_inspect_shows_the_settings_in_force(engine):
+    engine.images.build(fileobj=io.BytesIO(b'FROM base\nENTRYPOINT ["env"]\nCMD ["hostname"]'), tag="made")
+    options = {"log_config": {"config": {"max-file": "3"}}, "network_mode": "none", "detach": True}
+    box = engine.containers.run("made", **options)
+    box.wait()
+    assert (box.attrs["Config"]["Entrypoint"], box.attrs["Config"]["Cmd"]) == (["env"], ["hostname"])
+    assert box.attrs["HostConfig"]["LogConfig"] == {"Type": "json-file", "Config": {"max-file": "3"}}
+    assert box.logs() == f"{box.short_id}\n".encode()
+    with pytest.raises(APIError, match=r"400.*executable file not found"):
+        engine.containers.run("base", "absent")
+
+
+def test_processes_usage_and_changed_files_are_told(engine):
+    box = engine.containers.run("base", f"sh -c 'rm /etc/group; touch /new; exec {IDLE}'", detach=True)
+    eventually(lambda: [row[-1] for row in box.top()["Processes"]] == [IDLE])
+    assert {"Path": "/new", "Kind": 1} in box.diff()
+    assert {"Path": "/etc/group", "Kind": 2} in box.diff()
+    assert box.stats(stream=False, one_shot=True)["pids_stats"]["current"] == 1
+    samples = box.stats(decode=True)
+    first, second = next(samples), next(samples)
+    assert second["precpu_stats"] == first["cpu_stats"]
+    assert second["memory_stats"]["usage"] > 0
+
+
+def test_a_commit_keeps_the_containers_settings_and_a_build_its_labels(engine):
+    odd = 'a "b" $c \\ \n d'
+    box = engine.containers.create("base", ["sh", "-c", 'printf %s "$A"'], environment={"A": odd}, labels={"x y": odd})
+    image = box.commit("docker.io/library/kept")
+    assert (image.tags, image.labels) == (["kept:latest"], {"x y": odd})
+    assert engine.containers.run("kept") == odd.encode()
+    built, _ = engine.images.build(fileobj=io.BytesIO(b"FROM base\nLABEL a=1 b=1"), labels={"b": odd}, tag="built")
+    assert built.labels == {"a": "1", "b": odd}
+    assert sorted(each.tags for each in engine.images.list()) == [["base:latest"], ["built:latest"], ["kept:latest"]]
+
+
+def test_a_tar_is_imported_with_changes(engine):
+    engine.api.import_image_from_data(base_image(), "brought", "1", changes=["USER app", 'CMD ["id", "-u"]'])
+    assert engine.containers.run("brought:1") == b"1000\n"
+
+
+def test_what_an_ended_container_uses_is_not_removed(engine):
+    box = engine.containers.run("base", "true", volumes=["kept:/v"], detach=True)
+    box.wait()
+    for remove in (engine.images.get("base").remove, engine.volumes.get("kept").remove):
+        with pytest.raises(APIError, match="409"):
+            remove()
+    assert engine.volumes.list(filters={"dangling": True}) == []
+    box.remove()
+    assert [each.name for each in engine.volumes.list(filters={"dangling": True})] == ["kept"]
+
+
+def test_a_prune_removes_only_what_is_unused_and_chosen(engine, client):
+    other = client.start(mounts=[CapsuleMount("m", "of-a-capsule")])
+    other.terminate()
+    for name in ("used", "unused"):
+        engine.networks.create(name)
+    running = engine.containers.run("base", IDLE, network="used", detach=True)
+    spared = engine.containers.create("base", IDLE, labels=["keep"])
+    ended = engine.containers.run(
+        "base", "cp /bin/busybox /f", mounts=[Mount("/v", "")], volumes=["named:/n"], detach=True
+    )
+    ended.wait()
+    unnamed = ended.commit()
+    ended.commit("named", changes=["ENV A=b"])
+    assert engine.volumes.prune({"all": True})["VolumesDeleted"] == []
+
+    pruned = engine.containers.prune({"label!": "keep"})
+    assert (pruned["ContainersDeleted"], engine.containers.list(all=True)) == ([ended.id], [spared, running])
+    assert len(engine.volumes.prune()["VolumesDeleted"]) == 1
+    assert engine.volumes.prune({"all": True})["VolumesDeleted"] == ["named"]
+    assert engine.networks.prune()["NetworksDeleted"] == ["unused"]
+    assert engine.images.prune()["ImagesDeleted"] == [{"Deleted": unnamed.id}]
+    assert engine.images.prune({"dangling": False})["SpaceReclaimed"] > 0
+    assert [each.tags for each in engine.images.list()] == [["base:latest"]]
+    assert other.get().status == "Finished"
+
+
 def test_archives_keep_modes_and_links_and_stay_within(engine, scratch):
     box = engine.containers.create("base", IDLE)
     box.put_archive("/tmp", tar(member("d/f", b"x", mode=0o640), link("d/l", "/etc/passwd")))
@@ -111,7 +250,7 @@ def test_images_are_built_committed_saved_and_loaded(engine):
     assert [each.tags for each in engine.images.list(filters={"label": "a=b"})] == [["made:latest"]]
     box = engine.containers.run(image.short_id, "sh -c 'echo kept >/f'", detach=True)
     box.wait()
-    saved = b"".join(box.commit("committed", "1", changes=["ENV A=b"]).save(named=True))
+    saved = b"".join(box.commit("committed", "1", changes=["ENV A=b", 'CMD ["cat", "/f"]']).save(named=True))
     engine.images.remove("committed:1")
     with pytest.raises(ImageNotFound):
         engine.images.get("committed:1")
@@ -129,9 +268,7 @@ def test_networks_volumes_ports_and_health(engine, client):
     web = engine.containers.run("base", "sh -c 'echo hi >/v/f; exec httpd -f -h /v'", detach=True, **options)
     eventually(lambda: engine.containers.get("web").health == "healthy")
     (port,) = engine.api.port("web", 80)
-    with socket.create_connection((port["HostIp"], int(port["HostPort"]))) as connection:
-        connection.sendall(b"GET /f HTTP/1.0\r\n\r\n")
-        assert connection.makefile("rb").read().endswith(b"hi\n")
+    assert fetch(port, "/f").endswith(b"hi\n")
     visitor = engine.containers.run("base", IDLE, detach=True, network_mode="none")
     network.connect(visitor)
     assert visitor.exec_run("wget -qO- web/f").output == b"hi\n"
@@ -148,6 +285,11 @@ def test_what_is_refused_dropped_or_missing_is_named(engine):
         ({"privileged": True}, "Privileged"),
         ({"pid_mode": "host", "devices": ["/dev/kvm"]}, "Devices, PidMode=host"),
         ({"volumes": ["/var/run/docker.sock:/s"]}, "docker.sock"),
+        ({"platform": "linux/s390x"}, "s390x"),
+        ({"network": "bridge", "networking_config": {"bridge": {"IPAMConfig": {"IPv4Address": "::1"}}}}, "IPv4Address"),
+        ({"network": "absent"}, "network absent"),
+        ({"mounts": [Mount("/m", "/absent", "bind")]}, "/absent"),
+        ({"name": "a b"}, "name"),
     ):
         with pytest.raises(APIError, match=f"400.*{named}"):
             engine.containers.create("base", IDLE, **options)
@@ -176,6 +318,42 @@ def test_a_restart_of_both_loses_no_container(own_daemon, scratch):
         with serving(own_daemon, path) as engine:
             (box := engine.containers.get("box")).start()
             assert (box.wait()["StatusCode"], box.logs()) == (0, said)
+
+
+def test_a_running_container_and_its_clients_outlast_either_process(own_daemon, scratch):
+    with own_daemon.client() as client:
+        add_base(client, scratch)
+    with serving(own_daemon, path := scratch / "docker.sock") as engine:
+        box = engine.containers.run("base", "httpd -f -h /etc", ports={80: None}, auto_remove=True, detach=True)
+        ports = engine.api.port(box.id, 80)
+        script = "echo before; until test -e /go; do sleep 0.01; done; echo after; exit 5"
+        id = engine.api.exec_create(box.id, ["sh", "-c", script])["Id"]
+        output = engine.api.exec_start(id, stream=True)
+        assert next(output) == b"before\n"
+        own_daemon.restart()
+        box.exec_run("touch /go")
+        assert list(output) == [b"after\n"]
+    with serving(own_daemon, path) as engine:
+        assert (engine.api.exec_inspect(id)["ExitCode"], engine.api.port(box.id, 80)) == (5, ports)
+        assert fetch(ports[0], "/group").endswith(b"app:x:1001:\n")
+        engine.api.kill(box.id)
+        eventually(lambda: engine.api.containers(all=True) == [])
+
+
+def test_the_units_socket_is_served_when_systemd_passes_it(daemon, scratch):
+    need("systemd-socket-activate")
+    (unit := configparser.ConfigParser(interpolation=None)).read(ROOT / "systemd/user/capsuled-docker.service")
+    program, *words = unit["Service"]["ExecStart"].split()
+    command = [BIN / os.path.basename(program), "-H", daemon.socket, *words]
+    with subprocess.Popen(["systemd-socket-activate", "-l", path := scratch / "docker.sock", *command]) as server:
+        try:
+            eventually(lambda: is_listening(path))
+            with contextlib.closing(docker.DockerClient(f"unix://{path}")) as engine:
+                assert engine.info()["OperatingSystem"] == "capsuled"
+        finally:
+            server.terminate()
+    assert str(server.returncode) == unit["Service"]["SuccessExitStatus"]
+    assert path.exists()
 
 
 def test_one_program_gets_a_socket_of_its_own(daemon):

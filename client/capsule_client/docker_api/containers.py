@@ -1,33 +1,52 @@
 """The endpoints about a container's life."""
 
 import contextlib
+import operator
 import re
 import signal
 from collections.abc import Sequence
 
 import anyio
 
+from .._exit_status import NO_SUCH_PROGRAM
 from .._transport.requests import new_id
-from ..wire.capsules import StartService
+from ..wire.capsules import Rename, StartService
 from ..wire.errors import CapsuleEnded, Conflict, NotFound
 from ..wire.events import FollowEvents
 from . import describing
-from .creating import check, host_config, published_ports, start_options
+from .creating import check, host_config, network_id, published_ports, start_options
 from .engine import Container, Engine, has_labels, long_id, route
 from .http import ApiError, HttpRequest
-from .images import find_image
+from .images import check_platform, find_image
+
+
+async def _require_free(engine: Engine, name: str) -> None:
+    if (other := await engine.lookup(name)) and other.capsule.name == name:
+        raise ApiError(409, f'Conflict. The container name "/{name}" is already in use by "{long_id(other.id)}"')
 
 
 @route("POST", "/containers/create")
 async def create(engine: Engine, request: HttpRequest) -> None:
     config, id = await request.json(), new_id()
     name = request.text("name").removeprefix("/") or f"container-{id[:8]}"
+    check_platform(request)
     warnings = check(config)
-    options = await start_options(engine, id, name, config, await find_image(engine, config.get("Image", "")))
-    if (other := await engine.lookup(name)) and other.capsule.name == name:
-        raise ApiError(409, f'Conflict. The container name "/{name}" is already in use by "{long_id(other.id)}"')
-    await engine.client.start(**options)
+    image = await find_image(engine, config.get("Image", ""))
+    await _require_free(engine, name)
+    try:
+        await engine.client.start(**await start_options(engine, id, name, config, image))
+    except NotFound as error:
+        # Docker's CLI takes any 404 here for a missing image, and pulls it.
+        raise ApiError(400, str(error)) from None
     await request.answer(201, {"Id": long_id(id), "Warnings": warnings})
+
+
+@route("POST", "/containers/*/rename")
+async def rename(engine: Engine, request: HttpRequest, key: str) -> None:
+    container, name = await engine.find(key), request.text("name").removeprefix("/")
+    await _require_free(engine, name)
+    await engine.client.call(Rename(container.id, name))
+    await request.answer(204)
 
 
 def _matches(container: Container, filters: dict[str, list[str]]) -> bool:
@@ -38,7 +57,7 @@ def _matches(container: Container, filters: dict[str, list[str]]) -> bool:
         "health": [(container.is_running and container.service.health) or "none"],
         "exited": [str(container.service.exit_status)],
         "ancestor": [config["Image"], config["ImageID"], capsule.image],
-        "network": list(describing.networks_of(container)),
+        "network": [key for name in describing.networks_of(container) for key in (name, network_id(name))],
         "volume": [name for each in mounts for name in (each.volume, each.target)],
     }
     return (
@@ -51,10 +70,14 @@ def _matches(container: Container, filters: dict[str, list[str]]) -> bool:
 
 @route("GET", "/containers/json")
 async def list_containers(engine: Engine, request: HttpRequest) -> None:
-    filters = request.filters("status", "health", "exited", "ancestor", "network", "volume", "label", "id", "name")
+    filters = request.filters(*"status health exited ancestor network volume label id name before since".split())
     limit = max(0, int(request.text("limit", "0")))
     is_all = request.flag("all") or limit or filters.keys() & {"status", "exited"}
     found = [each for each in await engine.containers() if (is_all or each.is_running) and _matches(each, filters)]
+    for side, compare in (("before", operator.lt), ("since", operator.gt)):
+        for key in filters.get(side, ()):
+            date = (await engine.find(key)).capsule.date_created
+            found = [each for each in found if compare(each.capsule.date_created, date)]
     networks = await engine.networks()
     await request.answer(200, [describing.in_list(each, networks) for each in found[::-1][: limit or None]])
 
@@ -81,8 +104,10 @@ async def _start(engine: Engine, container: Container) -> None:
             if not container.service.held:
                 await capsule.kill()
             raise ApiError(500, f"port is already allocated: {error}") from None
-        if (started := await capsule.get()).status == "Error":
-            raise ApiError(400, f"unable to start container process: {started.failure_details}")
+        if (started := await engine.find(container.id)).capsule.status == "Error":
+            # Docker's CLI picks its exit status by these words.
+            words = "executable file not found: " if started.service.exit_status == NO_SUCH_PROGRAM else ""
+            raise ApiError(400, f"unable to start container process: {words}{started.capsule.failure_details}")
 
 
 async def _stop(engine: Engine, request: HttpRequest, container: Container) -> None:

@@ -9,10 +9,11 @@ from ..compose.long_forms import long_service
 from ..compose.support import CAPABILITIES, is_special
 from ..compose.translating import Translator, make_bound_folders, usual_allowlist
 from ..options import StartOptions
+from ..wire.errors import NotFound
 from ..wire.images import ImageDetails
 from ..wire.network import NetworkInfo
 from ..wire.settings import Membership, Network
-from .engine import CONFIG_LABEL, Engine, Tree
+from .engine import CONFIG_LABEL, Engine, Tree, long_id
 from .http import ApiError
 
 INTERNAL_LABEL = "docker.internal"
@@ -35,6 +36,12 @@ def host_config(config: Tree) -> Tree:
     return {key: value for key, value in config.get("HostConfig", {}).items() if value}
 
 
+def refused_of_endpoint(endpoint: Tree) -> list[str]:
+    """Name what cannot be honoured among a container's settings for one network."""
+    fixed = [key for key, value in (endpoint.get("IPAMConfig") or {}).items() if value]
+    return fixed + ["Links"] * bool(endpoint.get("Links"))
+
+
 def check(config: Tree) -> list[str]:
     """Refuse what cannot be honoured, by name, and return warnings of the capabilities that are dropped."""
     host = host_config(config)
@@ -46,6 +53,8 @@ def check(config: Tree) -> list[str]:
     refused += ["Runtime"] * (host.get("Runtime", "runc") not in ("runc", "crun"))
     refused += [f"the port {port}" for port in host.get("PortBindings", ()) if port.endswith(("/udp", "/sctp"))]
     refused += [each for each in host.get("ExtraHosts", ()) if each.endswith("host-gateway")]
+    for endpoint in (config.get("NetworkingConfig", {}).get("EndpointsConfig") or {}).values():
+        refused += refused_of_endpoint(endpoint or {})
     if refused:
         raise ApiError(400, f"capsules cannot honour {', '.join(refused)}")
     dropped = [each for each in host.get("CapAdd", ()) if each.upper().removeprefix("CAP_") not in CAPABILITIES]
@@ -129,13 +138,14 @@ def find_network(known: list[NetworkInfo], key: str) -> NetworkInfo:
         each for each in known if network_id(each.name).startswith(key)
     ]
     if len(matches) != 1:
-        raise ApiError(404, f"network {key} not found")
+        raise NotFound(f"network {key} not found")
     return matches[0]
 
 
 async def start_options(engine: Engine, id: str, name: str, config: Tree, image: ImageDetails) -> StartOptions:
     """Describe the capsule for a container. Its main process is held until the container is started."""
     service: Tree = _as_service(config) | {"network_mode": "none", "container_name": name}
+    service.setdefault("hostname", long_id(id)[:12])
     named = (use["source"] for use in service["volumes"] if use["type"] == "volume" and "source" in use)
     model = {"services": {name: service}, "volumes": {each: {"name": each} for each in named}}
     options = Translator(Project(id, "/", model, set(), {}), id, [], True).options(name, image.name, image.settings)
@@ -144,6 +154,9 @@ async def start_options(engine: Engine, id: str, name: str, config: Tree, image:
     main.held = True
     exposed = {port: {} for port in image.settings.ports} | config.get("ExposedPorts", {})
     kept = config | {"Argv": main.command, "ImageID": image.digest, "ExposedPorts": exposed}
+    entrypoint = service.get("entrypoint", image.settings.entrypoint)
+    entrypoint = [] if entrypoint == [""] else entrypoint
+    kept |= {"Entrypoint": entrypoint or None, "Cmd": main.command[len(entrypoint) :] or None}
     kept["Labels"] = image.settings.labels | config.get("Labels", {})
     kept["Env"] = [f"{key}={value}" for key, value in (image.settings.variables | dict(options["variables"])).items()]
     options["labels"] = {**options["labels"], CONFIG_LABEL: msgspec.json.encode(kept).decode()}

@@ -22,7 +22,7 @@ def networks_of(container: Container) -> dict[str, list[str]]:
     """Return the networks that a container is on now, each with its aliases."""
     joined = {each.name: each.aliases for each in container.capsule.network.join}
     asked = attachments(container.config)
-    if container.capsule.network.mode != "none" and asked.keys() & {"bridge", "default"}:
+    if container.capsule.network.mode != "none" and (not joined or asked.keys() & {"bridge", "default"}):
         return {"bridge": [], **joined}
     return joined or {"none": []}
 
@@ -43,6 +43,7 @@ def _endpoints(container: Container, networks: Sequence[NetworkInfo]) -> Tree:
 
 def _mount(mount: Mount) -> Tree:
     source = {"Type": "volume", "Name": mount.volume, "Driver": "local"} if mount.volume else {"Type": "bind"}
+    source["Propagation"] = "" if mount.volume else "rprivate"
     return source | {"Source": mount.host_path or "", "Destination": mount.target, "RW": mount.mode != "readOnly"}
 
 
@@ -98,8 +99,8 @@ def in_full(container: Container, networks: Sequence[NetworkInfo]) -> Tree:
         earlier = ports.get(key := f"{each.port}/tcp") or []
         ports[key] = [*earlier, {"HostIp": each.host, "HostPort": str(each.host_port)}]
     usual = {"Tty": False, "OpenStdin": False, "User": "", "Cmd": None, "Entrypoint": None}
-    usual_of_host = {"NetworkMode": "default", "AutoRemove": False, "LogConfig": {"Type": "json-file", "Config": {}}}
-    given_of_host = {key: value for key, value in config.get("HostConfig", {}).items() if key != "LogConfig"}
+    given_of_host = config.get("HostConfig", {})
+    log = {"Type": "json-file", "Config": (given_of_host.get("LogConfig") or {}).get("Config") or {}}
     return {
         "Id": long_id(capsule.id),
         "Name": f"/{capsule.name}",
@@ -114,6 +115,6 @@ def in_full(container: Container, networks: Sequence[NetworkInfo]) -> Tree:
         "Config": usual
         | {key: value for key, value in config.items() if key not in OWN_KEYS}
         | {"Hostname": capsule.hostname, "WorkingDir": capsule.directory},
-        "HostConfig": usual_of_host | given_of_host,
+        "HostConfig": {"NetworkMode": "default", "AutoRemove": False} | given_of_host | {"LogConfig": log},
         "NetworkSettings": {"Ports": ports, "IPAddress": "", "Networks": _endpoints(container, networks)},
     }

@@ -57,6 +57,10 @@ def has_labels(labels: Mapping[str, str], wanted: Iterable[str]) -> bool:
     return all(key in labels and (not equals or labels[key] == value) for key, equals, value in pairs)
 
 
+def truths(filters: Mapping[str, list[str]], name: str) -> list[bool]:
+    return [each.lower() in ("true", "1") for each in filters.get(name, ())]
+
+
 class Container(NamedTuple):
     capsule: CapsuleSummary
     config: Tree
@@ -120,6 +124,10 @@ class Engine:
         if not (found := await self.find(key)).is_running:
             raise ApiError(409, f"container {long_id(found.id)} is not running")
         return found
+
+    async def capsules(self) -> list[CapsuleSummary]:
+        """List the caller's capsules, also those that are not containers."""
+        return await collect(self.client._session, ListCapsules(own=True))
 
     async def containers(self) -> list[Container]:
         found = await collect(self.client._session, ListCapsules(labels={CONFIG_LABEL: None}, own=True))

@@ -1,24 +1,21 @@
-"""The endpoints about images."""
+"""The endpoints that find, name, move and remove images."""
 
 import contextlib
 import fnmatch
-import math
 import os
 import tarfile
 import tempfile
+from collections.abc import Iterable
 
 import anyio
 import msgspec
 
 from .._transport.requests import new_id
 from ..compose.support import ARCHITECTURES
-from ..compose.translating import usual_allowlist
-from ..wire.errors import CapsuleError, InvalidParams, NotFound, RpcError
-from ..wire.images import BuildEvent, ImageDetails, ImageInfo
-from ..wire.settings import Network
-from .archives import unpacked
+from ..wire.errors import InvalidParams, NotFound, RpcError
+from ..wire.images import ImageDetails, ImageInfo
 from .describing import seconds
-from .engine import Engine, Tree, has_labels, route
+from .engine import Engine, Tree, has_labels, route, truths
 from .http import ApiError, HttpRequest
 
 ARCHITECTURE = ARCHITECTURES.get(os.uname().machine, os.uname().machine)
@@ -26,16 +23,21 @@ ARCHITECTURE = ARCHITECTURES.get(os.uname().machine, os.uname().machine)
 UNNAMED = "built-"
 
 
-async def _by_digest(engine: Engine) -> dict[str, list[ImageInfo]]:
+async def by_digest(engine: Engine) -> dict[str, list[ImageInfo]]:
     found: dict[str, list[ImageInfo]] = {}
     for image in await engine.images():
         found.setdefault(image.digest, []).append(image)
     return found
 
 
-def _tags(images: list[ImageInfo]) -> list[str]:
-    names = (each.name for each in images if not each.name.startswith(UNNAMED))
-    return [name if ":" in name.rpartition("/")[2] else f"{name}:latest" for name in names]
+def short_name(name: str) -> str:
+    """Write an image's name as Docker shows it: with a tag, and without the usual registry."""
+    name = name.removeprefix("docker.io/library/").removeprefix("docker.io/")
+    return name if ":" in name.rpartition("/")[2] else f"{name}:latest"
+
+
+def tags_of(images: Iterable[ImageInfo]) -> list[str]:
+    return [short_name(each.name) for each in images if not each.name.startswith(UNNAMED)]
 
 
 async def find_image(engine: Engine, key: str) -> ImageDetails:
@@ -43,26 +45,33 @@ async def find_image(engine: Engine, key: str) -> ImageDetails:
     with contextlib.suppress(NotFound, InvalidParams):
         return await engine.client.inspect_image(key)
     start = f"sha256:{key.removeprefix('sha256:')}"
-    matches = [images for digest, images in (await _by_digest(engine)).items() if digest.startswith(start)]
+    matches = [images for digest, images in (await by_digest(engine)).items() if digest.startswith(start)]
     if len(matches) != 1 or len(start) < 10:
         raise ApiError(404, f"No such image: {key}")
     return await engine.client.inspect_image(matches[0][0].name)
 
 
-def _name(repository: str, tag: str) -> str:
+def check_platform(request: HttpRequest) -> None:
+    """Refuse a request for another platform than the host's."""
+    asked = request.text("platform")
+    if asked not in ("", "linux") and {ARCHITECTURE, os.uname().machine}.isdisjoint(asked.split("/")):
+        raise ApiError(400, f"invalid platform {asked}: capsules run only linux/{ARCHITECTURE}")
+
+
+def tagged(repository: str, tag: str) -> str:
     return f"{repository}{'@' if ':' in tag else ':'}{tag}" if tag else repository
 
 
 @route("GET", "/images/json")
 async def list_images(engine: Engine, request: HttpRequest) -> None:
     filters, listed = request.filters("reference", "label", "dangling"), []
-    for digest, images in (await _by_digest(engine)).items():
-        tags, labels = _tags(images), (await engine.client.inspect_image(images[0].name)).settings.labels
+    for digest, images in (await by_digest(engine)).items():
+        tags, labels = tags_of(images), (await engine.client.inspect_image(images[0].name)).settings.labels
         names = [*tags, *(tag.rpartition(":")[0] for tag in tags)]
         is_named = (
             any(fnmatch.filter(names, each) for each in filters.get("reference", ())) or "reference" not in filters
         )
-        is_as_dangling = all((each in ("true", "1")) == (not tags) for each in filters.get("dangling", ()))
+        is_as_dangling = all(each == (not tags) for each in truths(filters, "dangling"))
         if is_named and is_as_dangling and has_labels(labels, filters.get("label", ())):
             facts = {"Id": digest, "ParentId": "", "RepoTags": tags, "RepoDigests": [], "Labels": labels}
             sizes = {"Size": images[0].size_bytes, "SharedSize": -1, "Containers": -1}
@@ -83,8 +92,9 @@ async def inspect_image(engine: Engine, request: HttpRequest, key: str) -> None:
         "Labels": settings.labels,
         "ExposedPorts": {port: {} for port in settings.ports},
         "Volumes": {path: {} for path in settings.volumes},
+        "StopSignal": settings.stop_signal,
     }
-    tags = _tags((await _by_digest(engine)).get(image.digest, []))
+    tags = tags_of((await by_digest(engine)).get(image.digest, []))
     facts = {"Id": image.digest, "RepoTags": tags, "RepoDigests": [], "Created": image.date_created, "Config": config}
     await request.answer(200, facts | {"Size": image.size_bytes, "Os": "linux", "Architecture": ARCHITECTURE})
 
@@ -95,11 +105,9 @@ async def history(engine: Engine, request: HttpRequest, key: str) -> None:
     await request.answer(200, [{"Id": image.digest, "Created": seconds(image.date_created), "Size": image.size_bytes}])
 
 
-@route("POST", "/images/create")
 async def pull(engine: Engine, request: HttpRequest) -> None:
-    if not (repository := request.text("fromImage")):
-        raise ApiError(501, "only a pull is supported here; use `capsule image import`")
-    name = _name(repository, request.text("tag"))
+    check_platform(request)
+    name = tagged(request.text("fromImage"), request.text("tag"))
     try:
         image = await engine.client.pull_image(name)
     except RpcError as error:
@@ -112,7 +120,7 @@ async def pull(engine: Engine, request: HttpRequest) -> None:
 @route("POST", "/images/**/tag")
 async def tag(engine: Engine, request: HttpRequest, key: str) -> None:
     await engine.client.tag_image(
-        (await find_image(engine, key)).name, _name(request.text("repo"), request.text("tag"))
+        (await find_image(engine, key)).name, tagged(request.text("repo"), request.text("tag"))
     )
     await request.answer(201)
 
@@ -120,79 +128,18 @@ async def tag(engine: Engine, request: HttpRequest, key: str) -> None:
 @route("DELETE", "/images/**")
 async def delete_image(engine: Engine, request: HttpRequest, key: str) -> None:
     image = await find_image(engine, key)
-    equals = (await _by_digest(engine)).get(image.digest, [])
+    equals = (await by_digest(engine)).get(image.digest, [])
     doomed = equals if image.digest.removeprefix("sha256:").startswith(key.removeprefix("sha256:")) else [image]
-    if len(doomed) > 1 and not request.flag("force"):
-        raise ApiError(409, f"conflict: unable to delete {key} (must be forced) - it has several names")
+    if not request.flag("force"):
+        if len(doomed) > 1:
+            raise ApiError(409, f"conflict: unable to delete {key} (must be forced) - it has several names")
+        users = (each for each in await engine.containers() if each.config["ImageID"] == image.digest)
+        if len(doomed) == len(equals) and (user := next(users, None)):
+            raise ApiError(409, f"conflict: unable to delete {key} (must be forced) - {user.capsule.name} uses it")
     for each in doomed:
         await engine.client.delete_image(each.name)
-    untagged = [{"Untagged": each} for each in _tags(list(doomed))]
+    untagged = [{"Untagged": each} for each in tags_of(doomed)]
     await request.answer(200, untagged + [{"Deleted": image.digest}] * (len(doomed) == len(equals)))
-
-
-def _line(event: BuildEvent) -> str:
-    lines = {"started": f"{event.text}\n", "cached": f"{event.text}\n ---> Using cache\n", "finished": ""}
-    return lines.get(event.kind, event.data.decode(errors="replace"))
-
-
-@route("POST", "/build")
-async def build(engine: Engine, request: HttpRequest) -> None:
-    mode = request.text("networkmode", "default")
-    if (
-        request.text("version", "1") != "1"
-        or request.text("remote")
-        or request.text("labels", "{}") not in ("{}", "null")
-    ):
-        raise ApiError(501, "BuildKit's protocol, `remote` and `labels` are not supported; set DOCKER_BUILDKIT=0")
-    if mode not in ("default", "bridge", "none"):
-        raise ApiError(400, f"capsules cannot honour a build on the network {mode}")
-    arguments = msgspec.json.decode(request.text("buildargs", "{}"), type=dict[str, str | None] | None) or {}
-    sender, lines = anyio.create_memory_object_stream[Tree](math.inf)
-
-    async def run(context: str) -> None:
-        with sender:
-            try:
-                image = await engine.client.build(
-                    context,
-                    request.values.get("t", ()),
-                    dockerfile=os.path.join(context, request.text("dockerfile", "Dockerfile").lstrip("/")),
-                    arguments={name: value for name, value in arguments.items() if value is not None},
-                    target=request.text("target") or None,
-                    no_cache=request.flag("nocache"),
-                    network=Network("none") if mode == "none" else Network("allowlist", usual_allowlist()),
-                    progress=None if request.flag("q") else lambda event: sender.send_nowait({"stream": _line(event)}),
-                )
-            except CapsuleError as error:
-                sender.send_nowait({"error": str(error), "errorDetail": {"message": str(error)}})
-                return
-            sender.send_nowait({"aux": {"ID": image.digest}})
-            last = image.digest if request.flag("q") else f"Successfully built {image.digest[7:19]}"
-            sender.send_nowait({"stream": f"{last}\n"})
-
-    async with unpacked(request) as context, request.streaming(), anyio.create_task_group() as group, lines:
-        group.start_soon(run, context)
-        async for line in lines:
-            await request.write_json(line)
-
-
-@route("POST", "/commit")
-async def commit(engine: Engine, request: HttpRequest) -> None:
-    """Make an image of a container's files. Its settings are those of the container's image, with any `changes`."""
-    if any((await request.json()).values()):
-        raise ApiError(501, "a commit takes no config; use `changes`")
-    container, passing = await engine.find(request.text("container")), f"commit-{new_id()}"
-    image = await engine.client.capsule(container.id).snapshot(passing)
-    name = _name(request.text("repo"), request.text("tag")) or f"{UNNAMED}{image.digest[7:19]}"
-    try:
-        if changes := request.values.get("changes"):
-            with tempfile.TemporaryDirectory() as empty:
-                image = await engine.client.build(empty, name, text="\n".join([f"FROM {passing}", *changes]))
-        else:
-            await engine.client.tag_image(passing, name)
-    finally:
-        with anyio.CancelScope(shield=True):
-            await engine.client.delete_image(passing)
-    await request.answer(201, {"Id": image.digest})
 
 
 @route("GET", "/images/(?:**/)?get")
@@ -225,5 +172,5 @@ async def load(engine: Engine, request: HttpRequest) -> None:
     if names:
         await engine.client.delete_image(image.name)
     async with request.streaming():
-        for line in [f"Loaded image: {name}" for name in names] or [f"Loaded image ID: {image.digest}"]:
+        for line in [f"Loaded image: {short_name(name)}" for name in names] or [f"Loaded image ID: {image.digest}"]:
             await request.write_json({"stream": f"{line}\n"})

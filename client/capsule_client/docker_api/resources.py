@@ -5,9 +5,9 @@ import re
 from .._transport.requests import new_id
 from ..wire.network import NetworkInfo
 from ..wire.storage import CreateVolume, VolumeInfo
-from .creating import INTERNAL_LABEL, find_network, network_id, network_of
+from .creating import INTERNAL_LABEL, find_network, network_id, network_of, refused_of_endpoint
 from .describing import NEVER, networks_of
-from .engine import Engine, Tree, has_labels, long_id, route
+from .engine import Engine, Tree, has_labels, long_id, route, truths
 from .http import ApiError, HttpRequest
 
 ALWAYS_THERE = [NetworkInfo(name, {}, True, [], NEVER, 0) for name in ("bridge", "none")]
@@ -16,7 +16,8 @@ ALWAYS_THERE = [NetworkInfo(name, {}, True, [], NEVER, 0) for name in ("bridge",
 def _is_chosen(shown: Tree, filters: dict[str, list[str]]) -> bool:
     is_named = any(re.search(each, shown["Name"]) for each in filters.get("name", [""]))
     has_id = any(shown.get("Id", "").startswith(each) for each in filters.get("id", [""]))
-    return is_named and has_id and has_labels(shown["Labels"], filters.get("label", ()))
+    has_driver = shown["Driver"] in filters.get("driver", [shown["Driver"]])
+    return is_named and has_id and has_driver and has_labels(shown["Labels"], filters.get("label", ()))
 
 
 def _network(network: NetworkInfo) -> Tree:
@@ -43,7 +44,7 @@ async def _networks(engine: Engine) -> list[NetworkInfo]:
 
 @route("GET", "/networks/?")
 async def list_networks(engine: Engine, request: HttpRequest) -> None:
-    filters = request.filters("name", "id", "label")
+    filters = request.filters("name", "id", "label", "driver")
     await request.answer(200, [each for each in map(_network, await _networks(engine)) if _is_chosen(each, filters)])
 
 
@@ -85,7 +86,9 @@ async def connect(engine: Engine, request: HttpRequest, key: str, action: str) -
         raise ApiError(403, f"the container is {'already' if action == 'connect' else 'not'} connected to {name}")
     wanted = {each: aliases for each, aliases in networks_of(container).items() if each not in (name, "none")}
     if action == "connect":
-        wanted[name] = config.get("EndpointConfig", {}).get("Aliases") or []
+        if refused := refused_of_endpoint(endpoint := config.get("EndpointConfig", {})):
+            raise ApiError(400, f"capsules cannot honour {', '.join(refused)}")
+        wanted[name] = endpoint.get("Aliases") or []
     await engine.client.capsule(container.id).set_network(await network_of(engine, wanted))
     await request.answer(200)
 
@@ -95,9 +98,18 @@ def _volume(volume: VolumeInfo) -> Tree:
     return facts | {"Driver": "local", "Scope": "local", "Mountpoint": "", "Options": {}}
 
 
+async def volumes_in_use(engine: Engine) -> set[str]:
+    """Name the volumes that a capsule has mounted, also one that has ended, since it may be started again."""
+    mounts = (mount for each in await engine.capsules() for mount in each.virtual_file_system_mounts)
+    return {mount.volume for mount in mounts if mount.volume}
+
+
 @route("GET", "/volumes")
 async def list_volumes(engine: Engine, request: HttpRequest) -> None:
-    filters, found = request.filters("name", "label"), map(_volume, await engine.volumes())
+    filters, found = request.filters("name", "label", "driver", "dangling"), list(map(_volume, await engine.volumes()))
+    for is_dangling in truths(filters, "dangling"):
+        used = await volumes_in_use(engine)
+        found = [each for each in found if (each["Name"] not in used) == is_dangling]
     await request.answer(200, {"Volumes": [each for each in found if _is_chosen(each, filters)], "Warnings": []})
 
 
@@ -113,11 +125,13 @@ async def create_volume(engine: Engine, request: HttpRequest) -> None:
 @route("GET DELETE", "/volumes/*")
 async def volume(engine: Engine, request: HttpRequest, name: str) -> None:
     found = next((each for each in await engine.volumes() if each.name == name), None)
-    if found is None and not request.flag("force"):
+    if found is None and not (request.method == "DELETE" and request.flag("force")):
         raise ApiError(404, f"get {name}: no such volume")
     if found and request.method == "GET":
         await request.answer(200, _volume(found))
         return
+    if name in await volumes_in_use(engine):
+        raise ApiError(409, f"remove {name}: volume is in use")
     if found:
         await engine.client.delete_volume(name)
     await request.answer(204)

@@ -16,7 +16,7 @@ from anyio.abc import SocketAttribute, SocketListener, SocketStream
 from ..client import AsyncClient
 from ..exceptions import ConnectionFailed
 from ..wire.errors import CapsuleError, InvalidParams, RpcError
-from . import archives, execs, images, resources, streams, system  # noqa: F401 - importing them fills the table of routes
+from . import building, execs, pruning, streams, system, usage  # noqa: F401 - importing them fills the table of routes
 from .containers import remove_when_ended
 from .engine import ROUTES, Engine
 from .http import GONE, ApiError, HttpRequest, Peer

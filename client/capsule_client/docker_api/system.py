@@ -56,6 +56,12 @@ async def swarm(engine: Engine, request: HttpRequest) -> None:
     await request.answer(503, {"message": "This node is not part of a swarm"})
 
 
+@route("GET", "/plugins/**/json")
+async def plugin(engine: Engine, request: HttpRequest, name: str) -> None:
+    """Answer that there is no such plugin. `docker inspect` tries each kind of object until one is found."""
+    await request.answer(404, {"message": f'plugin "{name}" not found'})
+
+
 def _shown(event: Event, container: Container | None, filters: dict[str, list[str]]) -> Tree | None:
     """Return an event in Docker's form, unless it is no container's or the filters leave it out."""
     if container is None or (event.command_id and event.command_id not in container.service.command_ids):
