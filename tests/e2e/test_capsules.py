@@ -5,7 +5,7 @@ import uuid
 import pytest
 
 from capsule_client import CapsuleEnded, Conflict, NotFound, StartFailed
-from capsule_client.wire.capsules import ListCapsules
+from capsule_client.wire.capsules import Get, ListCapsules, Rename
 from capsule_client.wire.commands import ListCommands
 from capsule_client.wire.operations import Terminate
 from support import eventually, marker, out, processes
@@ -151,3 +151,23 @@ def test_a_tree_of_any_depth_and_mode_is_deleted(any_daemon, any_capsule):
     out(any_capsule, ["python3", "-c", deep])
     any_capsule.delete()
     eventually(lambda: not os.listdir(any_daemon.state / "trash"))
+
+
+def test_a_new_name_replaces_the_old_and_outlasts_a_restart(own_daemon):
+    with own_daemon.client() as client:
+        live, ended = client.start(name="a"), client.start(name="b")
+        ended.kill()
+        with pytest.raises(Conflict):
+            client.call(Rename(ended.id, "a"))
+        client.call(Rename(live.id, "c"))
+        client.call(Rename(ended.id, "a"))
+        for step in (client.info, own_daemon.restart):
+            step()
+            assert [client.capsule(name).get().id for name in "ca"] == [live.id, ended.id]
+            with pytest.raises(NotFound):
+                client.capsule("b").get()
+
+
+def test_a_capsule_can_be_described_without_its_queue(client, capsule):
+    capsule.run("true")
+    assert [len(client.call(Get(capsule.id, wanted)).commands) for wanted in (True, False)] == [1, 0]

@@ -18,7 +18,7 @@ from docker.types import Mount
 
 from archives import base_image, link, member, tar
 from capsule_client import Mount as CapsuleMount
-from support import BIN, ROOT, eventually, need
+from support import BIN, ROOT, eventually
 
 # The client leaves its raw sockets to the garbage collector.
 pytestmark = pytest.mark.filterwarnings("ignore::ResourceWarning", "ignore::pytest.PytestUnraisableExceptionWarning")
@@ -54,11 +54,6 @@ def fetch(port, path):
     with socket.create_connection((port["HostIp"], int(port["HostPort"]))) as connection:
         connection.sendall(f"GET {path} HTTP/1.0\r\n\r\n".encode())
         return connection.makefile("rb").read()
-
-
-def is_listening(path):
-    with socket.socket(socket.AF_UNIX) as probe:
-        return probe.connect_ex(str(path)) == 0
 
 
 @pytest.fixture
@@ -295,6 +290,8 @@ def test_what_is_refused_dropped_or_missing_is_named(engine):
             engine.containers.create("base", IDLE, **options)
     made = engine.api.create_container("base", IDLE, host_config=engine.api.create_host_config(cap_add=["SYS_ADMIN"]))
     assert "SYS_ADMIN" in made["Warnings"][0]
+    linked = {"EndpointsConfig": {"bridge": {"Links": ["db:db"]}}}
+    assert "Links" in engine.api.create_container("base", IDLE, networking_config=linked)["Warnings"][0]
     with pytest.raises(APIError, match=r"501.*does not implement GET .*/secrets"):
         engine.secrets.list()
 
@@ -341,13 +338,16 @@ def test_a_running_container_and_its_clients_outlast_either_process(own_daemon, 
 
 
 def test_the_units_socket_is_served_when_systemd_passes_it(daemon, scratch):
-    need("systemd-socket-activate")
     (unit := configparser.ConfigParser(interpolation=None)).read(ROOT / "systemd/user/capsuled-docker.service")
     program, *words = unit["Service"]["ExecStart"].split()
-    command = [BIN / os.path.basename(program), "-H", daemon.socket, *words]
-    with subprocess.Popen(["systemd-socket-activate", "-l", path := scratch / "docker.sock", *command]) as server:
+    as_systemd = ["sh", "-c", 'LISTEN_PID=$$ LISTEN_FDS=1 exec "$@" 3<&0 </dev/null', "sh"]
+    argv = [*as_systemd, BIN / os.path.basename(program), "-H", daemon.socket, *words]
+    path = scratch / "docker.sock"
+    with (
+        socket.create_server(str(path), family=socket.AF_UNIX) as listener,
+        subprocess.Popen(argv, stdin=listener) as server,
+    ):
         try:
-            eventually(lambda: is_listening(path))
             with contextlib.closing(docker.DockerClient(f"unix://{path}")) as engine:
                 assert engine.info()["OperatingSystem"] == "capsuled"
         finally:

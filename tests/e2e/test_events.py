@@ -7,6 +7,7 @@ import subprocess
 import pytest
 
 from capsule_client import Healthcheck, Mount, NotFound, Service
+from capsule_client.wire.events import FollowEvents
 from support import BIN, USER_ID, make_tree, needs_root
 
 
@@ -31,6 +32,7 @@ def test_a_follower_misses_nothing_across_a_restart(own_daemon):
             ("deleted", None, None, None),
         ]
         assert list(client.events(events[4].cursor, follow=False)) == events[5:]
+        assert client.call(FollowEvents(events[0].cursor - 1, with_commands=False)).items == events[2:]
         with pytest.raises(NotFound, match="another daemon's"):
             next(client.events(10**9))
 

@@ -1,7 +1,9 @@
 """Runs as root in the guest that `run` boots. The checks build on each other, in order."""
 
+import http.client
 import json
 import os
+import socket
 import subprocess
 import time
 import traceback
@@ -115,6 +117,30 @@ def a_rootless_daemon_runs_under_the_user_manager():
     sh("capsule exec -u root box touch go", "stranger")
     assert sh(f"capsule logs -f {waiting}", "stranger") == "kept"
     assert "memory" in sh("""capsule exec box python3 -c 'b = b"x" * 200_000_000'""", "stranger", status=137)
+
+
+def docker(method, path, body=None):
+    connection = http.client.HTTPConnection("docker")
+    with socket.socket(socket.AF_UNIX) as connection.sock:
+        connection.sock.connect(f"/run/user/{sh('id -u stranger')}/capsuled/docker.sock")
+        connection.request(method, path, body and json.dumps(body))
+        answer = connection.getresponse()
+        text = answer.read()
+    assert answer.status < 300, text
+    return json.loads(text or "null")
+
+
+@check
+def a_socket_starts_dockers_api_and_its_restart_loses_no_container():
+    assert sh("systemd-analyze --user verify capsuled-docker.service capsuled-docker.socket", "stranger") == ""
+    sh("systemctl --user enable --now capsuled-docker.socket", "stranger")
+    assert sh("systemctl --user is-active capsuled-docker", "stranger", status=3) == "inactive"
+    docker("POST", "/containers/create?name=kept", {"Image": "host", "Cmd": ["sleep", "600"]})
+    docker("POST", "/containers/kept/start")
+    sh("systemctl --user restart capsuled-docker capsuled", "stranger")
+    assert docker("GET", "/containers/kept/json")["State"]["Running"]
+    sh("systemctl --user stop capsuled-docker", "stranger")
+    assert sh("systemctl --user show -P Result capsuled-docker", "stranger") == "success"
 
 
 @check

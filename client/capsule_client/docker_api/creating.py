@@ -36,14 +36,18 @@ def host_config(config: Tree) -> Tree:
     return {key: value for key, value in config.get("HostConfig", {}).items() if value}
 
 
-def refused_of_endpoint(endpoint: Tree) -> list[str]:
-    """Name what cannot be honoured among a container's settings for one network."""
-    fixed = [key for key, value in (endpoint.get("IPAMConfig") or {}).items() if value]
-    return fixed + ["Links"] * bool(endpoint.get("Links"))
+def _endpoints(config: Tree) -> dict[str, Tree]:
+    given = config.get("NetworkingConfig", {}).get("EndpointsConfig") or {}
+    return {name: each or {} for name, each in given.items()}
+
+
+def fixed_addresses(endpoint: Tree) -> list[str]:
+    """Name the addresses that a container asks for on a network, which cannot be honoured."""
+    return [key for key, value in (endpoint.get("IPAMConfig") or {}).items() if value]
 
 
 def check(config: Tree) -> list[str]:
-    """Refuse what cannot be honoured, by name, and return warnings of the capabilities that are dropped."""
+    """Refuse what cannot be honoured, by name, and return warnings of what is dropped."""
     host = host_config(config)
     refused = [key for key in REFUSED if key in host]
     refused += [
@@ -53,12 +57,15 @@ def check(config: Tree) -> list[str]:
     refused += ["Runtime"] * (host.get("Runtime", "runc") not in ("runc", "crun"))
     refused += [f"the port {port}" for port in host.get("PortBindings", ()) if port.endswith(("/udp", "/sctp"))]
     refused += [each for each in host.get("ExtraHosts", ()) if each.endswith("host-gateway")]
-    for endpoint in (config.get("NetworkingConfig", {}).get("EndpointsConfig") or {}).values():
-        refused += refused_of_endpoint(endpoint or {})
+    refused += [key for each in _endpoints(config).values() for key in fixed_addresses(each)]
     if refused:
         raise ApiError(400, f"capsules cannot honour {', '.join(refused)}")
     dropped = [each for each in host.get("CapAdd", ()) if each.upper().removeprefix("CAP_") not in CAPABILITIES]
-    return [f"the capability {each} is never granted, and was dropped" for each in dropped]
+    warnings = [f"the capability {each} is never granted, and was dropped" for each in dropped]
+    # docker-compose sends these for `links`, which mostly name a service that can be reached anyway.
+    if any(each.get("Links") for each in _endpoints(config).values()):
+        warnings.append("Links have no effect; containers on a network find each other by their names and aliases")
+    return warnings
 
 
 def published_ports(config: Tree) -> list[tuple[int, int]]:
@@ -112,9 +119,8 @@ def _as_service(config: Tree) -> Tree:
 
 def attachments(config: Tree) -> dict[str, list[str]]:
     """Return the networks that a request names, each with its aliases."""
-    endpoints = config.get("NetworkingConfig", {}).get("EndpointsConfig") or {}
     first = "none" if config.get("NetworkDisabled") else host_config(config).get("NetworkMode", "default")
-    named = {name: (each or {}).get("Aliases") or [] for name, each in endpoints.items()}
+    named = {name: each.get("Aliases") or [] for name, each in _endpoints(config).items()}
     return named if named and first != "none" else {first: []}
 
 

@@ -5,7 +5,7 @@ import re
 from .._transport.requests import new_id
 from ..wire.network import NetworkInfo
 from ..wire.storage import CreateVolume, VolumeInfo
-from .creating import INTERNAL_LABEL, find_network, network_id, network_of, refused_of_endpoint
+from .creating import INTERNAL_LABEL, find_network, fixed_addresses, network_id, network_of
 from .describing import NEVER, networks_of
 from .engine import Engine, Tree, has_labels, long_id, route, truths
 from .http import ApiError, HttpRequest
@@ -86,7 +86,7 @@ async def connect(engine: Engine, request: HttpRequest, key: str, action: str) -
         raise ApiError(403, f"the container is {'already' if action == 'connect' else 'not'} connected to {name}")
     wanted = {each: aliases for each, aliases in networks_of(container).items() if each not in (name, "none")}
     if action == "connect":
-        if refused := refused_of_endpoint(endpoint := config.get("EndpointConfig", {})):
+        if refused := fixed_addresses(endpoint := config.get("EndpointConfig", {})):
             raise ApiError(400, f"capsules cannot honour {', '.join(refused)}")
         wanted[name] = endpoint.get("Aliases") or []
     await engine.client.capsule(container.id).set_network(await network_of(engine, wanted))
