@@ -12,6 +12,7 @@ import sys
 import tarfile
 
 import docker
+import psutil
 import pytest
 from docker.errors import APIError, BuildError, ImageNotFound, NotFound
 from docker.types import Mount
@@ -134,6 +135,16 @@ def test_detach_keys_leave_the_process_running(engine):
     raw = engine.api.exec_start(id, tty=True, socket=True)
     raw._sock.sendall(b"\x10\x11")
     assert (raw.readall(), engine.api.exec_inspect(id)["Running"]) == (b"", True)
+
+
+def test_a_client_that_leaves_a_silent_exec_leaves_no_connection_open(engine):
+    box = engine.containers.run("base", IDLE, detach=True)
+    (server,) = (child for child in psutil.Process().children() if "docker-api" in child.cmdline())
+    before = server.num_fds()
+    for _ in range(16):
+        box.exec_run(IDLE, socket=True).output._sock.shutdown(socket.SHUT_RDWR)
+    eventually(lambda: server.num_fds() < before + 16)
+    eventually(lambda: len(box.top()["Processes"]) == 17)
 
 
 def test_containers_are_renamed_and_listed_by_age(engine):
@@ -280,6 +291,7 @@ def test_what_is_refused_dropped_or_missing_is_named(engine):
         ({"privileged": True}, "Privileged"),
         ({"pid_mode": "host", "devices": ["/dev/kvm"]}, "Devices, PidMode=host"),
         ({"volumes": ["/var/run/docker.sock:/s"]}, "docker.sock"),
+        ({"links": {"db": "db"}}, "Links"),
         ({"platform": "linux/s390x"}, "s390x"),
         ({"network": "bridge", "networking_config": {"bridge": {"IPAMConfig": {"IPv4Address": "::1"}}}}, "IPv4Address"),
         ({"network": "absent"}, "network absent"),
@@ -290,8 +302,8 @@ def test_what_is_refused_dropped_or_missing_is_named(engine):
             engine.containers.create("base", IDLE, **options)
     made = engine.api.create_container("base", IDLE, host_config=engine.api.create_host_config(cap_add=["SYS_ADMIN"]))
     assert "SYS_ADMIN" in made["Warnings"][0]
-    linked = {"EndpointsConfig": {"bridge": {"Links": ["db:db"]}}}
-    assert "Links" in engine.api.create_container("base", IDLE, networking_config=linked)["Warnings"][0]
+    linked = engine.api.create_host_config(links={"db": "db"}, network_mode=engine.networks.create("back").name)
+    assert "Links" in engine.api.create_container("base", IDLE, host_config=linked)["Warnings"][0]
     with pytest.raises(APIError, match=r"501.*does not implement GET .*/secrets"):
         engine.secrets.list()
 

@@ -10,7 +10,7 @@ import anyio
 from ..command import AsyncCommand
 from ..wire.commands import OutputChunk
 from ..wire.errors import NotFound
-from .http import ApiError
+from .http import ApiError, RawStream
 
 NUMBERS = {"stdout": 1, "stderr": 2}
 USUAL_DETACH_KEYS = "ctrl-p,ctrl-q"
@@ -36,35 +36,38 @@ def parse_keys(names: str | None) -> bytes:
 
 
 class Input(NamedTuple):
-    """What a client types or pipes, and the command that gets it."""
+    """Where a client's input goes."""
 
-    source: AsyncIterable[bytes]
     command: AsyncCommand
     # Empty where there is no terminal, since any bytes may then be data.
     detach_keys: bytes
     closes: bool
 
-    async def feed(self, detach: Callable[[], None]) -> None:
+    async def feed(self, source: AsyncIterable[bytes]) -> bool:
+        """Write the input to the command until it ends or has the detach keys, and say whether it had them."""
         keys, held = self.detach_keys, b""
         with contextlib.suppress(NotFound):
-            async for piece in self.source:
+            async for piece in source:
                 data = held + piece
                 if keys and keys in data:
                     await self.command.write(data.partition(keys)[0])
-                    detach()
-                    return
+                    return True
                 # What may be the start of the keys waits for the next piece.
                 held = next((keys[:n] for n in range(len(keys) - 1, 0, -1) if data.endswith(keys[:n])), b"")
                 await self.command.write(data.removesuffix(held))
             await self.command.write(held, close=self.closes)
+        return False
 
 
-async def converse(pass_output: Callable[[], Awaitable[None]], input: Input | None) -> None:
-    """Pass on a command's output and any input, until the output has ended or the client detaches."""
-    if input is None:
-        await pass_output()
-        return
+async def converse(connection: RawStream, pass_output: Callable[[], Awaitable[None]], input: Input | None) -> None:
+    """Pass on a command's output and any input, until the output has ended or the client detaches or leaves."""
+
+    async def listen() -> None:
+        if not (input and await input.feed(connection)):
+            await connection.wait_closed()
+        group.cancel_scope.cancel()
+
     async with anyio.create_task_group() as group:
-        group.start_soon(input.feed, group.cancel_scope.cancel)
+        group.start_soon(listen)
         await pass_output()
         group.cancel_scope.cancel()

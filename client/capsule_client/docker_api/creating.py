@@ -19,7 +19,7 @@ from .http import ApiError
 INTERNAL_LABEL = "docker.internal"
 BUILT_IN = ("bridge", "default", "none")
 REFUSED = """
-    Privileged Devices DeviceRequests DeviceCgroupRules ReadonlyRootfs CapDrop Sysctls VolumesFrom Links
+    Privileged Devices DeviceRequests DeviceCgroupRules ReadonlyRootfs CapDrop Sysctls VolumesFrom
     GroupAdd Dns DnsSearch DnsOptions CpusetCpus CpusetMems CgroupParent StorageOpt OomKillDisable
 """.split()
 # Capsules have no SELinux label to turn off.
@@ -58,12 +58,13 @@ def check(config: Tree) -> list[str]:
     refused += [f"the port {port}" for port in host.get("PortBindings", ()) if port.endswith(("/udp", "/sctp"))]
     refused += [each for each in host.get("ExtraHosts", ()) if each.endswith("host-gateway")]
     refused += [key for each in _endpoints(config).values() for key in fixed_addresses(each)]
+    refused += ["Links"] * ("Links" in host and attachments(config).keys() <= set(BUILT_IN))
     if refused:
         raise ApiError(400, f"capsules cannot honour {', '.join(refused)}")
     dropped = [each for each in host.get("CapAdd", ()) if each.upper().removeprefix("CAP_") not in CAPABILITIES]
     warnings = [f"the capability {each} is never granted, and was dropped" for each in dropped]
     # docker-compose sends these for `links`, which mostly name a service that can be reached anyway.
-    if any(each.get("Links") for each in _endpoints(config).values()):
+    if any(each.get("Links") for each in (host, *_endpoints(config).values())):
         warnings.append("Links have no effect; containers on a network find each other by their names and aliases")
     return warnings
 

@@ -77,7 +77,7 @@ async def _run_attached(engine: Engine, request: HttpRequest, id: str, is_raw: b
                     await connection.send(framed(chunk, is_raw))
             _remember(engine.results, id, exchange.answer)
 
-        await converse(pass_output, Input(connection, _command(engine, id), keys, closes=True) if call.input else None)
+        await converse(connection, pass_output, Input(_command(engine, id), keys, closes=True) if call.input else None)
 
 
 @route("POST", "/exec/*/start")

@@ -3,6 +3,7 @@
 import contextlib
 import fcntl
 import http
+import select
 import sys
 import termios
 import urllib.parse
@@ -56,6 +57,7 @@ class RawStream:
 
     def __init__(self, stream: SocketStream, early_input: bytes) -> None:
         self._stream = stream
+        self._fd = stream.extra(SocketAttribute.raw_socket).fileno()
         self._early_input = early_input
         self._is_head_read = False
 
@@ -68,9 +70,14 @@ class RawStream:
         self._is_head_read = True
         await self._stream.send(data)
 
+    async def wait_closed(self) -> None:
+        """Wait until the client has left, which is more than ending its input."""
+        with select.epoll() as poller:
+            poller.register(self._fd, select.EPOLLHUP)
+            await anyio.wait_readable(poller)
+
     def _unread_bytes(self) -> int:
-        fd = self._stream.extra(SocketAttribute.raw_socket).fileno()
-        return int.from_bytes(fcntl.ioctl(fd, termios.TIOCOUTQ, bytes(4)), sys.byteorder)
+        return int.from_bytes(fcntl.ioctl(self._fd, termios.TIOCOUTQ, bytes(4)), sys.byteorder)
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
         yield self._early_input

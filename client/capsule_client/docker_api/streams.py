@@ -89,8 +89,8 @@ async def attach(engine: Engine, request: HttpRequest, key: str) -> None:
             id, start = await _next_run(engine, container) or id, 0
         command, channels = engine.client.command(id), list(filter(request.flag, NUMBERS))
         output = functools.partial(_pass_on, command, connection.send, channels, is_terminal, start, end)
-        input = Input(connection, command, keys, closes=bool(config.get("StdinOnce")) and not is_terminal)
-        await converse(output, input if request.flag("stdin") and config.get("OpenStdin") else None)
+        input = Input(command, keys, closes=bool(config.get("StdinOnce")) and not is_terminal)
+        await converse(connection, output, input if request.flag("stdin") and config.get("OpenStdin") else None)
 
 
 @route("POST", "/containers/*/resize")
