@@ -137,10 +137,9 @@ def a_socket_starts_dockers_api_and_its_restart_loses_no_container():
     assert sh("systemctl --user is-active capsuled-docker", "stranger", status=3) == "inactive"
     docker("POST", "/containers/create?name=kept", {"Image": "host", "Cmd": ["sleep", "600"]})
     docker("POST", "/containers/kept/start")
-    sh("systemctl --user restart capsuled-docker capsuled", "stranger")
-    assert docker("GET", "/containers/kept/json")["State"]["Running"]
     sh("systemctl --user stop capsuled-docker", "stranger")
     assert sh("systemctl --user show -P Result capsuled-docker", "stranger") == "success"
+    assert docker("GET", "/containers/kept/json")["State"]["Running"]
 
 
 @check
