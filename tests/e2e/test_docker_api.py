@@ -5,6 +5,7 @@ import contextlib
 import gc
 import io
 import os
+import signal
 import socket
 import stat
 import subprocess
@@ -49,6 +50,11 @@ def serving(daemon, path):
 def add_base(client, scratch):
     (scratch / "base.tar").write_bytes(base_image())
     client.import_image("base", scratch / "base.tar")
+
+
+def server_process():
+    (server,) = (child for child in psutil.Process().children() if "docker-api" in child.cmdline())
+    return server
 
 
 def fetch(port, path):
@@ -139,7 +145,7 @@ def test_detach_keys_leave_the_process_running(engine):
 
 def test_a_client_that_leaves_a_silent_exec_leaves_no_connection_open(engine):
     box = engine.containers.run("base", IDLE, detach=True)
-    (server,) = (child for child in psutil.Process().children() if "docker-api" in child.cmdline())
+    server = server_process()
     before = server.num_fds()
     for _ in range(16):
         box.exec_run(IDLE, socket=True).output._sock.shutdown(socket.SHUT_RDWR)
@@ -366,6 +372,12 @@ def test_the_units_socket_is_served_when_systemd_passes_it(daemon, scratch):
             server.terminate()
     assert str(server.returncode) == unit["Service"]["SuccessExitStatus"]
     assert path.exists()
+
+
+def test_a_signal_that_reaches_the_serving_thread_ends_the_server(engine, scratch):
+    server = server_process()
+    os.kill(next(each.id for each in server.threads() if each.id != server.pid), signal.SIGTERM)
+    eventually(lambda: not (scratch / "docker.sock").exists())
 
 
 def test_one_program_gets_a_socket_of_its_own(daemon):

@@ -80,7 +80,10 @@ def _docker_api(client: Client, arguments: Arguments) -> int:
         else _listening(os.path.abspath(arguments.listen)) as listener
     ):
         print(f"export DOCKER_HOST={shlex.quote(f'unix://{listener.getsockname()}')}", flush=True)
-        _start_serving(client, listener).join()
+        thread = _start_serving(client, listener)
+        # The kernel may give a signal to another thread. Its handler then runs only when this one wakes.
+        while thread.is_alive():
+            thread.join(1)
     return OWN_FAILURE
 
 
