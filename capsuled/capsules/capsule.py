@@ -102,7 +102,7 @@ class Capsule:
         sandbox.on_death = functools.partial(self._lose, sandbox)
         factory = self._parts.mounter.factory
         if record.base.on_host and factory.host_parts:
-            sandbox.follower = HostFollower(factory, record, sandbox, self.frozen)
+            sandbox.follower = HostFollower(factory, record, sandbox, self.still)
         tasks, ids, services, _ = self._parts.networks
         names = tuple(filter(None, (record.name, record.options.hostname)))
         rows = ids.rows(record.base.daemon_uid)
@@ -223,6 +223,12 @@ class Capsule:
             self._freezers -= 1
             with trio.CancelScope(shield=True):
                 await self._thaw(sandbox)
+
+    @contextlib.asynccontextmanager
+    async def still(self) -> AsyncIterator[bool]:
+        """Hold its commands and its file calls, which a freeze may not reach. Says whether nothing else can write."""
+        async with self.files.held() as is_still, self.frozen():
+            yield is_still
 
     async def pause(self) -> None:
         """Hold its commands still until `unpause`, or until it ends."""

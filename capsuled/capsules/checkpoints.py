@@ -62,7 +62,7 @@ class Checkpoints(NamedTuple):
         for mounted in record.overlays:
             await capsule.files.migrate(mounted)
         fields = tree_of(record)
-        async with self.review.launcher.helper() as helper, capsule.frozen():
+        async with self.review.launcher.helper() as helper, capsule.still():
             return (await helper.call(messages.RECORD_TREE, fields)).value
 
     async def _read_memory(self, capsule: Capsule) -> Memory | None:
@@ -150,7 +150,6 @@ class Checkpoints(NamedTuple):
                 await resume(self.starter, capsule, caller, call, memory.shells)
             else:
                 await capsule.unpause()
-                await capsule.changed.until(lambda: record.state != "frozen" or record.is_paused)
                 await renew(capsule, self.starter.bring_up, change)
                 record.restoring = None
                 capsule.save()

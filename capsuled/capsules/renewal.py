@@ -25,6 +25,7 @@ async def renew(capsule: Capsule, bring_up: BringUp, change: Change | None = Non
     # This comes first, so that an init that is too old for it loses nothing.
     await capsule.live_sandbox().channel.call(init_messages.GET_SHELLS, {})
     async with capsule.setting_up:
+        await capsule.changed.until(lambda: capsule.record.state != "frozen" or capsule.record.is_paused)
         capsule.refuse_if_ending()
         if not capsule.lifecycle.can("renew"):
             raise Conflict(f"capsule {capsule.record.id} is {capsule.record.state}; try again")

@@ -44,8 +44,7 @@ class HostLayer:
         return self.name
 
     async def _build(self) -> str:
-        # This sets the watches up meanwhile.
-        self._factory.system.version()
+        self._factory.system.watch_all()
         async with self._factory.launcher.helper() as helper:
             fields: layer_messages.BuildHostLayer = {
                 "boot": boot_id(),

@@ -5,7 +5,7 @@ import contextlib
 import os
 from collections.abc import Iterable, Iterator
 
-from ..link.state_paths import LAYERS, layer_folder
+from ..link.state_paths import CONTINUES, LAYERS, layer_folder
 from ..store.layout import Layout, new_key
 from ..store.trash import Trash
 
@@ -23,6 +23,9 @@ class Layers:
 
     def hides_those_beneath(self, name: str) -> bool:
         return os.path.exists(self._layout.path(layer_folder(name), "opaque"))
+
+    def continues_the_next(self, name: str) -> bool:
+        return os.path.exists(self._layout.path(layer_folder(name), CONTINUES))
 
     def acquire(self, names: Iterable[str]) -> None:
         """Count one more user of each layer."""

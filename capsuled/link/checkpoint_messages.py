@@ -39,6 +39,8 @@ class CaptureTree(RecordTree):
     # Scratch layers that describe a capture: the one to make, and that of the capture which the layer is to lie on.
     notes: str
     since: str | None
+    # About the bytes in that capture's layers.
+    weight: int
     # A tree of which no new layer is needed.
     unless: str | None
 

@@ -9,6 +9,8 @@ PULLS = "pulls"
 STAGE = "stage"
 # Held by the launcher and its helpers for as long as any of them lives.
 LAUNCHER_LOCK = "launcher.lock"
+# Within a layer, marks it as a later capture of the same capsule as the layer beneath.
+CONTINUES = "continues"
 # Within a capsule's folder, the upper layers of its root.
 UPPERS = "files"
 

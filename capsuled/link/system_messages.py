@@ -25,5 +25,5 @@ class RemountParts(OnDisks):
 
 # Takes an inotify descriptor.
 WATCH_FOLDERS = Op[WatchFolders, None]("system_folders.watch")
-# Takes the init's pidfd, and replies whether it was possible.
-REMOUNT_PARTS = Op[RemountParts, bool]("system_folders.remount")
+# Takes the init's pidfd.
+REMOUNT_PARTS = Op[RemountParts, None]("system_folders.remount")

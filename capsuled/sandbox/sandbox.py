@@ -68,6 +68,8 @@ class Sandbox:
         # The version of the host's system folders that it shows, and how to bring it up to date.
         self.system_version: object = None
         self.follower: Updater | None = None
+        # Held while its mounts change.
+        self.mounting = trio.Lock()
 
     def _dispatch(self, event: events.AnyEvent, fds: list[int]) -> None:
         if isinstance(event, events.Ended | events.Started) and (listener := self.listeners.get(event.id)):

@@ -1,7 +1,9 @@
 """Noticing that the host has changed its system folders. An overlay goes on showing what it has looked up before."""
 
 import contextlib
+import math
 import os
+import time
 
 import structlog
 
@@ -14,6 +16,7 @@ from ..linux.descriptors import close_all
 from .launcher import Launcher
 
 log = structlog.get_logger()
+RETRY_SECONDS = 600
 # Each install or upgrade of a package writes to one of these.
 PACKAGE_FILES = (
     "/var/lib/dpkg/status",
@@ -32,8 +35,8 @@ class SystemWatch:
         self._package_files = list(filter(os.path.exists, PACKAGE_FILES))
         self._fd: int | None = None
         self._changes = 0
-        # Whether there may be folders with no watch, and whether a helper is adding watches.
-        self._has_gaps = bool(paths)
+        # When to add watches, if some folders may have none; and whether a helper is doing that.
+        self._add_at = 0 if paths else math.inf
         self._is_adding = False
 
     def package_times(self) -> list[int]:
@@ -44,17 +47,22 @@ class SystemWatch:
                 times.append(os.stat(path).st_ctime_ns)
         return times
 
+    def watch_all(self) -> None:
+        """Have a helper add the watches that are missing, if any are."""
+        if self._add_at <= time.monotonic() and not self._is_adding:
+            self._add_at, self._is_adding = math.inf, True
+            self._tasks.start(self._add_watches)
+
     def version(self) -> object:
         """Return something that is equal to an earlier answer only if nothing has changed since."""
-        if self._fd is not None:
-            for mask in inotify.read_masks(self._fd):
-                self._changes += 1
-                is_new_folder = mask & inotify.IN_ISDIR and mask & (inotify.IN_CREATE | inotify.IN_MOVED_TO)
-                self._has_gaps |= bool(is_new_folder or mask & inotify.IN_Q_OVERFLOW)
-        if self._has_gaps and not self._is_adding:
-            self._has_gaps, self._is_adding = False, True
-            self._tasks.start(self._add_watches)
+        for mask in () if self._fd is None else inotify.read_masks(self._fd):
+            self._changes += 1
+            is_new_folder = mask & inotify.IN_ISDIR and mask & (inotify.IN_CREATE | inotify.IN_MOVED_TO)
+            if is_new_folder or mask & inotify.IN_Q_OVERFLOW:
+                self._add_at = 0
+        self.watch_all()
         if self._is_adding:
+            # A change could go unnoticed, so this is equal to no other answer.
             return object()
         return self.package_times() if self._fd is None else self._changes
 
@@ -66,6 +74,7 @@ class SystemWatch:
         except (RpcError, OSError) as error:
             log.warning("cannot watch /usr, so live capsules follow only changes of packages", error=str(error))
             close_all([] if self._fd is None else [self._fd])
-            self._fd, self._has_gaps = None, False
+            self._fd, self._add_at = None, time.monotonic() + RETRY_SECONDS
         finally:
+            self._changes += 1
             self._is_adding = False

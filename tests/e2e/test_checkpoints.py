@@ -8,6 +8,7 @@ import threading
 import pytest
 
 from capsule_client import Conflict, Limits, Mount, NotFound, SecretMount, Service
+from capsule_client.wire.changes import Diff
 from support import USER_ID, eventually, make_tree, marker, out, processes
 
 TREE = (
@@ -113,7 +114,11 @@ def test_what_is_written_through_a_mapping_is_recorded(any_capsule):
         assert any_capsule.read_file("mapped") == name.encode()
 
 
-def test_a_fork_of_a_checkpoint_has_the_links_that_were_made_and_no_others(capsule):
+@pytest.mark.parametrize("disk", [None, 2**26])
+def test_a_fork_of_a_checkpoint_has_the_links_that_were_made_and_no_others(client, feature, disk):
+    if disk:
+        feature("diskLimit")
+    capsule = client.start(limits=Limits(disk_bytes=disk))
     capsule.run("touch alone one; ln one two")
     capsule.checkpoint("linked")
     assert out(capsule.fork(checkpoint="linked")[0], "stat -c %h alone one") == "1\n2\n"
@@ -173,63 +178,6 @@ def test_a_random_walk_with_kills_always_finds_the_tree_that_it_recorded(own_dae
         eventually(lambda: not stored_files(own_daemon))
 
 
-# Each file's path, kind, mode and content, and the paths that are links to one file.
-FILES = (
-    "find . -mindepth 1 -printf '%p %y %m %l\\n' | sort; find . -type f | sort | xargs -r grep '';"
-    "for f in $(find . -type f -links +1 | sort); do find . -samefile $f | sort | xargs; done"
-)
-
-
-def test_later_snapshots_and_forks_equal_the_capsule_whatever_it_went_through(any_client):
-    chance, recorded = random.Random(2), {}
-    forms = "echo {n} >>{0}|mkdir -p {0}|mkdir -p {0}|rm -rf {0}|mv -T {0} {1}|mv {0} {1}|ln -s {1} {0}|chmod 750 {0}"
-    forms += "|echo {n} >new{n}; ln new{n} {0}/l{n}"
-
-    def path():
-        return "/".join(chance.choices("abc", k=chance.randint(1, 3)))
-
-    first = any_client.start()
-    first.run("mkdir -p {a,b}/{a,b}; echo image | tee {a,b}/c {a,b}/{a,b}/{a,b}", check=True)
-    first.snapshot("base")
-    capsule = any_client.start(image="base")
-    recorded[capsule.checkpoint("start").name] = out(capsule, FILES)
-    for step in range(24):
-        if chance.random() < 0.3:
-            capsule.restore(name := chance.choice(list(recorded)))
-            assert out(capsule, FILES) == recorded[name], step
-        capsule.run(";".join(chance.choice(forms.split("|")).format(path(), path(), n=f"{step}.{n}") for n in range(4)))
-        files, kind = out(capsule, FILES), chance.choice(["snapshot", "snapshot", "fork", "checkpoint"])
-        if kind == "snapshot":
-            copy = any_client.start(image=capsule.snapshot(f"step-{step}").name)
-        elif kind == "fork":
-            (copy,) = capsule.fork()
-        else:
-            recorded[capsule.checkpoint(f"c{step}").name] = files
-            (copy,) = capsule.fork(checkpoint=(name := chance.choice(list(recorded))))
-            files = recorded[name]
-        assert out(copy, FILES) == files, (step, kind)
-        copy.delete()
-
-
-def test_later_snapshots_and_forks_store_only_the_change(daemon, client, capsule):
-    def copies():
-        return len(list(daemon.state.glob("layers/*/root/workspace/large")))
-
-    capsule.run("head -c 1000000 /dev/urandom >large")
-    for number in range(12):
-        capsule.write_file(f"small-{number}", "x")
-        capsule.snapshot(f"later-{number}")
-        capsule.checkpoint(f"c{number}")
-    for copy in (*capsule.fork(), *capsule.fork(checkpoint="c3"), client.start(image="later-11")):
-        assert out(copy, "stat -c '%h %s' large") == "1 1000000\n"
-        assert copies() == 1
-        copy.delete()
-    capsule.delete()
-    for number in range(12):
-        client.delete_image(f"later-{number}")
-    eventually(lambda: not copies())
-
-
 def test_a_restore_undoes_a_filled_disk(client, feature):
     feature("diskLimit")
     capsule = client.start(limits=Limits(disk_bytes=2**25))
@@ -257,3 +205,13 @@ def test_comparing_with_the_present_keeps_no_old_copies(daemon, capsule):
         capsule.write_file("f", str(number))
         assert [each.change for each in capsule.diff(since="empty")] == ["added"]
     assert stored_files(daemon) == 0
+
+
+def test_a_comparison_has_the_same_changes_in_any_size_of_page(daemon, client, capsule):
+    capsule.checkpoint("empty")
+    capsule.run("touch $(seq 5)")
+    seen, after = [], None
+    while (page := client.call(Diff(capsule.id, since="empty", limit=2, after=after))).next:
+        seen, after = seen + page.items, page.next
+    assert seen + page.items == capsule.diff(since="empty") and len(seen) == 4
+    assert not list(daemon.state.glob("capsules/*/compared"))

@@ -1,5 +1,6 @@
 """What a live capsule sees after the host has changed `/usr`. A private mount gives the daemon a part of our making."""
 
+import concurrent.futures
 import shutil
 
 import pytest
@@ -75,14 +76,47 @@ def test_private_files_stay_out_of_reach_through_old_and_new_overlays(upgraded, 
         assert "not-for-capsules" not in holder.wait().stdout
 
 
-def test_a_process_that_works_in_usr_is_not_parted_from_later_commands(upgraded, shown):
+@pytest.mark.parametrize("place", ["/usr/local/src", "/usr/local/src/new"])
+def test_a_process_that_works_in_usr_is_not_parted_from_later_commands(upgraded, shown, place):
     with upgraded.client() as client:
-        capsule = client.start(default_user="root", directory="/usr/local/src/work")
+        capsule = client.start(default_user="root", directory=place)
         writer = capsule.spawn("echo up; read; echo late >made", input=True)
         writer.expect("up")
-        assert out(capsule, "cat ../lib/version") == "1\n"
+        assert out(capsule, "cat /usr/local/src/lib/version") == "1\n"
         replace(shown / "lib/version", "2\n")
         assert capsule.run("cat made").exit_code == 1
+        assert "keeps its old view" in upgraded.log.read_text()
         writer.write("\n")
         writer.wait()
-        assert out(capsule, "cat made ../lib/version") == "late\n2\n"
+        assert out(capsule, "cat made /usr/local/src/lib/version") == "late\n2\n"
+
+
+def test_a_later_snapshot_follows_the_host_in_what_a_restore_has_brought_back(upgraded, shown):
+    with upgraded.client() as client:
+        capsule = client.start(default_user="root")
+        capsule.checkpoint("clean")
+        for number, path in enumerate(["lib", "lib/version"]):
+            capsule.run(f"rm -r /usr/local/src/{path}", check=True)
+            capsule.snapshot(f"without-{number}")
+            capsule.restore("clean")
+            capsule.snapshot(name := f"with-{number}")
+            replace(shown / "lib/version", name)
+            assert out(client.start(image=name), "cat /usr/local/src/lib/version") == name
+
+
+def test_no_mount_is_lost_to_a_remount_beside_it(upgraded, shown, scratch):
+    folder = make_tree(scratch / "folder", {"f": "mounted\n"})
+    with upgraded.client() as client, concurrent.futures.ThreadPoolExecutor() as pool:
+        capsule = client.start()
+
+        def mount_often():
+            for _ in range(20):
+                capsule.mount(Mount("m", host_path=folder, target="/usr/local/src/place"))
+                assert out(capsule, "cat /usr/local/src/place/f") == "mounted\n"
+                capsule.unmount("m")
+
+        mounting = pool.submit(mount_often)
+        while not mounting.done():
+            replace(shown / "lib/version", "2\n")
+            capsule.run(["true"], schedule="immediate")
+        mounting.result()

@@ -3,7 +3,7 @@ import shutil
 
 import pytest
 
-from capsule_client import Conflict, Denied, InvalidParams, Mount, NotFound, OperationFailed
+from capsule_client import Conflict, Denied, InvalidParams, Mount, NotFound, OperationFailed, SecretMount
 from support import USER_ID, make_tree, needs_root, out
 
 
@@ -135,3 +135,15 @@ def test_a_mount_that_the_host_took_away_is_not_mistaken_for_a_later_one(capsule
     capsule.mount(Mount("later", "later"))
     capsule.unmount("inner")
     assert "/mnt/later" in out(capsule, "cat /proc/mounts")
+
+
+def test_a_mount_on_mnt_and_secrets_exclude_each_other(client):
+    client.set_secret("s", "value")
+    capsule = client.start(mounts=[Mount("v", volume="on-mnt", target="/mnt")])
+    with pytest.raises(OperationFailed, match="something is mounted on /mnt"):
+        capsule.mount_secret(SecretMount("s", "s"))
+    assert out(capsule, "touch /mnt/f; ls /mnt") == "f\n"
+    capsule.unmount("v")
+    capsule.mount_secret(SecretMount("s", "s"))
+    with pytest.raises(OperationFailed, match="the capsule needs"):
+        capsule.mount(Mount("v", volume="on-mnt", target="/mnt"))

@@ -65,12 +65,21 @@ def test_commits_travel_both_ways(any_client, repository, own_copy, tidying):
 def test_a_commit_that_deletes_a_hidden_file_does_not_reach_the_host(client, repository, pattern, path):
     box = start(client, repository, hide=[pattern])
     first = out(box, "git rev-parse --short=12 HEAD; echo work >a; git commit -qam work").strip()
-    with pytest.raises(Conflict, match=f"has deleted {path}, which is only hidden.*git reset {first}"):
-        box.apply_changes("m")
-    assert on_host(repository, "git log -1 --format=%s") == "second\n"
-    out(box, f"git reset -q {first} -- {path}; git commit -q --amend --no-edit")
+    for then in (f"git reset -q {first} -- {path}", "git commit -q --amend --no-edit; git add -u", "git reset -q"):
+        with pytest.raises(Conflict, match=f"has deleted {path}, which is only hidden"):
+            box.apply_changes("m")
+        assert on_host(repository, "git log -1 --format=%s; git status --short") == "second\n"
+        out(box, then)
     box.apply_changes("m")
     assert on_host(repository, "git show --format=%s --name-only").split() == ["work", "a"] and is_sound(repository)
+
+
+def test_a_branch_that_never_had_a_hidden_file_has_not_deleted_it(client, repository):
+    on_host(repository, f"git branch older; {commit('new.pem')}")
+    box = start(client, repository, hide=["*.pem"])
+    out(box, f"git checkout -qf older; {commit('x')}; echo staged >a; git add a")
+    box.apply_changes("m")
+    assert on_host(repository, "git log -1 --format=%s%d") == "x (HEAD -> older)\n"
 
 
 @pytest.mark.parametrize("version", [2, 4])

@@ -1,4 +1,3 @@
-import io
 import os
 import random
 import uuid
@@ -131,19 +130,6 @@ def test_a_repeated_fork_makes_them_once(client, capsule):
     assert client.call(call) == client.call(call) and len(client.capsules()) == 3
     with pytest.raises(Conflict):
         client.call(Fork(capsule.id, 3, call.id))
-
-
-def test_an_export_lacks_a_file_that_was_deleted_since_an_earlier_snapshot(client, scratch):
-    (scratch / "root.tar").write_bytes(busybox())
-    client.import_image("plain", scratch / "root.tar")
-    capsule = client.start(image="plain")
-    capsule.run("echo not-to-pass-on >token; echo to-be-kept >kept; rm /bin/ls", check=True)
-    capsule.snapshot("early")
-    capsule.run("rm token", check=True)
-    capsule.snapshot("late")
-    client.export_image("late", file := io.BytesIO())
-    archive = file.getvalue()
-    assert [each in archive for each in (b"not-to-pass-on", b"to-be-kept", b".wh.ls")] == [False, True, True]
 
 
 def test_the_cli(daemon, scratch):

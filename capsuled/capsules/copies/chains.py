@@ -1,12 +1,13 @@
 """Each capsule's latest captures, which are kept so that the next one need only hold what has changed."""
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from ...images.layers import Layers
 from ..capsule import Capsule
 from ..lifecycle import WITHOUT_FILES, Transition
 
 MOST_LINKS = 8
+type Purpose = Literal["snapshot", "fork"]
 
 
 class ChainLink(NamedTuple):
@@ -53,28 +54,28 @@ def to_build_on(links: list[ChainLink]) -> list[ChainLink]:
 class Chains:
     def __init__(self, layers: Layers) -> None:
         self._layers = layers
-        # By a capsule's key, and whether it is that of its last snapshot, or of its last capture of any kind.
-        self._chains: dict[tuple[str, bool], Chain] = {}
+        # A snapshot cannot lie on a fork's layers, which may not be on the disk. A fork can lie on either's.
+        self._chains: dict[tuple[str, Purpose], Chain] = {}
 
-    def find(self, capsule: Capsule, conditions: tuple[str, ...], *, is_snapshot: bool) -> Chain:
-        chain = self._chains.get((capsule.record.key, is_snapshot))
+    def find(self, capsule: Capsule, conditions: tuple[str, ...], purpose: Purpose) -> Chain:
+        chain = self._chains.get((capsule.record.key, purpose))
         return chain if chain and chain.conditions == conditions else Chain(capsule.record.owner, conditions, [])
 
-    def put(self, capsule: Capsule, chain: Chain, *, is_snapshot: bool) -> None:
-        if capsule.record.has_files:
-            for key in {(capsule.record.key, False), (capsule.record.key, is_snapshot)}:
-                self._layers.acquire(chain.layers)
-                self._drop([key])
-                self._chains[key] = chain
+    def put(self, capsule: Capsule, chain: Chain, *purposes: Purpose) -> None:
+        """Have a capsule's next capture for each of these purposes build on a chain."""
+        for purpose in purposes if capsule.record.has_files else ():
+            self._layers.acquire(chain.layers)
+            self._drop([(capsule.record.key, purpose)])
+            self._chains[capsule.record.key, purpose] = chain
 
-    def _drop(self, keys: list[tuple[str, bool]]) -> None:
+    def _drop(self, keys: list[tuple[str, Purpose]]) -> None:
         for key in keys:
             if chain := self._chains.pop(key, None):
                 self._layers.release(chain.layers)
 
     def on_transition(self, capsule: Capsule, transition: Transition) -> None:
         if transition.enters(WITHOUT_FILES):
-            self._drop([(capsule.record.key, False), (capsule.record.key, True)])
+            self._drop([(capsule.record.key, "fork"), (capsule.record.key, "snapshot")])
 
     def forget_users_of(self, layers: list[str]) -> None:
         """Drop the chains that end in one of these layers, so that deleting an image frees its room."""

@@ -21,7 +21,7 @@ from ...store.disk_space import Disk
 from ..capsule import Capsule
 from ..files.mounting import Mounter
 from ..record import CapsuleRecord
-from .chains import Chain, ChainLink, Chains, to_build_on
+from .chains import Chain, ChainLink, Chains, Purpose, to_build_on
 from .checkpoint_book import Checkpoint
 from .trees import inside, paths_of, store_of, tree_of
 
@@ -70,12 +70,12 @@ class Snapshots(NamedTuple):
             raise CapsuleEnded(f"capsule {capsule.record.id} never started")
         self.disk.check_room(capsule.record.owner)
 
-    def _find_chain(self, capsule: Capsule, stack: contextlib.ExitStack, *, is_snapshot: bool) -> Chain:
+    def _find_chain(self, capsule: Capsule, stack: contextlib.ExitStack, purpose: Purpose) -> Chain:
         """Find the capture to build on, and keep its layers and the image's. The caller must hold `copying`."""
         record = capsule.record
         capsule.files.require_files()
         capsule.refuse_if_half_restored()
-        chain = self.chains.find(capsule, (*record.layers, *_mount_points(record)), is_snapshot=is_snapshot)
+        chain = self.chains.find(capsule, (*record.layers, *_mount_points(record)), purpose)
         for name in (*record.base.layers, *chain.layers):
             self.layers.keep(name, stack)
         return chain
@@ -109,6 +109,7 @@ class Snapshots(NamedTuple):
             "folder": folder,
             "notes": notes,
             "since": kept[-1].notes if kept else None,
+            "weight": sum(link.weight for link in kept),
             "unless": chain.links[-1].tree if chain.links else None,
         }
         if (made := (await helper.call(CAPTURE_TREE, fields)).value) is None:
@@ -131,8 +132,9 @@ class Snapshots(NamedTuple):
         await self._begin(capsule)
         record = capsule.record
         async with capsule.copying:
-            chain = self._find_chain(capsule, stack, is_snapshot=False)
+            chain = self._find_chain(capsule, stack, "fork")
             if checkpoint:
+                is_exact = True
                 folder = layer_folder(self.layers.scratch(stack))
                 chain = await self._extend(record, chain, helper, stack, folder, checkpoint.root)
                 paths = paths_of(record, record.overlays)
@@ -141,10 +143,11 @@ class Snapshots(NamedTuple):
                 )
                 await also(folder)
             else:
-                async with capsule.frozen():
+                async with capsule.still() as is_exact:
                     chain = await self._extend(record, chain, helper, stack, capsule_folder(record.key))
                     await also(capsule_folder(record.key))
-            self.chains.put(capsule, chain, is_snapshot=False)
+            if is_exact:
+                self.chains.put(capsule, chain, "fork")
         return _image_of(record, chain, checkpoint or record)
 
     async def take(self, capsule: Capsule, stack: contextlib.ExitStack) -> Image:
@@ -153,8 +156,8 @@ class Snapshots(NamedTuple):
         record = capsule.record
         async with self.launcher.helper() as helper:
             async with capsule.copying:
-                chain = self._find_chain(capsule, stack, is_snapshot=True)
-                async with capsule.frozen():
+                chain = self._find_chain(capsule, stack, "snapshot")
+                async with capsule.still() as is_exact:
                     chain = await self._extend(record, chain, helper, stack, capsule_folder(record.key))
             *lower, top = chain.links
             if not top.digest:
@@ -162,5 +165,7 @@ class Snapshots(NamedTuple):
                 name = self.layers.keep(layer_name([digest]), stack)
                 await helper.call(messages.PUBLISH, {"names": {top.layer: name}, "sync": False})
                 chain = chain._replace(links=[*lower, top._replace(layer=name, digest=digest, size=size)])
-        self.chains.put(capsule, chain, is_snapshot=True)
+        # During an upload, the layer may have more than its listings say.
+        if is_exact:
+            self.chains.put(capsule, chain, "snapshot", "fork")
         return _image_of(record, chain, record)

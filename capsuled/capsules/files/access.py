@@ -135,6 +135,12 @@ class FileAccess:
             self._lent.discard(helper)
             await helper.aclose()
 
+    @contextlib.asynccontextmanager
+    async def held(self) -> AsyncIterator[bool]:
+        """Make file calls wait during the block, and say whether all are still. An upload or download is not."""
+        async with self._turns:
+            yield not self._lent
+
     async def replace_helper(self) -> None:
         """Have the next call start a new helper."""
         async with self._turns:

@@ -6,7 +6,7 @@ from contextlib import AbstractAsyncContextManager
 import structlog
 import trio
 
-from capsule_client.wire.errors import RpcError
+from capsule_client.wire.errors import Conflict, RpcError
 
 from ...link.state_paths import capsule_folder
 from ...link.system_messages import REMOUNT_PARTS, RemountParts
@@ -23,12 +23,13 @@ class HostFollower:
         factory: Factory,
         record: CapsuleRecord,
         sandbox: Sandbox,
-        frozen: Callable[[], AbstractAsyncContextManager[None]],
+        still: Callable[[], AbstractAsyncContextManager[bool]],
     ) -> None:
         self._factory = factory
         self._record = record
         self._sandbox = sandbox
-        self._frozen = frozen
+        self._still = still
+        self._told: str | None = None
         self._turns = trio.StrictFIFOLock()
 
     def is_behind(self) -> bool:
@@ -40,17 +41,19 @@ class HostFollower:
         async with self._turns:
             if (version := self._factory.system.version()) != self._sandbox.system_version:
                 try:
-                    if await self._remount():
-                        self._sandbox.system_version = version
+                    await self._remount()
+                    self._sandbox.system_version = version
                 except (RpcError, OSError) as error:
-                    if not self._sandbox.channel.closed:
-                        log.warning("cannot show the host's changes to /usr", capsule=self._record.id, error=str(error))
+                    if str(error) != self._told and not self._sandbox.channel.closed:
+                        self._told = str(error)
+                        log.warning("a capsule keeps its old view of /usr", capsule=self._record.id, why=str(error))
 
-    async def _remount(self) -> bool:
+    async def _remount(self) -> None:
         record, sandbox = self._record, self._sandbox
         _, *parts = self._factory.parts(record.rootfs)
         fields = RemountParts(folder=capsule_folder(record.key), disks=record.disks, pid=sandbox.pid, parts=parts)
-        async with self._factory.launcher.helper() as helper, self._frozen():
+        async with self._factory.launcher.helper() as helper, sandbox.mounting, self._still() as is_still:
+            if not is_still:
+                raise Conflict("an upload or download is under way")
             with trio.CancelScope(shield=True):
-                response = await helper.call(REMOUNT_PARTS, fields, fds=[sandbox.live_pidfd()])
-        return response.value
+                await helper.call(REMOUNT_PARTS, fields, fds=[sandbox.live_pidfd()])

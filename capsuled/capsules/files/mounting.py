@@ -17,8 +17,7 @@ from ...link import init_messages, mount_messages
 from ...link.conventions import AS_HOST_ROOT
 from ...link.layer_messages import Overlay
 from ...link.state_paths import layer_folder, mount_folder, overlay_folders, stored_files, upper_folder, volume_folder
-from ...linux.descriptors import close_all
-from ...sandbox.channel import Pending
+from ...linux.descriptors import closing
 from ...sandbox.factory import Factory
 from ...sandbox.launcher import Helper
 from ...sandbox.sandbox import Sandbox
@@ -35,18 +34,17 @@ def require_rights(caller: Caller, mounted: Mounted) -> None:
         )
 
 
-def attach(sandbox: Sandbox, mounted: Mounted, tree: int) -> Pending[None]:
-    """Ask the init to attach a detached mount, and close our descriptor of it."""
+async def attach(sandbox: Sandbox, mounted: Mounted, tree: int) -> None:
+    """Have the init attach a detached mount, and close our descriptor of it."""
     fields: init_messages.AttachMount = {
         "name": mounted.mount.mount_name,
         "target": mounted.target,
         "key": mounted.key,
         "note": mounted,
     }
-    try:
-        return sandbox.channel.request(init_messages.ATTACH, fields, fds=[tree])
-    finally:
-        close_all([tree])
+    with closing(tree):
+        async with sandbox.mounting:
+            await sandbox.channel.call(init_messages.ATTACH, fields, fds=[tree])
 
 
 def _check_options(mount: Mount) -> None:
@@ -154,7 +152,7 @@ class Mounter(NamedTuple):
             return await self._build(helper, record, mounted)
 
     async def mount_into(self, record: CapsuleRecord, sandbox: Sandbox, mounted: Mounted) -> None:
-        await attach(sandbox, mounted, await self.build(record, mounted)).get()
+        await attach(sandbox, mounted, await self.build(record, mounted))
 
     def describe_volume_overlay(self, record: CapsuleRecord, mounted: Mounted) -> Overlay:
         return {

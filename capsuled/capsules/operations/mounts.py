@@ -69,7 +69,7 @@ class MountOperation(Operation[operations.MountVfs]):
                 # With this on record, the next daemon keeps the stored copy of a mount that it finds attached.
                 record.unmounted.append(mounted)
                 capsule.save(is_required=False)
-            await attach(sandbox, mounted, tree).get()
+            await attach(sandbox, mounted, tree)
         except BaseException:
             if is_new:
                 with trio.CancelScope(shield=True):
@@ -86,7 +86,8 @@ class UnmountOperation(Operation[operations.UnmountVfs]):
         if not (found or self.recovered):
             raise NotFound(f"there is no mount named {name!r}")
         overlays = [mounted for mounted in found if mounted.is_overlay]
-        await capsule.live_sandbox().channel.call(init_messages.DETACH, {"name": name})
+        async with (sandbox := capsule.live_sandbox()).mounting:
+            await sandbox.channel.call(init_messages.DETACH, {"name": name})
         record.mounts = [mounted for mounted in record.mounts if mounted not in found]
         record.unmounted += overlays
         capsule.save()

@@ -131,7 +131,8 @@ class Attachments:
 
     def _check_target(self, real: str) -> str:
         """Return a mount point's path, or raise if a mount there would cover something that is needed."""
-        if f"{real}/".startswith(RESERVED) or f"{SECRETS}/".startswith(f"{real.rstrip('/')}/"):
+        covers_secrets = self._secrets is not None and SECRETS.startswith(f"{real}/")
+        if real == "/" or f"{real}/".startswith(RESERVED) or covers_secrets:
             raise Failure(f"cannot mount on {real}, which the capsule needs; choose another target", "invalid")
         ours = {attached.mount_id for attached in self._attached.values()}
         for mount in mount_table():
@@ -158,6 +159,8 @@ class Attachments:
     def _secrets_folder(self) -> int:
         """Return a descriptor of the secrets' tmpfs, which is mounted on first use."""
         if self._secrets is None:
+            if os.path.ismount(above := os.path.dirname(SECRETS)):
+                raise Failure(f"secrets go in {SECRETS}, and something is mounted on {above}", "conflict")
             os.makedirs(SECRETS, exist_ok=True)
             flags = mounts.MS_NOSUID | mounts.MS_NODEV | mounts.MS_NOEXEC
             mounts.mount("secrets", SECRETS, "tmpfs", flags, "mode=755,size=64m")

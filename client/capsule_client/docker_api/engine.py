@@ -130,7 +130,7 @@ class Engine:
         return await collect(self.client._session, ListCapsules(own=True))
 
     async def containers(self) -> list[Container]:
-        found = await collect(self.client._session, ListCapsules(labels={CONFIG_LABEL: None}, own=True))
+        found = await self.client.capsules(labels={CONFIG_LABEL: None}, own=True)
         return list(filter(None, map(_as_container, found)))
 
     def _own[T: (ImageInfo, NetworkInfo, VolumeInfo)](self, found: list[T]) -> list[T]:

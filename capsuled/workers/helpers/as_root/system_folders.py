@@ -53,18 +53,14 @@ class Replaced(NamedTuple):
     fd: int
 
 
-class NotNow(Exception):
-    """The overlays must stay as they are."""
-
-
-def _open_folders(root: int) -> Iterator[os.stat_result]:
-    """Yield the folders that a capsule's processes stand in or have open."""
+def _open_folders(root: int) -> Iterator[tuple[int, int]]:
+    """Yield the device of each folder that a capsule's process stands in or has open, and that process's uid."""
     with closing(openat2("/proc", FOLDER, root=root, links=False)) as proc:
         for pid in filter(str.isdigit, os.listdir(proc)):
             with contextlib.suppress(OSError), closing(os.open(f"{pid}/fd", FOLDER, dir_fd=proc)) as fds:
                 for name in ("../cwd", *os.listdir(fds)):
                     if stat.S_ISDIR((found := os.stat(name, dir_fd=fds)).st_mode):
-                        yield found
+                        yield found.st_dev, os.stat(pid, dir_fd=proc).st_uid
 
 
 class Remount:
@@ -91,15 +87,17 @@ class Remount:
 
     def _require_no_writers(self) -> None:
         """Refuse while an old overlay could still change its upper layer, which the new one would not notice."""
-        written = (each for each in self._old if os.listdir(part_folders(self._folder, each.part["name"])[0]))
-        devices = {os.fstat(each.fd).st_dev for each in written}
-        if devices and any(found.st_dev in devices for found in _open_folders(self._root)):
-            raise NotNow
+        uppers = {os.fstat(each.fd).st_dev: part_folders(self._folder, each.part["name"])[0] for each in self._old}
+        for device, uid in _open_folders(self._root):
+            # Other users can write only where root has made them a place.
+            if (upper := uppers.get(device)) and (uid == os.stat(upper).st_uid or os.listdir(upper)):
+                raise Failure("a process that may write there stands in one of its folders, or has one open")
 
     def _build(self, old: Replaced) -> int:
         upper, work = part_folders(f"../{self._folder}", old.part["name"])
         # Mounting empties the work folder, so it is not the old overlay's.
-        work += "+" * (f"workdir={work}" in old.entry.options)
+        if f"workdir={work}" in old.entry.options:
+            work += "+"
         make_upper(upper, work, 0, 0)
         guard_host_folders([old.part], self._guarded)
         mount_overlay(f"../{STAGE}/root", old.part["lower"], upper, work, HOST_ROOT)
@@ -112,7 +110,7 @@ class Remount:
                 try:
                     return openat2(path.removeprefix(target), os.O_PATH, root=self._new[target], links=False)
                 except OSError:
-                    raise NotNow from None
+                    raise Failure(f"the host has removed {path}, on which something is mounted") from None
         return None
 
     def _inner_mounts(self) -> Iterator[tuple[int, int | None]]:
@@ -121,7 +119,7 @@ class Remount:
         for entry in self._table.values():
             if entry.parent in ids and entry.id not in ids:
                 if mount_id(fd := self._open(entry.point)) != entry.id:
-                    raise NotNow
+                    raise Failure(f"the mount on {entry.point} is covered")
                 yield fd, self._place_of(entry.point)
 
     def run(self, pidfd: int) -> None:
@@ -138,7 +136,9 @@ class Remount:
         process.setns(pidfd, process.CLONE_NEWNS)
         parked = 0
         for old, place in zip(self._old, places, strict=True):
-            parked += place is None and _try_to_move(old.fd, PARKING)
+            # An old one must not pile up beneath the new, yet must stay attached until its inner mounts have left.
+            if place is None and _try_to_move(old.fd, PARKING):
+                parked += 1
             mounts.move_mount(self._new[old.part["target"]], place or self._open(old.part["target"]))
         for fd, place in inner:
             if place and not _try_to_move(fd, place):
@@ -158,10 +158,6 @@ def _try_to_move(mount: int, place: int | str) -> bool:
     return True
 
 
-def remount(request: Request[RemountParts, bool], guarded: Container[str]) -> None:
-    try:
-        Remount(request.fields, guarded).run(request.fds[0])
-    except NotNow:
-        request.reply(False)
-    else:
-        request.reply(True)
+def remount(request: Request[RemountParts, None], guarded: Container[str]) -> None:
+    Remount(request.fields, guarded).run(request.fds[0])
+    request.reply()

@@ -5,15 +5,27 @@ import os
 import stat
 
 from ....link.layer_messages import WriteLayer
+from ....link.state_paths import CONTINUES, layer_folder
 from ..as_root.copying import Copier, Path, parts_to_write
-from ..common.stacks import Folder
+from ..common.stacks import Folder, Node
 from .listings import Listings, Mismatch, has_links, is_listing
 
+SLACK_BYTES = 1024 * 1024
 
-def would_part_links(listings: Listings, new: str, old: str) -> bool:
-    """Say whether a file would be written again without its other links. Renaming a folder can do that."""
+
+class NeedsAll(Exception):
+    """A layer with only the changes would not do."""
+
+
+def require_worthwhile(listings: Listings, new: str, old: str, weight: int) -> None:
+    """Check that the tree `new` can be written as changes to `old`, whose layers have this weight."""
+    # They would keep too much that has been deleted.
+    if weight > 2 * listings.weight(new) + SLACK_BYTES:
+        raise NeedsAll
+    # Renaming a folder can have a file written again without its other links.
     written = {id for _, id in listings.walk(new, old) if has_links(id)}
-    return bool(written) and any(id in written for _, id in listings.walk(old))
+    if written and any(id in written for _, id in listings.walk(old)):
+        raise NeedsAll
 
 
 class DeltaWriter:
@@ -33,26 +45,40 @@ class DeltaWriter:
 
     def _replace(self, folder: Folder, each: Mismatch, target: int, path: Path) -> None:
         """Write an entry that the earlier capture has in another version. A restore can bring back the image's own."""
-        node, inner_path = folder.get(each.name), (*path, each.name)
+        node = folder.get(each.name)
         if node is None:
             os.mknod(each.name, stat.S_IFCHR, 0, dir_fd=target)
-        elif not node.is_folder:
-            self._copier.copy(node, target, path)
-        else:
-            was_plain = is_listing(each.old) and not self._listings.get(each.old).marks
+        elif node.is_folder:
             with contextlib.ExitStack() as stack:
-                inner = folder.enter(each.name, stack)
-                if each.is_within and inner_path in self._copier.omitted and not self._has_entries(each):
-                    return
-                with self._copier.folder(node, target) as fd:
-                    if each.is_within or (each.new is None and was_plain):
-                        self.write(inner, each.new, each.old, fd, inner_path)
-                    else:
-                        os.setxattr(fd, f"{folder.prefix}opaque", b"y")
-                        self._copier.write_changes(inner, Folder([], folder.prefix), fd, inner_path)
+                self._replace_folder(node, folder.enter(each.name, stack), each, target, (*path, each.name))
+        elif node.layer.system or (node.stat.st_nlink > 1 and not node.layer.changed):
+            # A copy would no longer follow the host, or be one file with its links.
+            raise NeedsAll
+        else:
+            self._copier.copy(node, target, path)
+
+    def _replace_folder(self, node: Node, inner: Folder, each: Mismatch, target: int, path: Path) -> None:
+        if each.is_within and path in self._copier.omitted and not self._has_entries(each):
+            return
+        # A folder of the image that the capsule had only written into, and now has not touched.
+        is_back = each.new is None and is_listing(each.old) and not self._listings.get(each.old).marks
+        with self._copier.folder(node, target) as fd:
+            if each.is_within or is_back:
+                self.write(inner, each.new, each.old, fd, path)
+            elif inner.unchanged().levels and inner.source is None:
+                # A folder of the image that the earlier capture hides.
+                raise NeedsAll
+            else:
+                os.setxattr(fd, f"{inner.prefix}opaque", b"y")
+                self._copier.write_changes(inner, Folder([], inner.prefix), fd, path)
 
     def _has_entries(self, each: Mismatch) -> bool:
         return bool(self._listings.entries(each.new) or self._listings.entries(each.old))
+
+
+def mark_as_continuing(fields: WriteLayer) -> None:
+    os.mknod(path := f"{layer_folder(fields['scratch'])}/{CONTINUES}")
+    os.utime(path, (0, 0))
 
 
 def write_delta(listings: Listings, fields: WriteLayer, prefix: str, new: str, old: str) -> int:
@@ -63,4 +89,5 @@ def write_delta(listings: Listings, fields: WriteLayer, prefix: str, new: str, o
             folder, listings.entries(new).get(name), listings.entries(old).get(name), top, ()
         )
         weight += copier.weight
+    mark_as_continuing(fields)
     return weight

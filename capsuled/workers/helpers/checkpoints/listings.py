@@ -28,6 +28,8 @@ class FolderRecord(NamedTuple):
     # The values are in hex.
     attributes: dict[str, str]
     entries: dict[str, str]
+    # About the bytes of its own files and entries.
+    weight: int = 0
 
     @property
     def marks(self) -> dict[str, str]:
@@ -75,6 +77,10 @@ class Listings:
         self.texts[id] = text
         return id
 
+    def add_top(self, entries: dict[str, str]) -> str:
+        """Add the top of a tree, whose entries are paths within a capsule's folder."""
+        return self.add(FolderRecord(0, 0, 0, 0, {}, entries))
+
     def get(self, id: str) -> FolderRecord:
         if id not in self._parsed:
             if id not in self.texts:
@@ -103,6 +109,9 @@ class Listings:
                 yield path + each.name, each.new
                 if is_listing(each.new):
                     yield from self.walk(each.new, each.earlier, f"{path}{each.name}/")
+
+    def weight(self, id: str) -> int:
+        return sum(self.get(each).weight for each in self._of_tree(id))
 
     def _of_tree(self, id: str) -> dict[str, bytes]:
         inner = filter(is_listing, self.get(id).entries.values())

@@ -48,11 +48,14 @@ def expand(store: Store, target: str, new: str, old: str | None, paths: Iterable
     """
 
     def place(id: str, fd: int, name: str) -> None:
-        try:
-            os.link(id, name, src_dir_fd=store.fd, dst_dir_fd=fd, follow_symlinks=False)
-        except OSError:
-            # The copy has too many links, or lies on another disk.
-            store.copy_out(id, fd, name)
+        with contextlib.suppress(OSError):
+            return os.link(id, name, src_dir_fd=store.fd, dst_dir_fd=fd, follow_symlinks=False)
+        # The store lies on another disk. Hard links must still share one file.
+        if not has_links(id):
+            return store.copy_out(id, fd, name)
+        if not os.path.lexists(f"{target}/{id}"):
+            store.copy_out(id, top, id)
+        return os.link(id, name, src_dir_fd=top, dst_dir_fd=fd, follow_symlinks=False)
 
     differences = [each for each in store.listings.differences(new, old) if paths is None or each.name in paths]
     for folder in ("", *(os.path.dirname(each.name) for each in differences)):

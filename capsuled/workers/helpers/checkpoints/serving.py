@@ -18,8 +18,7 @@ from ..as_root.copying import copy_changes
 from ..as_root.diffing import Found, page_of
 from ..common import durability
 from ..common.changes import Walk, open_part, split
-from .capturing import would_part_links, write_delta
-from .listings import FolderRecord
+from .capturing import NeedsAll, mark_as_continuing, require_worthwhile, write_delta
 from .restoring import Restorer, expand
 from .store import Store
 from .surveying import TreeSurvey
@@ -92,17 +91,36 @@ class StoreRequests:
             if new == fields["unless"]:
                 request.reply(None)
                 return
-            old = listings.load_tree(_tree_file(fields["since"])) if fields["since"] else None
-            if old and would_part_links(listings, new, old):
-                old = None
-            if fields["root"]:
-                earlier = listings.add(FolderRecord(0, 0, 0, 0, {}, {UPPERS: old} if old else {}))
-                expand(store, fields["folder"], root, earlier, [UPPERS])
-            layer = fields["layer"]
-            weight = write_delta(listings, layer, self._prefix, new, old) if old else copy_changes(layer, self._prefix)
+            weight = self._write_changes(store, fields, root) if fields["since"] else None
+            is_delta = weight is not None
+            if weight is None:
+                weight = self._write_all(store, fields, root)
             os.mkdir(layer_folder(fields["notes"]))
             listings.save_tree(new, _tree_file(fields["notes"]))
-        request.reply({"tree": new, "weight": weight, "is_delta": bool(old)})
+        request.reply({"tree": new, "weight": weight, "is_delta": is_delta})
+
+    def _write_changes(self, store: Store, fields: ops.CaptureTree, root: str) -> int | None:
+        """Write a layer with what has changed since the earlier capture and return its weight, if that will do."""
+        listings = store.listings
+        new, old = listings.entries(root)[UPPERS], listings.load_tree(_tree_file(fields["since"] or ""))
+        try:
+            require_worthwhile(listings, new, old, fields["weight"])
+            if fields["root"]:
+                expand(store, fields["folder"], root, listings.add_top({UPPERS: old}), [UPPERS])
+            return write_delta(listings, fields["layer"], self._prefix, new, old)
+        except NeedsAll:
+            for folder in (layer_folder(fields["layer"]["scratch"]), fields["root"] and fields["folder"]):
+                if folder and os.path.exists(folder):
+                    remove_tree(folder)
+            return None
+
+    def _write_all(self, store: Store, fields: ops.CaptureTree, root: str) -> int:
+        if fields["root"]:
+            expand(store, fields["folder"], root, None, [UPPERS])
+        weight = copy_changes(fields["layer"], self._prefix)
+        if fields["layer"]["merged"]:
+            mark_as_continuing(fields["layer"])
+        return weight
 
     def _expand(self, request: Request[ops.ExpandTree, None]) -> None:
         fields = request.fields

@@ -19,7 +19,9 @@ from capsule_client.trees.records import DEEPEST
 from ....link.failures import Failure
 from ....linux.descriptors import closing
 from ....linux.libc import libc
+from ....linux.mountinfo import filesystem_of
 from ....linux.paths import FOLDER
+from ..as_root.copying import ENTRY_BYTES
 from ..common.stacks import is_whiteout
 from .listings import WHITEOUT, FolderRecord
 from .store import Store
@@ -68,7 +70,7 @@ def _will_show_writes(parent: int, name: str, found: os.stat_result) -> bool:
             fcntl.fcntl(fd, fcntl.F_SETSIG, signal.SIGURG)
             fcntl.fcntl(fd, fcntl.F_SETLEASE, fcntl.F_RDLCK)
         except OSError:
-            # A filesystem with no device of its own, such as tmpfs, may never clean a page.
+            # A filesystem with no device of its own may never clean a page.
             whole = ctypes.c_int64(0)
             return bool(os.major(found.st_dev)) and libc.sync_file_range(fd, whole, whole, WAIT_BEFORE_AND_WRITE) == 0
     return True
@@ -89,9 +91,11 @@ class TreeSurvey:
         self._named: Versions = {}
         self._doubtful: set[str] = set()
         self._latest = 0
+        self._is_in_memory = False
 
     def take(self, top: int, paths: list[str]) -> str:
         """Describe those of these paths that exist, and return the listing that has each as an entry."""
+        self._is_in_memory = filesystem_of(top) in ("tmpfs", "ramfs")
         entries = {}
         for path in paths:
             if os.access(path, os.F_OK, dir_fd=top):
@@ -101,7 +105,7 @@ class TreeSurvey:
                 else:
                     entries[path] = self._version(top, path, found, {})
                     self.note(found, entries[path])
-        return self._listings.add(FolderRecord(0, 0, 0, 0, {}, entries))
+        return self._listings.add_top(entries)
 
     def _folder(self, parent: int, name: str, depth: int) -> str:
         if depth > DEEPEST:
@@ -138,7 +142,8 @@ class TreeSurvey:
         found, stats = os.fstat(fd), {name: os.lstat(name, dir_fd=fd) for name in files}
         ids = {name: self._version(fd, name, each, known) for name, each in stats.items()}
         facts = stat.S_IMODE(found.st_mode), found.st_uid, found.st_gid, found.st_mtime_ns, read_attributes(fd)
-        id = self._listings.add(FolderRecord(*facts, ids | folders))
+        weight = sum(each.st_size + ENTRY_BYTES for each in stats.values()) + ENTRY_BYTES
+        id = self._listings.add(FolderRecord(*facts, ids | folders, weight))
         inodes = _pack(each.st_ino for each in stats.values())
         times = _pack(0 if ids[name] in self._doubtful else each.st_ctime_ns for name, each in stats.items())
         ctime = found.st_ctime_ns if self._is_fine(found) else 0
@@ -151,7 +156,9 @@ class TreeSurvey:
         if id := known.get(key) or self._noted_before.get(key) or self._named.get(key):
             return id
         id = self._named[key] = ("h" if found.st_nlink > 1 else "f") + os.urandom(8).hex()
-        if not self._is_fine(found) or (stat.S_ISREG(found.st_mode) and not _will_show_writes(parent, name, found)):
+        # In memory, a write through a mapping may never change the ctime.
+        is_quiet = stat.S_ISREG(found.st_mode) and (self._is_in_memory or not _will_show_writes(parent, name, found))
+        if not self._is_fine(found) or is_quiet:
             self._doubtful.add(id)
         return id
 

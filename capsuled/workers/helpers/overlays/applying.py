@@ -21,6 +21,7 @@ REMEDY = "make the two copies of each equal, then apply again"
 def _refuse_conflicts(plan: Transfer) -> None:
     if paths := plan.conflicts():
         causes = {step.why for step in plan.steps if step.verdict == "conflict" and step.why}
+        causes = causes.union(*(merge.causes for merge in plan.merges))
         message = f"nothing was written, since the host has changed these too: {shown(paths)}"
         if not causes and any("refs/heads/" in path for path in paths):
             causes = {"where both sides have committed, skip the conflicts and `git merge` the branch that is named"}

@@ -16,15 +16,11 @@ from .git.index import parse_index
 from .git.objects import Commit
 from .manifest import COPY, HOST
 from .pair import Pair
-from .paths import above, is_within, join, name_of, parent_of, shown
+from .paths import is_within, join, name_of, parent_of
 from .steps import Step
 
 # What says which commit is checked out, what is staged, and what merge or rebase is under way.
 STATE = re.compile(r"(worktrees/[^/]+/)?(?:index|[A-Z_]+|sharedindex\..*|(?:rebase-\w+|sequencer|reftable)(?:/.*)?)")
-HIDDEN = (
-    "the capsule's git has deleted {}, which is only hidden from it;"
-    " in the capsule, undo that with `git reset {} -- PATH` and a commit"
-)
 
 
 class CheckoutSide:
@@ -87,26 +83,18 @@ class CheckoutMerge:
                 return True
         return False
 
-    def _hidden_and_deleted(self) -> list[str]:
-        """List the tracked files that the capsule's git has deleted since they are hidden, as `commit -a` does."""
-        if name_of(self._folder) != ".git" or self.source.index is None:
-            return []
-        hiding = self._pair.hiding
-
-        def is_hidden(path: str) -> bool:
-            places = [(path, False), *((folder, True) for folder in above(path) if folder)]
-            return any(hiding.may_hide(*place) and hiding.hides(*place) for place in places)
-
-        gone = map(os.fsdecode, self.target.staged().keys() - self.source.staged().keys())
-        paths = sorted(join(parent_of(self._folder), path) for path in gone)
-        return [path for path in paths if is_hidden(path)]
-
     def judge(
-        self, state: dict[str, Step], moved: dict[str, str | None], find: Callable[[str], Commit | None]
+        self,
+        state: dict[str, Step],
+        moved: dict[str, str | None],
+        find: Callable[[str], Commit | None],
+        *,
+        is_refused: bool,
     ) -> Outcome:
         """Decide on the steps for the checkout's own files, which `state` has by name.
 
-        `moved` has the new value of each ref that is to move, and None for one in conflict.
+        `moved` has the new value of each ref that is to move, and None for one in conflict. With `is_refused`, the
+        index must not cross.
         """
         source, target = self.source, self.target
         self._is_source_clean = source.stages_nothing(find)
@@ -123,10 +111,7 @@ class CheckoutMerge:
                 index.verdict = "dropped"
             elif commit == source.commit and target.stages_nothing(find):
                 index.verdict = None
-        if index and self._side == COPY and (lost := self._hidden_and_deleted()):
-            index.verdict = "conflict"
-            index.why = HIDDEN.format(shown(lost), target.commit[:12])
-        is_conflict = commit is None or any(step.verdict == "conflict" for step in state.values())
+        is_conflict = is_refused or commit is None or any(step.verdict == "conflict" for step in state.values())
         for step in state.values() if is_conflict else ():
             step.verdict = step.verdict or "conflict"
         return Outcome(is_conflict, is_parted=False)

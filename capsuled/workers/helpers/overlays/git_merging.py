@@ -4,17 +4,19 @@ File by file, a branch that one side has packed and the other has moved would be
 lost. So refs are compared by name and value. No object is ever replaced or removed, and an apply deletes no ref.
 """
 
+import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from ....link.overlay_messages import CheckoutReport
+from . import git_hidden
 from .git.objects import Commit, Objects, descends, history
 from .git.refs import RefWriter, read_refs
 from .git_checkout import STATE, CheckoutMerge
 from .manifest import COPY, HOST
 from .pair import Pair
-from .paths import above, is_within, join
+from .paths import above, is_within, join, name_of, parent_of
 from .steps import Step
 from .target import Target
 from .tree import is_folder
@@ -66,6 +68,8 @@ class Merge:
         self._our_objects = Objects(self._source, folder)
         self._their_objects = Objects(self._target, folder)
         self.moves: list[Move] = []
+        # Why refs or an index are in conflict, where that is not that both sides have changed them.
+        self.causes: set[str] = set()
         # The checkouts in which the two sides have different branches.
         self.checkouts: list[CheckoutReport] = []
 
@@ -101,7 +105,7 @@ class Merge:
         self._theirs = read_refs(self._target, self.folder)
         names = {name for name, _ in self._ours.items() ^ self._agreed.items()}
         moves = [move for name in sorted(names) if (move := self._judge_ref(name))]
-        self.moves = self._with_clashes_marked(moves)
+        self.moves = list(map(self._sparing_hidden_files, self._with_clashes_marked(moves)))
         worktrees = {match[1] or "" for name in self._steps if (match := STATE.fullmatch(name))}
         for worktree in () if is_forced else worktrees:
             self._judge_checkout(worktree, all_steps)
@@ -119,6 +123,29 @@ class Merge:
             return move._replace(is_conflict=True) if is_clash else move
 
         return deletions + [marked(move) for move in moves if move.new]
+
+    def _read(self, id: str) -> bytes:
+        return self._their_objects.read(id) or self._our_objects.read(id)
+
+    def _deletes_hidden(self, deleted: Iterable[str]) -> bool:
+        """Say whether an apply would take the deletion of a hidden file along, and note that as a cause."""
+        if not (self._is_apply and self._pair.hiding.has_rules and name_of(self.folder) == ".git"):
+            return False
+        if paths := git_hidden.hidden_among(self._pair.hiding, parent_of(self.folder), deleted):
+            self.causes.add(git_hidden.explain(paths))
+        return bool(paths)
+
+    def _sparing_hidden_files(self, move: Move) -> Move:
+        is_branch = move.name.startswith("refs/heads/")
+        if is_branch and self._deletes_hidden(git_hidden.deleted_by(self.new_commits(move), self._find, self._read)):
+            return move._replace(is_conflict=True)
+        return move
+
+    def _unstaged_by(self, checkout: CheckoutMerge) -> Iterator[str]:
+        """Yield the files whose deletion our side has staged, and that the other side's index has."""
+        if checkout.source.index:
+            missing = map(os.fsdecode, checkout.target.staged().keys() - checkout.source.staged().keys())
+            yield from git_hidden.among_files_of(self._find(checkout.source.commit), missing, self._read)
 
     def _judge_file(self, name: str, step: Step) -> None:
         if is_within(name, "objects") and self._keeps_objects and not name.endswith("alternates"):
@@ -186,7 +213,8 @@ class Merge:
         folder = join(self.folder, worktree).removesuffix("/")
         checkout = CheckoutMerge(self._pair, self._side, folder, (self._ours, self._theirs))
         moved = {move.name: None if move.is_conflict else move.new for move in self.moves}
-        outcome = checkout.judge(state, moved, self._find)
+        is_refused = "index" in state and self._deletes_hidden(self._unstaged_by(checkout))
+        outcome = checkout.judge(state, moved, self._find, is_refused=is_refused)
         ours, theirs = checkout.source.head, checkout.target.head
         if outcome.is_conflict:
             # The branch that the other side has checked out cannot move without its index.

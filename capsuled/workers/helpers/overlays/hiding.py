@@ -17,14 +17,14 @@ class Hiding:
         self._always = Patterns(rules["always"])
         self._if_ignored = Patterns(rules["if_ignored"])
         self._ignores = ignores
-        self._has_rules = bool(rules["always"] or rules["if_ignored"])
+        self.has_rules = bool(rules["always"] or rules["if_ignored"])
         # Differs for other rules.
         self.key = digest_bytes(os.fsencode(repr((rules["always"], rules["if_ignored"]))))
         self.hidden: set[str] = set()
 
     def may_hide(self, path: str, is_folder: bool) -> bool:
         """Say whether the rules hide an entry, or would if git ignored it."""
-        if not self._has_rules:
+        if not self.has_rules:
             return False
         verdict = self._always.match(path, is_folder)
         return not is_folder and bool(self._if_ignored.match(path, False)) if verdict is None else verdict

@@ -10,6 +10,8 @@ import zlib
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
+from capsule_client.trees.records import DEEPEST
+
 from .....linux.descriptors import closing
 from ..paths import join
 from ..tree import Tree
@@ -20,6 +22,7 @@ LONGEST_CHAIN = 100
 MOST_WALKED = 20_000
 # Commits' dates may be out of order by this many seconds.
 CLOCK_SKEW = 86_400
+FOLDER_MODE = b"40000"
 NAMES_AT = 8 + 256 * 4
 OFFSET_DELTA = 6
 NAME_DELTA = 7
@@ -120,7 +123,8 @@ class Objects:
         self._folder = join(repository, "objects")
         self._packs: list[str] | None = None
 
-    def _read(self, id: str) -> bytes:
+    def read(self, id: str) -> bytes:
+        """Return an object's content, which is empty if this side does not have it."""
         with contextlib.suppress(*MALFORMED), closing(self._tree.open(f"{self._folder}/{id[:2]}/{id[2:]}")) as fd:
             return _inflate(fd, 0).partition(b"\0")[2]
         if self._packs is None:
@@ -136,7 +140,7 @@ class Objects:
 
     def commit(self, id: str | None) -> Commit | None:
         """Read a commit, or return None if this side has none of that id."""
-        return _parse_commit(id, self._read(id)) if id and OBJECT_ID.fullmatch(id) else None
+        return _parse_commit(id, self.read(id)) if id and OBJECT_ID.fullmatch(id) else None
 
 
 def history(find: Callable[[str], Commit | None], tip: str) -> Iterator[Commit]:
@@ -161,3 +165,17 @@ def descends(find: Callable[[str], Commit | None], tip: str, ancestor: str) -> b
         if goal and commit.time < goal.time - CLOCK_SKEW:
             break
     return False
+
+
+def deleted_paths(read: Callable[[str], bytes], old: str, new: str | None, depth: int = 0) -> Iterator[str]:
+    """Yield the files that the tree `old` has, and `new` does not."""
+    if old == new or depth > DEEPEST:
+        return
+    entry = re.compile(rb"(\d+) ([^\0]+)\0(.{%d})" % (len(old) // 2), re.DOTALL)
+    kept = {name: (mode, id) for mode, name, id in entry.findall(read(new) if new else b"")}
+    for mode, name, id in entry.findall(read(old)):
+        if mode == FOLDER_MODE:
+            other = kept[name][1].hex() if name in kept and kept[name][0] == FOLDER_MODE else None
+            yield from (f"{os.fsdecode(name)}/{path}" for path in deleted_paths(read, id.hex(), other, depth + 1))
+        elif name not in kept:
+            yield os.fsdecode(name)
