@@ -47,6 +47,7 @@ from ..sandbox.cgroups import Cgroups, folder_name
 from ..sandbox.factory import Factory, host_folders
 from ..sandbox.ids import Ids
 from ..sandbox.spares import Spares
+from ..sandbox.warm_helper import WarmHelper
 from ..store.database import Database
 from ..store.disk_space import Disk
 from ..store.events import EventTable
@@ -124,9 +125,10 @@ def assemble(config: Config, layout: Layout, tasks: Tasks, socket_path: str) -> 
     registry.subscribe(lifetimes.on_transition)
 
     review = Review(launcher, mounter, trash)
+    warm = WarmHelper(tasks, launcher)
     chains = Chains(layers)
     registry.subscribe(chains.on_transition)
-    snapshots = Snapshots(launcher, mounter, layers, chains, disk)
+    snapshots = Snapshots(launcher, warm, mounter, layers, chains, disk)
     operation_parts = OperationParts(ids, mounter, review, secrets, networks, images.host_layer)
     admission = Admission(entry_table, quotas, operation_parts)
     supervisor = Supervisor(tasks, admission)
@@ -137,7 +139,7 @@ def assemble(config: Config, layout: Layout, tasks: Tasks, socket_path: str) -> 
     )
     book = CheckpointBook(tasks, database, launcher)
     registry.subscribe(book.on_transition)
-    checkpoints = Checkpoints(book, starter, review)
+    checkpoints = Checkpoints(book, starter, review, warm)
     forker = Forker(starter, snapshots, book)
     cache = BuildCache(database, layers, config.build_cache_bytes)
     disk_usage = DiskUsage(launcher, disk, registry, images, volumes, [copies, cache, chains])

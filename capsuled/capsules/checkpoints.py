@@ -28,6 +28,7 @@ from ..link.state_paths import (
     volume_folder,
 )
 from ..sandbox.factory import boot_id
+from ..sandbox.warm_helper import WarmHelper
 from .bring_up import Volatile
 from .capsule import Capsule
 from .copies.checkpoint_book import Checkpoint, CheckpointBook, Memory
@@ -53,6 +54,7 @@ class Checkpoints(NamedTuple):
     book: CheckpointBook
     starter: Starter
     review: Review
+    warm: WarmHelper
 
     async def _record(self, capsule: Capsule) -> messages.Recorded:
         """Record the files as they are at one moment. The caller must have its turn."""
@@ -62,7 +64,7 @@ class Checkpoints(NamedTuple):
         for mounted in record.overlays:
             await capsule.files.migrate(mounted)
         fields = tree_of(record)
-        async with self.review.launcher.helper() as helper, capsule.still():
+        async with self.warm.borrow(leaves_traces=bool(record.disks)) as helper, capsule.still():
             return (await helper.call(messages.RECORD_TREE, fields)).value
 
     async def _read_memory(self, capsule: Capsule) -> Memory | None:
@@ -107,7 +109,8 @@ class Checkpoints(NamedTuple):
 
     async def _sweep(self, capsule: Capsule) -> None:
         roots = [each.root for each in self.book.all(capsule)]
-        await self.review.launcher.ask(messages.SWEEP_STORE, {**store_of(capsule.record), "roots": roots})
+        async with self.warm.borrow(leaves_traces=bool(capsule.record.disks)) as helper:
+            await helper.call(messages.SWEEP_STORE, {**store_of(capsule.record), "roots": roots})
 
     async def _put_files_back(self, capsule: Capsule, checkpoint: Checkpoint) -> None:
         """Restore the files of a capsule that has no process. Until that is done, its record says so."""
@@ -117,7 +120,9 @@ class Checkpoints(NamedTuple):
         capsule.save()
         covered = [UPPERS, *paths_of(record, list(filter(checkpoint.covers, record.overlays)))]
         fields: messages.RestoreTree = {**tree_of(record), "root": checkpoint.root, "covered": covered}
-        await self.review.launcher.ask(messages.RESTORE_TREE, fields)
+        # A whole copy is flushed by a child, which nobody would reap.
+        async with self.warm.borrow(leaves_traces=bool(record.disks or fields["whole"])) as helper:
+            await helper.call(messages.RESTORE_TREE, fields)
         record.users, record.packages = list(checkpoint.users), list(checkpoint.packages)
 
     async def restore(self, capsule: Capsule, caller: Caller, name: str) -> None:

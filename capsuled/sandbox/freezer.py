@@ -20,7 +20,8 @@ from .channel import Channel, LinkClosed
 log = structlog.get_logger()
 # A process that is stuck in the kernel never freezes, and writes nothing either.
 FREEZE_SECONDS = 5
-MOVE_INIT_AFTER_SECONDS = 0.02
+# Moving it out and back takes tens of milliseconds, so a checkpoint's freeze is left to pass.
+MOVE_INIT_AFTER_SECONDS = 0.1
 
 
 class FrozenTime(Struct, omit_defaults=True):

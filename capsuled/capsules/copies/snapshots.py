@@ -17,6 +17,7 @@ from ...link.conventions import SECRETS
 from ...link.layer_names import layer_name
 from ...link.state_paths import capsule_folder, layer_folder
 from ...sandbox.launcher import Helper, Launcher
+from ...sandbox.warm_helper import WarmHelper
 from ...store.disk_space import Disk
 from ..capsule import Capsule
 from ..files.mounting import Mounter
@@ -59,6 +60,7 @@ def _image_of(record: CapsuleRecord, chain: Chain, state: Checkpoint | CapsuleRe
 
 class Snapshots(NamedTuple):
     launcher: Launcher
+    warm: WarmHelper
     mounter: Mounter
     layers: Layers
     chains: Chains
@@ -154,7 +156,7 @@ class Snapshots(NamedTuple):
         """Capture a capsule, and publish the new layer under the name of its content."""
         await self._begin(capsule)
         record = capsule.record
-        async with self.launcher.helper() as helper:
+        async with self.warm.borrow(leaves_traces=bool(record.disks)) as helper:
             async with capsule.copying:
                 chain = self._find_chain(capsule, stack, "snapshot")
                 async with capsule.still() as is_exact:
