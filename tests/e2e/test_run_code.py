@@ -79,3 +79,23 @@ def test_an_image_with_no_python_is_told_so(client, scratch):
     client.import_image("bare", scratch / "root.tar")
     with pytest.raises(Unsupported, match="cannot run Python"):
         client.start(image="bare").run_code("1")
+
+
+PYPLOT = """
+open_figures = {}
+def plot(mark): open_figures.setdefault(1, Figure()).marks += mark
+def show(): pass
+def close(_): open_figures.clear()
+def get_fignums(): return list(open_figures)
+figure = open_figures.get
+class Figure:
+    marks = b""
+    def savefig(self, file, **_): file.write(self.marks)
+"""
+
+
+def test_each_shown_plot_is_a_picture_of_its_own(capsule):
+    capsule.write_file("matplotlib/__init__.py", "")
+    capsule.write_file("matplotlib/pyplot.py", PYPLOT)
+    result = capsule.run_code("from matplotlib.pyplot import plot, show; plot(b'a'); plot(b'b'); show(); plot(b'c')")
+    assert result.displays == [{"image/png": b"ab"}, {"image/png": b"c"}]

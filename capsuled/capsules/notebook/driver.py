@@ -10,6 +10,7 @@ import ast
 import base64
 import builtins
 import contextlib
+import importlib.machinery
 import io
 import json
 import linecache
@@ -139,6 +140,26 @@ class Notebook:
         return result
 
 
+class PyplotFinder:
+    """Has `pyplot.show` end the open figures once it is imported, as in a notebook. Else all plots share one."""
+
+    def __init__(self, notebook: Notebook) -> None:
+        self._notebook = notebook
+
+    def find_spec(self, name: str, path: Any, _target: Any = None) -> Any:
+        spec: Any = name == "matplotlib.pyplot" and importlib.machinery.PathFinder.find_spec(name, path)
+        if not spec:
+            return None
+        execute = spec.loader.exec_module
+
+        def execute_and_adapt(pyplot: Any) -> None:
+            execute(pyplot)
+            pyplot.show = lambda *_, **__: self._notebook.show_figures()
+
+        spec.loader.exec_module = execute_and_adapt
+        return spec
+
+
 def serve() -> None:
     requests, out, err = open(os.dup(0), "rb"), open(os.dup(1), "wb"), open(os.dup(2), "wb")  # noqa: SIM115
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
@@ -147,6 +168,7 @@ def serve() -> None:
     sys.modules["__driver__"], sys.modules["__main__"] = sys.modules["__main__"], notebook.module
     sys.path.insert(0, "")
     vars(builtins)["display"] = notebook.display
+    sys.meta_path.insert(0, PyplotFinder(notebook))
     os.environ.setdefault("MPLBACKEND", "Agg")
     warnings.filterwarnings("ignore", ".*(non-interactive|non-GUI backend)")
     for line in requests:
