@@ -1,5 +1,6 @@
 """The lifecycle's events, a new sandbox on a capsule's files, and frozen commands."""
 
+import concurrent.futures
 import socket
 
 import pytest
@@ -119,9 +120,15 @@ def test_a_renewed_capsule_outlives_the_daemon_and_leaks_nothing(daemon, client,
 
 def test_only_a_running_capsule_is_renewed(client, capsule):
     client.call(Freeze(capsule.id))
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        renewing = pool.submit(client.call, Renew(capsule.id))
+        let_time_pass(client)
+        was_done = renewing.done()
+        client.call(Thaw(capsule.id))
+        assert not was_done and renewing.result() is None
+    capsule.pause()
     with pytest.raises(Conflict, match="frozen"):
         client.call(Renew(capsule.id))
-    client.call(Thaw(capsule.id))
     capsule.kill()
     with pytest.raises(CapsuleEnded):
         client.call(Renew(capsule.id))
