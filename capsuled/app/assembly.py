@@ -156,7 +156,7 @@ def assemble(config: Config, layout: Layout, tasks: Tasks, socket_path: str) -> 
     )  # fmt: skip
     chores: list[Callable[[], Awaitable[object]]] = [
         lambda: serve_disk_guards(registry, disk_usage),
-        MemoryGuard(registry, factory.cgroups, launcher).serve,
+        MemoryGuard(registry, factory.cgroups, warm).serve,
         Expiry(config.retention, capsule_table, entry_table, events, registry, closer, review).serve,
         spares.serve,
         copies.serve,

@@ -15,7 +15,7 @@ from capsule_client.wire.errors import RpcError
 
 from ...link.helper_messages import SET_OOM_SCORES
 from ...sandbox.cgroups import Cgroups
-from ...sandbox.launcher import Launcher
+from ...sandbox.warm_helper import WarmHelper
 from ..capsule import Capsule
 from ..registry import Registry
 from ..stats import host_pids
@@ -32,10 +32,10 @@ REST = 10
 
 
 class MemoryGuard:
-    def __init__(self, registry: Registry, cgroups: Cgroups, launcher: Launcher) -> None:
+    def __init__(self, registry: Registry, cgroups: Cgroups, warm: WarmHelper) -> None:
         self._registry = registry
         self._cgroups = cgroups
-        self._launcher = launcher
+        self._warm = warm
         self._scores: dict[int, int] = {}
         self._spared: set[Capsule] = set()
 
@@ -75,7 +75,8 @@ class MemoryGuard:
     async def _apply(self, scores: dict[int, int]) -> None:
         """Set the scores that have changed. Without root, only a helper may do so for a capsule's other users."""
         if changed := list(scores.items() - self._scores.items()):
-            await self._launcher.ask(SET_OOM_SCORES, {"scores": changed})
+            async with self._warm.borrow(leaves_traces=False) as helper:
+                await helper.call(SET_OOM_SCORES, {"scores": changed})
         self._scores = scores
 
     def _choose_scores(self, pools: list[list[Capsule]]) -> dict[int, int]:
