@@ -116,19 +116,25 @@ class Cgroup(Struct):
         used = _field(self._path(UNIFIED, "cpu.stat", "cpu.stat"), "usage_usec")
         return None if used is None else used // 1000
 
+    def _used_bytes(self) -> int | None:
+        try:
+            return int(_read(self._path("memory", "memory.usage_in_bytes", "memory.current")))
+        except OSError:
+            return None
+
     def memory_bytes(self) -> int | None:
         """Return the memory in use, without the file cache that the kernel would give up first."""
-        try:
-            used = int(_read(self._path("memory", "memory.usage_in_bytes", "memory.current")))
-        except OSError:
+        if (used := self._used_bytes()) is None:
             return None
         return max(0, used - (_field(self._path("memory", "memory.stat", "memory.stat"), "inactive_file") or 0))
 
     def held_bytes(self) -> int:
         """Return the memory that only the end of a process, or the removal of a file in memory, would free."""
+        # The kernel's statistics can be seconds old, and only the total never is.
         path = self._path("memory", "memory.stat", "memory.stat")
-        names = ("total_rss", "total_shmem") if "memory" in self.folders else ("anon", "shmem")
-        return sum(_field(path, name) or 0 for name in names)
+        names = ("total_cache", "total_shmem") if "memory" in self.folders else ("file", "shmem")
+        cached, shared = (_field(path, name) or 0 for name in names)
+        return max(0, (self._used_bytes() or 0) - cached + shared)
 
     def freeze(self, frozen: bool) -> None:
         write_setting(f"{self.folders[UNIFIED]}/cgroup.freeze", str(int(frozen)))
