@@ -38,6 +38,7 @@ from ..capsules.service import Supervisor
 from ..capsules.start import Starter
 from ..images.build_cache import BuildCache
 from ..images.catalog import Images
+from ..images.host import HostLayer
 from ..images.importing import Importer
 from ..images.layers import Layers
 from ..images.pulling import Puller
@@ -110,7 +111,7 @@ def assemble(config: Config, layout: Layout, tasks: Tasks, socket_path: str) -> 
     secrets = Secrets(layout)
     volumes = Volumes(database, layout, trash)
     layers = Layers(layout, trash)
-    images = Images(database, factory, layers)
+    images = Images(database, layers, HostLayer(tasks, database, factory, layers))
     importer = Importer(launcher, ids, layers, trash, disk)
     networks = open_networks(config, layout, tasks, launcher, ids, database, secrets)
     spares = Spares(tasks, factory, trash, layers, networks.wire_spare)

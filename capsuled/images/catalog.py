@@ -13,7 +13,6 @@ from capsule_client.wire.times import format_date
 from ..base.caller import Caller
 from ..base.repeats import new_id, require_repeat
 from ..link.conventions import HOST_UID, HOST_USER
-from ..sandbox.factory import Factory
 from ..store.database import Database
 from ..store.tables import NamedTable
 from . import host
@@ -74,12 +73,12 @@ _decode = msgspec.json.Decoder(Image).decode
 
 
 class Images:
-    def __init__(self, database: Database, factory: Factory, layers: Layers) -> None:
+    def __init__(self, database: Database, layers: Layers, host_layer: host.HostLayer) -> None:
         self._database = database
         self._table = NamedTable(database, "image")
         self._layers = layers
         self._making: dict[tuple[int, str], trio.Event] = {}
-        self.host_layer = host.HostLayer(factory, layers)
+        self.host_layer = host_layer
         for image in self.all(None):
             layers.acquire(image.layers)
 
