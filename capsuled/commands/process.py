@@ -59,6 +59,9 @@ class Process(Entry):
         if self.active or sandbox is self._sandbox:
             return
         self._sandbox = sandbox
+        self._leave_unstored(sandbox)
+
+    def _leave_unstored(self, sandbox: Sandbox) -> None:
         if self.record.has_unstored and self._unstored:
             with closing(memfd_with(encode(self._unstored))) as fd:
                 sandbox.hold(self.record.id, fd)
@@ -125,9 +128,13 @@ class Process(Entry):
         }
 
     def begin(self, sandbox: Sandbox) -> None:
-        self._sandbox = sandbox
-        if not (self.spawned or sandbox.freezer.is_frozen or (sandbox.follower and sandbox.follower.is_behind())):
+        is_new, self._sandbox = sandbox is not self._sandbox, sandbox
+        if self.spawned:
+            return
+        if not (sandbox.freezer.is_frozen or (sandbox.follower and sandbox.follower.is_behind())):
             self._spawn(sandbox)
+        elif is_new:
+            self._leave_unstored(sandbox)
 
     def _spawn(self, sandbox: Sandbox) -> None:
         stdin = self._unstored.stdin.encode() if self._unstored else b""

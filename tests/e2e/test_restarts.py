@@ -306,3 +306,12 @@ def test_a_start_can_be_repeated_after_a_daemon_died_while_undoing_it(daemon, cl
     daemon.start()
     assert client.capsules() == []
     assert out(client.start(id=id), "echo up") == "up\n"
+
+
+def test_a_start_just_after_a_restart_has_the_hosts_files_and_so_has_a_later_one(daemon, client, capsule):
+    look = "cat /etc/passwd /etc/os-release"
+    expected = out(capsule, look)
+    daemon.restart()
+    early = client.start()
+    capsule.delete()
+    assert [out(each, look) for each in (early, client.start())] == [expected] * 2

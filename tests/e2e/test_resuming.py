@@ -106,3 +106,13 @@ def test_time_spent_paused_does_not_count_and_the_rest_does(client, capsule):
     capsule.resume()
     with pytest.raises(DeadlineExceeded):
         held.wait()
+
+
+def test_a_command_that_waits_in_a_pause_keeps_its_variables_and_input_across_a_restart(own_daemon):
+    with own_daemon.client() as client:
+        capsule = client.start()
+        capsule.pause()
+        waiting = capsule.spawn("echo $V $(cat)", variables={"V": "kept"}, stdin="too")
+        own_daemon.restart()
+        capsule.resume()
+        assert waiting.wait().stdout == "kept too\n"
